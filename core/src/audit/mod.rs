@@ -1,0 +1,11 @@
+//! Pod capacity and subnet fragmentation: what AWS shows of neither.
+
+mod capacity;
+mod cni;
+mod finding;
+mod subnet;
+
+pub use capacity::{Capacity, InstanceType, Networking};
+pub use cni::Cni;
+pub use finding::{Cluster, Finding, Inventory, Report, Severity, ZoneFit, audit};
+pub use subnet::{Block, Blocking, Reservation, Subnet, SubnetReport};

@@ -1,0 +1,24 @@
+//! Offramp's settings and every decision that it makes.
+//!
+//! Nothing here calls AWS or Kubernetes, or reads a clock. `offramp-shared` observes the world into
+//! these plain values, passes the time in, and carries out what comes back.
+
+pub mod audit;
+pub mod doctor;
+pub mod drain;
+pub mod ec2;
+pub mod ids;
+pub mod marks;
+pub mod node;
+pub mod rate;
+pub mod reap;
+pub mod scaling;
+pub mod settings;
+pub mod sweep;
+
+use jiff::SignedDuration;
+
+/// Whole seconds. A `u32` of them can be added to any plausible time without overflow.
+pub const fn seconds(count: u32) -> SignedDuration {
+    SignedDuration::from_secs(count as i64)
+}

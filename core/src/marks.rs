@@ -1,0 +1,197 @@
+//! Our changes to a Node, and the annotation that lists them.
+//!
+//! A change and its entry in the annotation go in one patch. Only listed changes are ever undone, so a
+//! cordon or label that was there before us stays.
+
+use std::collections::BTreeSet;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    ids::InstanceId,
+    node::{Node, Taint},
+};
+
+pub const EXCLUDE_LABEL: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
+pub const LEAVING_TAINT: &str = "offramp/leaving";
+pub const MARKS_ANNOTATION: &str = "offramp/marks";
+/// Lets the API server find marked Nodes for us: annotations cannot be selected on.
+pub const MARKED_LABEL: &str = "offramp/marked";
+
+const FORMAT: u32 = 1;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Mark {
+    Cordon,
+    Exclude,
+    Taint,
+}
+
+/// Why a Node is marked, which decides when that is undone.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Why {
+    /// Undone if the instance is in service again.
+    Leaving,
+    /// The same, but not before this time: the instance reads `InService` until it is reclaimed.
+    SpotUntil(Timestamp),
+    /// Undone by `offramp restore`.
+    Manual,
+    /// Undone when the operator uncordons it.
+    Cordoned,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Marks {
+    format: u32,
+    pub instance: Option<InstanceId>,
+    pub why: Why,
+    pub marks: BTreeSet<Mark>,
+    /// The exclusion label's value before we made it `true`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    label_was: Option<String>,
+}
+
+impl Node {
+    /// `None` too for an annotation that we cannot read: then nothing is known to be ours.
+    pub fn marks(&self) -> Option<Marks> {
+        let marks: Marks = serde_json::from_str(self.annotations.get(MARKS_ANNOTATION)?).ok()?;
+        (marks.format == FORMAT).then_some(marks)
+    }
+
+    pub fn leaving_taint(&self) -> Option<&Taint> {
+        self.taints.iter().find(|taint| taint.key == LEAVING_TAINT)
+    }
+
+    /// Whether the mark is in effect, whoever made it.
+    pub fn has(&self, mark: Mark) -> bool {
+        match mark {
+            Mark::Cordon => self.cordoned,
+            Mark::Exclude => self.labels.get(EXCLUDE_LABEL).is_some_and(|value| value == "true"),
+            Mark::Taint => self.leaving_taint().is_some(),
+        }
+    }
+
+    /// This Node with the wanted marks in effect, and those that were missing listed as ours.
+    pub fn marked(&self, wanted: &[Mark], why: Why, now: Timestamp) -> Self {
+        let mut node = self.clone();
+        let (marks, label_was) = self.marks().map(|ours| (ours.marks, ours.label_was)).unwrap_or_default();
+        let mut ours = Marks { format: FORMAT, instance: self.instance.clone(), why, marks, label_was };
+        for &mark in wanted.iter().filter(|mark| !self.has(**mark)) {
+            ours.marks.insert(mark);
+            match mark {
+                Mark::Cordon => node.cordoned = true,
+                Mark::Exclude => ours.label_was = node.labels.insert(EXCLUDE_LABEL.into(), "true".into()),
+                Mark::Taint => node.taints.push(Taint {
+                    key: LEAVING_TAINT.into(),
+                    effect: "NoSchedule".into(),
+                    value: None,
+                    time_added: Some(now),
+                }),
+            }
+        }
+        if !ours.marks.is_empty() {
+            node.labels.insert(MARKED_LABEL.into(), "true".into());
+            node.annotations.insert(MARKS_ANNOTATION.into(), serde_json::json!(ours).to_string());
+        }
+        node
+    }
+
+    /// This Node without the marks that are listed as ours.
+    pub fn unmarked(&self) -> Self {
+        let mut node = self.clone();
+        let Some(ours) = self.marks() else { return node };
+        for mark in ours.marks {
+            match (mark, &ours.label_was) {
+                (Mark::Cordon, _) => node.cordoned = false,
+                (Mark::Exclude, None) => drop(node.labels.remove(EXCLUDE_LABEL)),
+                (Mark::Exclude, Some(was)) => drop(node.labels.insert(EXCLUDE_LABEL.into(), was.clone())),
+                (Mark::Taint, _) => node.taints.retain(|taint| taint.key != LEAVING_TAINT),
+            }
+        }
+        node.labels.remove(MARKED_LABEL);
+        node.annotations.remove(MARKS_ANNOTATION);
+        node
+    }
+}
+
+/// What became of the instance for which a Node was marked.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Fate {
+    /// In service, with no departure under way.
+    InService,
+    /// Another, live instance has the Node's name or address.
+    Replaced,
+    /// Leaving, gone or unknown.
+    Other,
+}
+
+/// Whether a departure's marks have outlived it.
+pub fn outlived(node: &Node, marks: &Marks, fate: Fate, now: Timestamp) -> bool {
+    if fate == Fate::Replaced || marks.instance != node.instance {
+        return true;
+    }
+    match marks.why {
+        Why::Leaving => fate == Fate::InService,
+        Why::SpotUntil(reclaimed) => fate == Fate::InService && now > reclaimed,
+        Why::Manual | Why::Cordoned => false,
+    }
+}
+
+/// What `OFFRAMP_EXCLUDE_CORDONED` changes, as pairs of a Node and what it should become.
+///
+/// With half the cluster or more cordoned, the rest could not carry the traffic, so our labels come off.
+pub fn exclude_cordoned(nodes: &[Node], enabled: bool, now: Timestamp) -> Vec<(&Node, Node)> {
+    let cordoned = nodes.iter().filter(|node| node.cordoned).count();
+    let excluding = enabled && cordoned * 2 < nodes.len();
+    let change = |node: &Node| match (node.marks().map(|marks| marks.why), excluding && node.cordoned) {
+        (None, true) if !node.has(Mark::Exclude) => Some(node.marked(&[Mark::Exclude], Why::Cordoned, now)),
+        (Some(Why::Cordoned), false) => Some(node.unmarked()),
+        _ => None,
+    };
+    nodes.iter().filter_map(|node| Some((node, change(node)?))).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const ALL: [Mark; 3] = [Mark::Cordon, Mark::Exclude, Mark::Taint];
+    const NOW: Timestamp = Timestamp::UNIX_EPOCH;
+
+    #[test]
+    fn unmarking_restores_whatever_was_there() {
+        for cordoned in [false, true] {
+            for label in [None, Some("true"), Some("false"), Some("")] {
+                let labels = label.map(|value| (EXCLUDE_LABEL.into(), value.into())).into_iter().collect();
+                let node = Node { cordoned, labels, ..Node::default() };
+                let marked = node.marked(&ALL[..2], Why::Leaving, NOW).marked(&ALL, Why::Leaving, NOW);
+                assert!(ALL.iter().all(|mark| marked.has(*mark)));
+                assert_eq!(marked.unmarked(), node);
+            }
+        }
+    }
+
+    #[test]
+    fn opens_format_1_and_leaves_a_newer_one_alone() {
+        let annotated = |text: &str| Node {
+            cordoned: true,
+            annotations: [(MARKS_ANNOTATION.into(), text.into())].into(),
+            ..Node::default()
+        };
+        let stored = r#"{"format":1,"instance":"i-0123abcd","why":"leaving","marks":["cordon"]}"#;
+        assert!(!annotated(stored).unmarked().cordoned);
+        assert!(annotated(&stored.replace(":1", ":2")).unmarked().cordoned);
+    }
+
+    #[test]
+    fn a_spot_node_stays_marked_while_it_reads_in_service() {
+        let until = NOW + crate::seconds(120);
+        let node = Node::default().marked(&ALL, Why::SpotUntil(until), NOW);
+        let marks = node.marks().unwrap();
+        assert!(!outlived(&node, &marks, Fate::InService, NOW));
+        assert!(outlived(&node, &marks, Fate::InService, until + crate::seconds(1)));
+    }
+}

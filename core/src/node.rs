@@ -1,0 +1,118 @@
+//! What we read from Kubernetes.
+
+use std::{collections::BTreeMap, fmt, net::IpAddr};
+
+use jiff::{SignedDuration, Timestamp};
+use serde::{Deserialize, Serialize};
+
+use crate::ids::InstanceId;
+
+pub type Labels = BTreeMap<String, String>;
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Node {
+    pub name: String,
+    pub uid: String,
+    pub resource_version: String,
+    /// From `spec.providerID`. A name proves nothing.
+    pub instance: Option<InstanceId>,
+    pub addresses: Vec<IpAddr>,
+    pub ready: bool,
+    pub cordoned: bool,
+    pub labels: Labels,
+    pub annotations: Labels,
+    pub taints: Vec<Taint>,
+    pub allocatable_pods: Option<u32>,
+}
+
+/// Keeps every field, since a patch replaces a Node's whole list.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Taint {
+    pub key: String,
+    pub effect: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub value: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub time_added: Option<Timestamp>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize)]
+#[serde(default)]
+pub struct Toleration {
+    pub key: String,
+    pub operator: String,
+    pub value: String,
+    pub effect: String,
+}
+
+/// Names one pod for good: a StatefulSet's next pod has the same name and another UID.
+#[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct PodId {
+    pub namespace: String,
+    pub name: String,
+    pub uid: String,
+}
+
+impl fmt::Display for PodId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.namespace, self.name)
+    }
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum PodKind {
+    #[default]
+    Workload,
+    DaemonSet,
+    Mirror,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum PodState {
+    #[default]
+    Live,
+    /// It has a deletion timestamp.
+    Terminating,
+    /// Succeeded or failed.
+    Finished,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Pod {
+    pub id: PodId,
+    pub node: Option<String>,
+    pub kind: PodKind,
+    pub state: PodState,
+    pub created: Timestamp,
+    pub grace_seconds: u32,
+    /// It has one of the two system priority classes.
+    pub critical: bool,
+    pub host_network: bool,
+    pub addresses: Vec<IpAddr>,
+    pub labels: Labels,
+    pub tolerations: Vec<Toleration>,
+    pub claims: Vec<String>,
+    pub has_pre_stop: bool,
+}
+
+impl Pod {
+    pub fn grace(&self) -> SignedDuration {
+        crate::seconds(self.grace_seconds)
+    }
+
+    /// Whether it tolerates a `NoSchedule` taint with this key and no value.
+    pub fn tolerates(&self, key: &str) -> bool {
+        self.tolerations.iter().any(|toleration| {
+            let any_value = toleration.operator == "Exists";
+            matches!(toleration.effect.as_str(), "" | "NoSchedule")
+                && (toleration.key == key || (toleration.key.is_empty() && any_value))
+                && (any_value || toleration.value.is_empty())
+        })
+    }
+
+    /// Whether a service mesh takes it for the owner of its addresses.
+    pub fn holds_own_address(&self) -> bool {
+        self.state == PodState::Live && !self.host_network
+    }
+}
