@@ -1,0 +1,62 @@
+//! Offramp's access to AWS and Kubernetes, and each job's runner.
+//!
+//! A runner observes, asks `offramp-core` what to do, and does it. The functions and the command are thin
+//! shells around these runners.
+
+pub mod audit;
+pub mod aws;
+mod clock;
+pub mod cluster;
+pub mod doctor;
+pub mod drain;
+mod error;
+pub mod events;
+pub mod hooks;
+pub mod lambda;
+pub mod reap;
+pub mod sweep;
+pub mod telemetry;
+
+use aws_config::SdkConfig;
+pub use clock::Clock;
+pub use error::Error;
+use offramp_core::settings::Settings;
+
+use crate::{
+    aws::{Ec2, Elb, Scaling, Table},
+    cluster::Cluster,
+};
+
+/// All that a job needs. One lasts as long as its process, and so do its rate limiters.
+pub struct Offramp {
+    pub settings: Settings,
+    pub clock: Clock,
+    pub ec2: Ec2,
+    pub elb: Elb,
+    pub scaling: Scaling,
+    pub cluster: Option<Cluster>,
+    dynamodb: aws_sdk_dynamodb::Client,
+    node_index: reap::NodeIndex,
+}
+
+impl Offramp {
+    /// Makes no call. Time comes from `sdk`'s time source.
+    pub fn new(settings: Settings, sdk: &SdkConfig) -> Self {
+        let clock = Clock::new(sdk.time_source().unwrap_or_default());
+        let share = settings.api_share_percent;
+        Self {
+            ec2: Ec2::new(sdk, share, &clock),
+            elb: Elb::new(sdk, share, &clock),
+            scaling: Scaling::new(sdk, settings.hook.clone()),
+            cluster: settings.cluster.clone().map(|name| Cluster::new(name, sdk, &clock)),
+            dynamodb: aws_sdk_dynamodb::Client::new(&aws::configure(sdk, aws::QUICK)),
+            node_index: reap::NodeIndex::default(),
+            settings,
+            clock,
+        }
+    }
+
+    pub fn table(&self) -> Result<Table<'_>, Error> {
+        Ok(Table::new(&self.dynamodb, self.settings.table()?, &self.clock))
+    }
+}

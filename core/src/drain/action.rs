@@ -4,7 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 
-use super::{Addresses, Api, Arrival, Balancer, BalancerId, HookAction, Notice, Outcome, Record, Sighting, Step, Target, Trigger};
+use super::{
+    Addresses, Api, Arrival, Balancer, BalancerId, HookAction, Notice, Outcome, Record, Sighting, Step,
+    Target, Trigger,
+};
 use crate::{
     ids::InstanceId,
     marks::{Mark, Why},

@@ -5,12 +5,16 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use jiff::{SignedDuration, Timestamp};
 
 use super::{
-    Balancer, BalancerId, Budgets, Decision, NodeView, Observation, Outcome, Record, Removal, Stage,
-    Step,
+    Balancer, BalancerId, Budgets, Decision, NodeView, Observation, Outcome, Record, Removal, Stage, Step,
     admission::Mail,
     departure::{Departure, Errand, NodeState},
 };
-use crate::{ids::InstanceId, node::{PodId, PodState}, seconds, settings::Settings};
+use crate::{
+    ids::InstanceId,
+    node::{PodId, PodState},
+    seconds,
+    settings::Settings,
+};
 
 /// No step needs a finer clock, and waking this often leaves no wake-up to forget.
 const TICK: SignedDuration = seconds(1);
@@ -138,7 +142,6 @@ impl Board {
             Observation::Completed(instance, result) => self.update(&instance, began, |it| {
                 it.complete.finish(result, began, now);
             }),
-            
         }
     }
 
@@ -153,7 +156,10 @@ impl Board {
 
     /// Why some notice could not be taken on, if one is waiting for that.
     pub fn stranded(&self) -> Option<&str> {
-        self.mail.values().filter(|mail| !mail.notices.is_empty()).find_map(|mail| mail.errand.failure.as_deref())
+        self.mail
+            .values()
+            .filter(|mail| !mail.notices.is_empty())
+            .find_map(|mail| mail.errand.failure.as_deref())
     }
 
     /// What the departures are waiting for.
@@ -169,12 +175,20 @@ impl Board {
     /// large board decides less often, and spends the tokens that gathered meanwhile all at once.
     pub fn rest(&self) -> SignedDuration {
         const PER_MEMBERSHIP: SignedDuration = SignedDuration::from_micros(20);
-        if self.leaving_since.is_some() { SignedDuration::ZERO } else { (PER_MEMBERSHIP * self.size()).min(seconds(2)) }
+        if self.leaving_since.is_some() {
+            SignedDuration::ZERO
+        } else {
+            (PER_MEMBERSHIP * self.size()).min(seconds(2))
+        }
     }
 
     pub(super) fn size(&self) -> i32 {
-        let size: usize =
-            self.departures.values().filter(|it| it.is_working()).map(|it| it.record.balancers.len() + it.unread.len()).sum();
+        let size: usize = self
+            .departures
+            .values()
+            .filter(|it| it.is_working())
+            .map(|it| it.record.balancers.len() + it.unread.len())
+            .sum();
         i32::try_from(size).unwrap_or(i32::MAX)
     }
 
@@ -229,7 +243,8 @@ impl Board {
         };
         match departure.inspect.finish(result, began, now) {
             Some(Some(view)) if view.node.instance.as_ref() == Some(instance) => {
-                let is_live = |id: &PodId| view.pods.iter().any(|pod| pod.id == *id && pod.state == PodState::Live);
+                let is_live =
+                    |id: &PodId| view.pods.iter().any(|pod| pod.id == *id && pod.state == PodState::Live);
                 departure.refusals.retain(|id, _| is_live(id));
                 departure.node = NodeState::Seen(view);
             }

@@ -106,6 +106,7 @@ pub(super) struct Departure {
     pub heartbeat: Errand,
     pub complete: Errand,
     pub reported: BTreeSet<Step>,
+    pub described: Timestamp,
     pub overdue_reported: Option<Timestamp>,
 }
 
@@ -135,6 +136,7 @@ impl Departure {
             heartbeat: Errand::default(),
             complete: Errand::default(),
             reported: record.steps.keys().copied().filter(|_| loaded > 0).collect(),
+            described: now,
             overdue_reported: None,
             record,
         }

@@ -23,7 +23,9 @@ mod sightings;
 mod steps;
 pub mod stored;
 
-pub use action::{Action, Change, Decision, Failure, Finished, NodeView, Observation, Refusal, Removal, Report};
+pub use action::{
+    Action, Change, Decision, Failure, Finished, NodeView, Observation, Refusal, Removal, Report,
+};
 pub use admission::{Arrival, Previous, Terms};
 pub use agenda::Budgets;
 pub use balancer::{Api, Balancer, BalancerId, Health, Placement, Sighting, Target, TargetType};

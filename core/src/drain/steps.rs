@@ -28,7 +28,8 @@ const MOST_STORES: usize = 25;
 impl Board {
     pub(super) fn plan_steps(&mut self, now: Timestamp, actions: &mut Vec<Action>) {
         let store_gap = STORE_COST * self.size();
-        let mut table_room = MOST_STORES.saturating_sub(self.departures.values().filter(|it| it.save.busy).count());
+        let mut table_room =
+            MOST_STORES.saturating_sub(self.departures.values().filter(|it| it.save.busy).count());
         let mut closed = Vec::new();
 
         // Whoever has waited longest for the table goes first.
@@ -42,19 +43,20 @@ impl Board {
             actions.extend(departure.tend_hook(self.leaving_since, now));
             departure.report(&self.shared, &self.settings, now, actions);
 
+            let checkpoint = store_gap.max(departure.margin(CHECKPOINT));
+            if departure.is_working() && now >= departure.described + checkpoint {
+                departure.note_blockers(&self.shared, &self.settings, now);
+            }
             let gap = match departure.saved < departure.awaited {
                 _ if self.leaving_since.is_some() || !departure.is_working() => SignedDuration::ZERO,
                 true if departure.is_spot() => store_gap.min(seconds(1)),
                 true => store_gap,
-                false => store_gap.max(departure.margin(CHECKPOINT)),
+                false => checkpoint,
             };
             let unsaved = departure.saved < departure.version;
             if departure.save.start(table_room > 0 && unsaved && departure.save.is_older_than(gap, now), now)
             {
                 table_room -= 1;
-                if departure.is_working() {
-                    departure.record.blockers = departure.describe(&self.shared, &self.settings, now);
-                }
                 let (loaded, version) = (departure.loaded, departure.version);
                 actions.push(Action::Save { record: Box::new(departure.record.clone()), loaded, version });
             }
@@ -98,7 +100,7 @@ impl Departure {
         let proved =
             self.done_since.is_some_and(|at| self.record.action().is_none() || self.heartbeat.since(at));
         if proved || now >= self.record.deadline {
-            self.record.blockers = self.describe(shared, settings, now);
+            self.note_blockers(shared, settings, now);
             let outcome = match self.record.reclaim_at() {
                 _ if proved && self.record.overridden.is_empty() => Outcome::Clean,
                 Some(reclaim_at) if reclaim_at <= self.record.deadline => Outcome::Interrupted,
@@ -241,6 +243,16 @@ impl Departure {
             lines.extend(self.heartbeat.failure.clone());
         }
         lines
+    }
+
+    /// Keeps the record's blockers current, for `offramp status`.
+    fn note_blockers(&mut self, shared: &Shared, settings: &Settings, now: Timestamp) {
+        let blockers = self.describe(shared, settings, now);
+        self.described = now;
+        if blockers != self.record.blockers {
+            self.record.blockers = blockers;
+            self.touch();
+        }
     }
 
     fn decide(&mut self, outcome: Outcome, now: Timestamp) {

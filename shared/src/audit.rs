@@ -1,0 +1,129 @@
+//! The audit's reads. It changes nothing, and reports what it could read even when the rest failed.
+
+use std::collections::{BTreeSet, HashMap};
+
+use jiff::Timestamp;
+use offramp_core::{
+    audit::{self, Finding, Inventory, Report, Severity},
+    ec2::Eni,
+    ids::InstanceId,
+};
+use serde::Serialize;
+use serde_json::{Value, json};
+use tracing::info;
+
+use crate::{
+    Error, Offramp, aws::AwsError, cluster::Cluster, cluster::unless_gone, error::note, sweep, telemetry,
+};
+
+#[derive(Debug, Serialize)]
+pub struct Audit {
+    #[serde(flatten)]
+    pub report: Report,
+    /// If there is any, the report is partial.
+    pub failures: Vec<String>,
+}
+
+/// Takes any payload.
+pub async fn handle(offramp: &Offramp, _payload: Value, _deadline: Timestamp) -> Result<Value, Error> {
+    telemetry::count(offramp.clock.now(), "ScheduledRuns");
+    let Audit { report, failures } = run(offramp, false).await?;
+    for Finding { severity, check, subject, detail, fix } in &report.findings {
+        info!(?severity, check, subject, detail, fix, "found");
+    }
+    let problems = || report.findings.iter().filter(|it| it.severity == Severity::Problem);
+    let count = |check| problems().filter(|it| it.check == check).count() as f64;
+    let counts = [
+        ("Findings", problems().count() as f64),
+        ("OvercommittedNodes", count(Finding::OVERCOMMITTED)),
+        ("SubnetsLowOnAddresses", count(Finding::LOW_ADDRESSES)),
+        ("SubnetsLowOnPrefixes", count(Finding::LOW_PREFIXES)),
+    ];
+    // After a failed read, a zero would clear an alarm on no evidence.
+    let known = Vec::from_iter(counts.into_iter().filter(|(_, count)| failures.is_empty() || *count > 0.0));
+    if !known.is_empty() {
+        telemetry::metrics(offramp.clock.now(), &known);
+    }
+    Error::if_any(failures).map(|()| json!({"findings": report.findings, "subnets": report.subnets}))
+}
+
+/// `count_pods` adds whether each zone would fit prefix delegation, at the cost of listing every pod.
+pub async fn run(offramp: &Offramp, count_pods: bool) -> Result<Audit, Error> {
+    let (ec2, vpc) = (&offramp.ec2, offramp.settings.vpc()?);
+    let mut failures = Vec::new();
+    let mut inventory = Inventory::default();
+    match sweep::survey(offramp).await {
+        Ok(survey) => {
+            inventory.leaked =
+                survey.judgements.into_iter().filter(|(_, it)| it.leaked()).map(|(id, _)| id).collect();
+            inventory.enis = Some(survey.enis);
+            failures.extend(survey.failures);
+        }
+        Err(Error::Aws(error)) => failures.push(error.to_string()),
+        Err(other) => return Err(other),
+    }
+    inventory.subnets = note(&mut failures, ec2.subnets(vpc).await);
+    for subnet in inventory.subnets.iter_mut().flatten() {
+        subnet.reservations = note(&mut failures, ec2.reservations(&subnet.id).await);
+    }
+    if let Some(cluster) = &offramp.cluster {
+        let enis = inventory.enis.as_deref().unwrap_or_default();
+        inventory.cluster = read_cluster(offramp, cluster, enis, count_pods, &mut failures).await;
+    }
+    failures.dedup();
+    Ok(Audit { report: audit::audit(&inventory), failures })
+}
+
+async fn read_cluster(
+    offramp: &Offramp,
+    cluster: &Cluster,
+    enis: &[Eni],
+    count_pods: bool,
+    failures: &mut Vec<String>,
+) -> Option<audit::Cluster> {
+    let nodes = note(failures, unless_gone(cluster.nodes().await))??;
+    let mut read =
+        audit::Cluster { nodes, cni: note(failures, cluster.cni().await).flatten(), ..Default::default() };
+    if read.cni.as_ref().is_some_and(|cni| cni.networking.custom) {
+        read.eni_configs = note(failures, cluster.eni_configs().await);
+    }
+
+    let names: BTreeSet<String> =
+        read.nodes.iter().filter_map(|node| node.instance_type()).map(str::to_owned).collect();
+    let types = note(failures, offramp.ec2.instance_types(&Vec::from_iter(names)).await).unwrap_or_default();
+    read.types = types.into_iter().map(|kind| (kind.name.clone(), kind)).collect();
+
+    let leaking =
+        enis.iter().filter(|eni| eni.outlives_its_instance()).filter_map(Eni::instance).cloned().collect();
+    read.launch_templates = note(failures, launch_templates(offramp, leaking).await).unwrap_or_default();
+
+    if count_pods {
+        let mut pods: HashMap<String, u32> = HashMap::new();
+        let listed = cluster.each_pod(|pod| {
+            if let (true, Some(node)) = (pod.holds_own_address(), pod.node) {
+                *pods.entry(node).or_default() += 1;
+            }
+        });
+        read.pods = note(failures, listed.await).map(|()| pods);
+    }
+    Some(read)
+}
+
+/// Names by instance. A template that has been deleted goes by its id.
+async fn launch_templates(
+    offramp: &Offramp,
+    instances: Vec<InstanceId>,
+) -> Result<HashMap<InstanceId, String>, AwsError> {
+    let (mut names, mut by_instance) = (HashMap::<String, String>::new(), HashMap::new());
+    for mut instance in offramp.ec2.instances_by_id(&instances).await? {
+        let Some(id) = instance.tags.remove("aws:ec2launchtemplate:id") else { continue };
+        if !names.contains_key(&id) {
+            names.insert(
+                id.clone(),
+                offramp.ec2.launch_template_name(&id).await?.unwrap_or_else(|| id.clone()),
+            );
+        }
+        by_instance.insert(instance.id, names[&id].clone());
+    }
+    Ok(by_instance)
+}

@@ -1,0 +1,214 @@
+//! Load balancers: target groups here, Classic ELBs in `classic.rs`, behind one face.
+
+use aws_config::SdkConfig;
+use aws_sdk_elasticloadbalancingv2::types::{TargetDescription, TargetHealthDescription};
+use offramp_core::{
+    drain::{Api, Balancer, BalancerId, Budgets, Health, Placement, Removal, Sighting, Target, TargetType},
+    ids::{InstanceId, VpcId},
+    rate::{Budget, Call, Urgency},
+};
+
+use super::{
+    AwsError, Fault, Request, STEADY, classic::Classic, configure, next_page, request::Limiter, unless,
+};
+use crate::Clock;
+
+pub(super) const PAGE: i32 = 400;
+const MOST_TARGETS: usize = 200;
+
+pub struct Elb {
+    client: aws_sdk_elasticloadbalancingv2::Client,
+    limiter: Limiter,
+    classic: Classic,
+}
+
+impl Elb {
+    pub(crate) fn new(sdk: &SdkConfig, share_percent: u32, clock: &Clock) -> Self {
+        let sdk = configure(sdk, STEADY);
+        let limiter = || Limiter::new(Budget::elb(share_percent), clock);
+        Self {
+            client: aws_sdk_elasticloadbalancingv2::Client::new(&sdk),
+            limiter: limiter(),
+            classic: Classic { client: aws_sdk_elasticloadbalancing::Client::new(&sdk), limiter: limiter() },
+        }
+    }
+
+    pub fn budgets(&self) -> Budgets {
+        [*self.limiter.budget(), *self.classic.limiter.budget()]
+    }
+
+    fn request(&self, action: &'static str, attempt: String, call: Call, urgency: Urgency) -> Request<'_> {
+        Request::new(action, attempt).limited(&self.limiter, call, urgency)
+    }
+
+    /// Those in the VPC that an instance can be in, whoever made them.
+    pub async fn list(&self, api: Api, vpc: &VpcId, urgency: Urgency) -> Result<Vec<Balancer>, AwsError> {
+        if api == Api::Classic {
+            return self.classic.list(vpc, urgency).await;
+        }
+        let action = "elasticloadbalancing:DescribeTargetGroups";
+        let request = self.request(action, "list target groups".into(), Call::Read, urgency);
+        let (mut balancers, mut marker) = (Vec::new(), None);
+        loop {
+            let call = self.client.describe_target_groups().page_size(PAGE).set_marker(marker);
+            let page = request.send(|| call.clone().send()).await?;
+            for group in page.target_groups().iter().filter(|group| group.vpc_id() == Some(vpc.as_str())) {
+                let targets = match group.target_type().map(|kind| kind.as_str()) {
+                    Some("instance") | None => TargetType::Instance,
+                    Some("ip") => TargetType::Ip,
+                    Some(_) => continue,
+                };
+                let arn = group.target_group_arn().ok_or_else(|| request.incomplete("one has no ARN"))?;
+                let settles = !matches!(group.protocol().map(|it| it.as_str()), Some("HTTP" | "HTTPS"));
+                balancers.push(Balancer { id: arn.to_owned().into(), targets, settles });
+            }
+            marker = next_page(page.next_marker);
+            if marker.is_none() {
+                return Ok(balancers);
+            }
+        }
+    }
+
+    /// Every target that is registered or draining. `None` if the balancer has been deleted.
+    pub async fn read(
+        &self,
+        id: &BalancerId,
+        departing: &[InstanceId],
+        urgency: Urgency,
+    ) -> Result<Option<Vec<Sighting>>, AwsError> {
+        if id.api() == Api::Classic {
+            return unless(Fault::Gone, self.classic.read(id, departing, urgency).await);
+        }
+        let request = self.request(
+            "elasticloadbalancing:DescribeTargetHealth",
+            format!("read {id}"),
+            Call::Read,
+            urgency,
+        );
+        let answer =
+            request.send(|| self.client.describe_target_health().target_group_arn(id.as_str()).send()).await;
+        let sightings = |it: Vec<TargetHealthDescription>| it.into_iter().filter_map(sighting).collect();
+        Ok(unless(Fault::Gone, answer)?
+            .map(|it| sightings(it.target_health_descriptions.unwrap_or_default())))
+    }
+
+    /// The deregistration delay in seconds: 0 for a Classic ELB with connection draining off.
+    pub async fn delay(&self, id: &BalancerId, urgency: Urgency) -> Result<u32, AwsError> {
+        if id.api() == Api::Classic {
+            return self.classic.delay(id, urgency).await;
+        }
+        let action = "elasticloadbalancing:DescribeTargetGroupAttributes";
+        let request = self.request(action, format!("read the delay of {id}"), Call::Read, urgency);
+        let answer = request
+            .send(|| self.client.describe_target_group_attributes().target_group_arn(id.as_str()).send())
+            .await?;
+        let delay =
+            answer.attributes().iter().find(|it| it.key() == Some("deregistration_delay.timeout_seconds"));
+        delay.and_then(|it| it.value()?.parse().ok()).ok_or_else(|| request.incomplete("it shows none"))
+    }
+
+    /// Gives the instances that were removed, and why any other was not.
+    pub async fn deregister(
+        &self,
+        id: &BalancerId,
+        removals: &[Removal],
+        urgency: Urgency,
+    ) -> (Vec<InstanceId>, Option<AwsError>) {
+        let all: Vec<_> = removals
+            .iter()
+            .flat_map(|it| it.targets.iter().map(|target| (it.instance.clone(), target.clone())))
+            .collect();
+        let mut batches: Vec<&[(InstanceId, Target)]> = all.chunks(MOST_TARGETS).rev().collect();
+        let (mut failed, mut failure) = (Vec::new(), None);
+        while let Some(batch) = batches.pop() {
+            match self.deregister_batch(id, batch, urgency).await {
+                Ok(()) => {}
+                // One invalid target can fail the call, and must not keep the others in.
+                Err(error) if error.fault == Fault::Invalid && batch.len() > 1 => {
+                    batches.extend(batch.chunks(batch.len().div_ceil(2)));
+                }
+                Err(error) => {
+                    failed.extend(batch.iter().map(|(instance, _)| instance));
+                    failure = Some(error);
+                }
+            }
+        }
+        let removed = removals.iter().map(|it| &it.instance).filter(|instance| !failed.contains(instance));
+        (removed.cloned().collect(), failure)
+    }
+
+    async fn deregister_batch(
+        &self,
+        id: &BalancerId,
+        batch: &[(InstanceId, Target)],
+        urgency: Urgency,
+    ) -> Result<(), AwsError> {
+        let attempt = match batch {
+            [(instance, _)] => format!("deregister {instance} from {id}"),
+            _ => format!("deregister {} targets from {id}", batch.len()),
+        };
+        if id.api() == Api::Classic {
+            return self
+                .classic
+                .deregister(id, batch.iter().map(|(instance, _)| instance), attempt, urgency)
+                .await;
+        }
+        let targets = batch.iter().map(|(instance, target)| description(instance, target)).collect();
+        let call = self.client.deregister_targets().target_group_arn(id.as_str()).set_targets(Some(targets));
+        // Repeating it may restart the delay.
+        let request = self
+            .request("elasticloadbalancing:DeregisterTargets", attempt, Call::Write, urgency)
+            .at_most_once();
+        request.send(|| call.clone().send()).await.map(drop)
+    }
+
+    pub async fn register(
+        &self,
+        id: &BalancerId,
+        instance: &InstanceId,
+        targets: &[Target],
+    ) -> Result<(), AwsError> {
+        let attempt = format!("register {instance} with {id}");
+        if id.api() == Api::Classic {
+            return self.classic.register(id, instance, attempt).await;
+        }
+        let request =
+            self.request("elasticloadbalancing:RegisterTargets", attempt, Call::Write, Urgency::Ordinary);
+        for batch in targets.chunks(MOST_TARGETS) {
+            let targets = batch.iter().map(|target| description(instance, target)).collect();
+            let call =
+                self.client.register_targets().target_group_arn(id.as_str()).set_targets(Some(targets));
+            request.send(|| call.clone().send()).await?;
+        }
+        Ok(())
+    }
+}
+
+fn sighting(described: TargetHealthDescription) -> Option<Sighting> {
+    let state = described.target_health.as_ref();
+    let health =
+        match (state.and_then(|it| it.state()).map(|it| it.as_str()), state.and_then(|it| it.reason())) {
+            (Some("healthy"), _) => Health::Healthy,
+            (Some("draining"), _) => Health::Draining,
+            (Some("unused"), Some(why)) if why.as_str() == "Target.NotRegistered" => return None,
+            _ => Health::Registered,
+        };
+    let TargetDescription { id, port, availability_zone: zone, quic_server_id, .. } = described.target?;
+    let id = id?;
+    let placement =
+        (zone.is_some() || quic_server_id.is_some()).then(|| Box::new(Placement { zone, quic_server_id }));
+    let target =
+        Target { address: id.parse().ok(), port: port.and_then(|port| port.try_into().ok()), placement };
+    Some(Sighting { instance: id.parse().ok(), target, health })
+}
+
+/// The target as it was read. With a field missing, a deregistration succeeds and does nothing.
+fn description(instance: &InstanceId, target: &Target) -> TargetDescription {
+    let Placement { zone, quic_server_id } = target.placement.as_deref().cloned().unwrap_or_default();
+    TargetDescription::builder()
+        .id(target.address.map_or_else(|| instance.to_string(), |address| address.to_string()))
+        .set_port(target.port.map(i32::from))
+        .set_availability_zone(zone)
+        .set_quic_server_id(quic_server_id)
+        .build()
+}

@@ -1,0 +1,44 @@
+//! AWS, one module a service. SDK types stop here: what comes out is `offramp-core`'s.
+
+mod classic;
+mod ec2;
+mod elb;
+mod error;
+mod request;
+mod scaling;
+mod subnets;
+mod table;
+
+use std::time::Duration;
+
+use aws_config::{SdkConfig, retry::RetryConfig, timeout::TimeoutConfig};
+pub use ec2::Ec2;
+pub use elb::Elb;
+pub(crate) use error::unless;
+pub use error::{AwsError, Fault};
+pub(crate) use request::Request;
+pub use scaling::Scaling;
+pub use table::Table;
+
+/// For calls with small answers, on which a hook or the lease may depend.
+pub(crate) const QUICK: Duration = Duration::from_secs(5);
+/// For a page of target groups.
+const STEADY: Duration = Duration::from_secs(10);
+/// For a page of 1,000 ENIs.
+const SLOW: Duration = Duration::from_secs(30);
+
+/// The SDK's own retries would bypass our rate limiter, so [`Request`] makes them.
+pub(crate) fn configure(sdk: &SdkConfig, timeout: Duration) -> SdkConfig {
+    let timeouts = TimeoutConfig::builder().operation_timeout(timeout).build();
+    sdk.to_builder().retry_config(RetryConfig::disabled()).timeout_config(timeouts).build()
+}
+
+/// A count from the SDK, which types them all as signed.
+fn count(number: Option<i32>) -> u32 {
+    number.and_then(|number| number.try_into().ok()).unwrap_or(0)
+}
+
+/// The token of the next page, if there is one. An empty page can have one.
+fn next_page(token: Option<String>) -> Option<String> {
+    token.filter(|token| !token.is_empty())
+}

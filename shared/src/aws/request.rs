@@ -1,0 +1,93 @@
+//! Every AWS call goes through [`Request`], which pays the rate limiter for each attempt.
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use aws_smithy_runtime_api::client::{orchestrator::HttpResponse, result::SdkError};
+use aws_smithy_types::error::metadata::ProvideErrorMetadata;
+use jiff::SignedDuration;
+use offramp_core::rate::{Budget, Call, Urgency};
+
+use super::{AwsError, Fault};
+use crate::{Clock, clock::sleep};
+
+const ATTEMPTS: u32 = 4;
+/// Doubles with each attempt, and is jittered.
+const FIRST_BACKOFF_MILLIS: i64 = 200;
+
+pub(crate) struct Limiter {
+    budget: Mutex<Budget>,
+    clock: Clock,
+}
+
+impl Limiter {
+    pub fn new(budget: Budget, clock: &Clock) -> Self {
+        Self { budget: Mutex::new(budget), clock: clock.clone() }
+    }
+
+    pub fn budget(&self) -> MutexGuard<'_, Budget> {
+        self.budget.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    async fn acquire(&self, call: Call, urgency: Urgency) {
+        loop {
+            let Err(wait) = self.budget().spend(call, urgency, self.clock.now()) else { return };
+            sleep(wait).await;
+        }
+    }
+}
+
+pub(crate) struct Request<'a> {
+    action: &'static str,
+    attempt: String,
+    limit: Option<(&'a Limiter, Call, Urgency)>,
+    repeatable: bool,
+}
+
+impl<'a> Request<'a> {
+    /// `action` is the IAM action, and `attempt` completes "cannot ...".
+    pub fn new(action: &'static str, attempt: impl Into<String>) -> Self {
+        Self { action, attempt: attempt.into(), limit: None, repeatable: true }
+    }
+
+    pub fn limited(self, limiter: &'a Limiter, call: Call, urgency: Urgency) -> Self {
+        Self { limit: Some((limiter, call, urgency)), ..self }
+    }
+
+    /// Not to be sent again if it may have had its effect.
+    pub fn at_most_once(self) -> Self {
+        Self { repeatable: false, ..self }
+    }
+
+    pub async fn send<T, E, Sent>(&self, send: impl Fn() -> Sent) -> Result<T, AwsError>
+    where
+        Sent: Future<Output = Result<T, SdkError<E, HttpResponse>>>,
+        E: ProvideErrorMetadata + std::error::Error + 'static,
+    {
+        let mut attempt = 0;
+        loop {
+            if let Some((limiter, call, urgency)) = self.limit {
+                limiter.acquire(call, urgency).await;
+            }
+            // The SDK's futures are many kilobytes each.
+            let error = match Box::pin(send()).await {
+                Ok(output) => return Ok(output),
+                Err(error) => AwsError::new(self.action, &self.attempt, &error),
+            };
+            if let (Fault::Throttled, Some((limiter, call, _))) = (error.fault, self.limit) {
+                limiter.budget().throttled(call, limiter.clock.now());
+            }
+            let worth_retrying =
+                error.fault == Fault::Throttled || (error.fault == Fault::Transient && self.repeatable);
+            let backoff = FIRST_BACKOFF_MILLIS << attempt;
+            attempt += 1;
+            if !worth_retrying || attempt == ATTEMPTS {
+                return Err(error);
+            }
+            sleep(SignedDuration::from_millis(fastrand::i64(backoff / 2..=backoff))).await;
+        }
+    }
+
+    pub fn incomplete(&self, message: &str) -> AwsError {
+        AwsError::incomplete(self.action, self.attempt.clone(), message)
+    }
+}

@@ -1,0 +1,92 @@
+//! From the API's objects to the little that decisions need.
+
+use k8s_openapi::api::core::v1 as api;
+use offramp_core::{
+    ids::InstanceId,
+    node::{Node, Pod, PodId, PodKind, PodState, Taint, Toleration},
+};
+
+/// The priority of `system-cluster-critical`. Users' classes stop at half of it.
+const CRITICAL_PRIORITY: i32 = 2_000_000_000;
+const DEFAULT_GRACE_SECONDS: i64 = 30;
+
+pub(super) fn node(it: api::Node) -> Node {
+    let (spec, status) = (it.spec.unwrap_or_default(), it.status.unwrap_or_default());
+    let internal = status.addresses.iter().flatten().filter(|address| address.type_ == "InternalIP");
+    let taint = |it: api::Taint| Taint {
+        key: it.key,
+        effect: it.effect,
+        value: it.value,
+        time_added: it.time_added.map(|time| time.0),
+    };
+    Node {
+        name: it.metadata.name.unwrap_or_default(),
+        uid: it.metadata.uid.unwrap_or_default(),
+        resource_version: it.metadata.resource_version.unwrap_or_default(),
+        instance: spec.provider_id.as_deref().and_then(InstanceId::from_provider_id),
+        addresses: internal.filter_map(|address| address.address.parse().ok()).collect(),
+        ready: status.conditions.iter().flatten().any(|it| it.type_ == "Ready" && it.status == "True"),
+        cordoned: spec.unschedulable.unwrap_or(false),
+        labels: it.metadata.labels.unwrap_or_default(),
+        annotations: it.metadata.annotations.unwrap_or_default(),
+        taints: spec.taints.into_iter().flatten().map(taint).collect(),
+        allocatable_pods: status.allocatable.and_then(|it| quantity(&it.get("pods")?.0)),
+    }
+}
+
+/// The API server writes 1,000 as `1k`.
+fn quantity(text: &str) -> Option<u32> {
+    match text.strip_suffix('k') {
+        Some(thousands) => thousands.parse::<u32>().ok()?.checked_mul(1000),
+        None => text.parse().ok(),
+    }
+}
+
+pub(super) fn pod(it: api::Pod) -> Pod {
+    let (meta, spec, status) = (it.metadata, it.spec.unwrap_or_default(), it.status.unwrap_or_default());
+    let name = meta.name.unwrap_or_default();
+    let controller = meta.owner_references.iter().flatten().find(|owner| owner.controller == Some(true));
+    let claim = |volume: api::Volume| match (volume.persistent_volume_claim, volume.ephemeral) {
+        (Some(claim), _) => Some(claim.claim_name),
+        (None, ephemeral) => ephemeral.map(|_| format!("{name}-{}", volume.name)),
+    };
+    let toleration = |it: api::Toleration| Toleration {
+        key: it.key.unwrap_or_default(),
+        operator: it.operator.unwrap_or_default(),
+        value: it.value.unwrap_or_default(),
+        effect: it.effect.unwrap_or_default(),
+    };
+    let addresses = status.pod_ips.into_iter().flatten().map(|it| it.ip).chain(status.pod_ip);
+    let mut addresses: Vec<_> = addresses.filter_map(|address| address.parse().ok()).collect();
+    addresses.sort_unstable();
+    addresses.dedup();
+    let grace = spec.termination_grace_period_seconds.unwrap_or(DEFAULT_GRACE_SECONDS);
+    Pod {
+        node: spec.node_name,
+        kind: match controller {
+            _ if meta.annotations.is_some_and(|it| it.contains_key("kubernetes.io/config.mirror")) => {
+                PodKind::Mirror
+            }
+            Some(owner) if owner.kind == "DaemonSet" => PodKind::DaemonSet,
+            _ => PodKind::Workload,
+        },
+        state: match status.phase.as_deref() {
+            Some("Succeeded" | "Failed") => PodState::Finished,
+            _ if meta.deletion_timestamp.is_some() => PodState::Terminating,
+            _ => PodState::Live,
+        },
+        created: meta.creation_timestamp.map(|time| time.0).unwrap_or_default(),
+        grace_seconds: grace.max(0).try_into().unwrap_or(u32::MAX),
+        critical: spec.priority.is_some_and(|priority| priority >= CRITICAL_PRIORITY),
+        host_network: spec.host_network.unwrap_or(false),
+        addresses,
+        labels: meta.labels.unwrap_or_default(),
+        tolerations: spec.tolerations.into_iter().flatten().map(toleration).collect(),
+        claims: spec.volumes.into_iter().flatten().filter_map(claim).collect(),
+        has_pre_stop: spec
+            .containers
+            .iter()
+            .any(|it| it.lifecycle.as_ref().is_some_and(|it| it.pre_stop.is_some())),
+        id: PodId { namespace: meta.namespace.unwrap_or_default(), name, uid: meta.uid.unwrap_or_default() },
+    }
+}

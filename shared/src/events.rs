@@ -1,0 +1,91 @@
+//! The payloads that the functions take. `events/` has a sample of each.
+
+use aws_lambda_events::eventbridge::EventBridgeEvent;
+use jiff::Timestamp;
+use offramp_core::{drain::HookAction, ids::InstanceId};
+use serde_json::Value;
+
+#[derive(Debug, thiserror::Error)]
+#[error("cannot use this payload: {0}")]
+pub struct BadPayload(String);
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Event {
+    Terminating {
+        instance: InstanceId,
+        hook: String,
+        action: HookAction,
+    },
+    Launching,
+    SpotWarning {
+        instance: InstanceId,
+        time: Option<Timestamp>,
+    },
+    /// The state in the event is left out: only EC2's present answer counts.
+    StateChange {
+        instance: InstanceId,
+    },
+    Scheduled,
+    Doctor,
+}
+
+impl Event {
+    pub fn parse(payload: Value) -> Result<Self, BadPayload> {
+        if !payload.is_object() {
+            return Err(BadPayload("expected a JSON object with source, detail-type and detail".into()));
+        }
+        match payload.get("action") {
+            Some(action) if action == "doctor" => return Ok(Self::Doctor),
+            Some(action) => return Err(BadPayload(format!("the action is {action}; allowed: \"doctor\""))),
+            None => {}
+        }
+        let event: EventBridgeEvent<Value> = serde_json::from_value(payload)
+            .map_err(|error| BadPayload(format!("it is not an EventBridge event: {error}")))?;
+        let detail = Detail(&event.detail);
+        match (event.source.as_str(), event.detail_type.as_str()) {
+            ("aws.autoscaling", "EC2 Instance-terminate Lifecycle Action") => Ok(Self::Terminating {
+                instance: detail.instance("EC2InstanceId")?,
+                hook: detail.text("LifecycleHookName")?,
+                action: HookAction {
+                    group: detail.text("AutoScalingGroupName")?,
+                    token: Some(detail.text("LifecycleActionToken")?),
+                },
+            }),
+            ("aws.autoscaling", "EC2 Instance-launch Lifecycle Action") => Ok(Self::Launching),
+            ("aws.ec2", "EC2 Spot Instance Interruption Warning") => Ok(Self::SpotWarning {
+                instance: detail.instance("instance-id")?,
+                time: event.time.and_then(|time| Timestamp::from_millisecond(time.timestamp_millis()).ok()),
+            }),
+            ("aws.ec2", "EC2 Instance State-change Notification") => {
+                Ok(Self::StateChange { instance: detail.instance("instance-id")? })
+            }
+            ("aws.events" | "aws.scheduler", "Scheduled Event") => Ok(Self::Scheduled),
+            (source, kind) => {
+                Err(BadPayload(format!("unknown detail-type {kind:?} from the source {source:?}")))
+            }
+        }
+    }
+}
+
+impl BadPayload {
+    pub(crate) fn expected(what: &str) -> Self {
+        Self(format!("this function takes {what}"))
+    }
+}
+
+struct Detail<'a>(&'a Value);
+
+impl Detail<'_> {
+    /// No name or token of AWS's is longer than 255 characters.
+    fn text(&self, field: &str) -> Result<String, BadPayload> {
+        match self.0.get(field) {
+            Some(Value::String(text)) if (1..=255).contains(&text.chars().count()) => Ok(text.clone()),
+            None | Some(Value::Null) => Err(BadPayload(format!("detail.{field} is missing"))),
+            Some(_) => Err(BadPayload(format!("detail.{field} must be a string of 1 to 255 characters"))),
+        }
+    }
+
+    fn instance(&self, field: &str) -> Result<InstanceId, BadPayload> {
+        self.text(field)?.parse().map_err(|error| BadPayload(format!("detail.{field}: {error}")))
+    }
+}

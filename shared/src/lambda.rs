@@ -1,0 +1,65 @@
+//! What the four functions share: start-up, and the Lambda runtime's loop.
+
+use std::process::ExitCode;
+
+use jiff::Timestamp;
+use lambda_runtime::{Diagnostic, LambdaEvent, service_fn};
+use offramp_core::settings::{SettingError, Settings};
+use serde_json::Value;
+
+use crate::{Error, Offramp, telemetry};
+
+/// Serves invocations with `handle`, which takes the payload and the invocation's deadline. A bad setting,
+/// or one that `require` misses, stops the function before its first call.
+pub async fn serve(
+    require: impl FnOnce(&Settings) -> Result<(), SettingError>,
+    handle: impl AsyncFn(&Offramp, Value, Timestamp) -> Result<Value, Error>,
+) -> ExitCode {
+    telemetry::init();
+    match run(require, handle).await {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            tracing::error!(%error, "cannot run");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+async fn run(
+    require: impl FnOnce(&Settings) -> Result<(), SettingError>,
+    handle: impl AsyncFn(&Offramp, Value, Timestamp) -> Result<Value, Error>,
+) -> Result<(), lambda_runtime::Error> {
+    let variable = |name: &str| std::env::var_os(name).map(|value| value.to_string_lossy().into_owned());
+    let settings = Settings::read(variable)?;
+    settings.vpc()?;
+    require(&settings)?;
+    // The runtime would panic without these.
+    for name in ["RUNTIME_API", "FUNCTION_NAME", "FUNCTION_MEMORY_SIZE", "FUNCTION_VERSION"] {
+        variable(&format!("AWS_LAMBDA_{name}")).ok_or_else(|| {
+            format!("AWS_LAMBDA_{name} is not set: run this on Lambda, or under `cargo lambda watch`")
+        })?;
+    }
+    let offramp = Offramp::new(settings, &aws_config::load_from_env().await);
+    let (offramp, handle) = (&offramp, &handle);
+
+    lambda_runtime::run(service_fn(move |LambdaEvent { payload, context }: LambdaEvent<Value>| async move {
+        handle(offramp, payload, deadline(context.deadline, offramp.clock.now())).await.map_err(|error| {
+            tracing::error!(%error, request = context.request_id, "the invocation failed");
+            Diagnostic { error_type: error.kind().to_owned(), error_message: error.to_string() }
+        })
+    }))
+    .await
+}
+
+/// Lambda gives a time in milliseconds. `cargo lambda watch` gives the timeout itself.
+fn deadline(millis: u64, now: Timestamp) -> Timestamp {
+    const LONGEST_TIMEOUT: i64 = 900_000;
+    let millis = i64::try_from(millis).unwrap_or(i64::MAX);
+    let left = if millis <= LONGEST_TIMEOUT { millis } else { millis - now.as_millisecond() };
+    now + jiff::SignedDuration::from_millis(left.min(LONGEST_TIMEOUT))
+}
+
+/// When to stop starting new work, so that what is under way ends before the invocation does.
+pub(crate) fn closing_time(now: Timestamp, deadline: Timestamp) -> Timestamp {
+    deadline - (deadline.duration_since(now) / 5).min(offramp_core::seconds(20))
+}
