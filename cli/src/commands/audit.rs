@@ -1,0 +1,150 @@
+//! `max-pods`, `subnets`, `audit` and `doctor`.
+
+use jiff::Timestamp;
+use offramp_core::audit::{Block, Capacity, Finding, Networking, Report, Severity, SubnetReport};
+use offramp_shared::{
+    Error, Offramp,
+    audit::{self, Audit},
+    doctor,
+};
+use serde_json::json;
+
+use crate::output::{BAD, GOOD, HEADING, NOTE, Output, labelled, line, styled, table};
+
+const BLOCKS_A_LINE: usize = 64;
+const BLOCKING_SHOWN: usize = 5;
+
+pub async fn max_pods(
+    offramp: &Offramp,
+    out: &Output,
+    names: &[String],
+    networking: Networking,
+) -> Result<bool, Error> {
+    let names: Vec<String> = names.iter().map(|name| name.trim().to_lowercase()).collect();
+    let known = offramp.ec2.instance_types(&names).await?;
+    let (mut capacities, mut unknown) = (Vec::new(), Vec::new());
+    for name in &names {
+        match known.iter().find(|kind| kind.name == *name) {
+            Some(kind) => capacities.push(Capacity::of(kind, networking, kind.likely_takes_trunk())),
+            None => unknown.push(format!("EC2 offers no instance type {name:?} in this region")),
+        }
+    }
+    if capacities.is_empty() {
+        return Err(Error::Partial(unknown));
+    }
+    Ok(out.result(&capacities, &unknown, || {
+        let rows = capacities.iter().map(|it| {
+            [
+                it.instance_type.clone(),
+                it.pod_ips.to_string(),
+                it.max_pods.to_string(),
+                it.recommended.to_string(),
+                it.arithmetic.clone(),
+            ]
+        });
+        table(["TYPE", "POD IPS", "MAX PODS", "RECOMMENDED", "ARITHMETIC"], rows);
+    }))
+}
+
+pub async fn subnets(offramp: &Offramp, out: &Output) -> Result<bool, Error> {
+    out.progress("reading subnets and ENIs");
+    let Audit { report, failures } = audit::run(offramp, true).await?;
+    let entry = |subnet: &SubnetReport| {
+        let mut entry = json!(subnet);
+        entry["zone_fit"] = json!(report.zones.iter().find(|fit| fit.zone == subnet.zone));
+        entry["partial"] = json!(!failures.is_empty());
+        entry
+    };
+    Ok(out.result(&Vec::from_iter(report.subnets.iter().map(entry)), &failures, || show_subnets(&report)))
+}
+
+fn show_subnets(Report { subnets, zones, .. }: &Report) {
+    for subnet in subnets {
+        let SubnetReport {
+            subnet_id, zone, cidr, free_addresses, free_prefixes, free_prefixes_at_least, ..
+        } = subnet;
+        let prefixes = match free_prefixes_at_least == free_prefixes {
+            true => free_prefixes.to_string(),
+            false => format!("{free_prefixes_at_least} to {free_prefixes}"),
+        };
+        styled(
+            HEADING,
+            format!("{subnet_id}  {zone}  {cidr}  {free_addresses} free addresses, {prefixes} free prefixes"),
+        );
+        for blocks in subnet.blocks.chunks(BLOCKS_A_LINE) {
+            line(format!("  {}", String::from_iter(blocks.iter().map(symbol))));
+        }
+        if subnet.hidden_addresses > 0 {
+            line(format!(
+                "  {} addresses are in use by ENIs that we cannot see, as in a shared subnet",
+                subnet.hidden_addresses
+            ));
+        }
+        for eni in subnet.blocking_enis.iter().take(BLOCKING_SHOWN) {
+            let leaked = if eni.leaked { "  LEAKED" } else { "" };
+            line(
+                format!(
+                    "  {} blocks {}, {} alone{leaked}  {}",
+                    eni.eni, eni.blocks, eni.alone, eni.description
+                )
+                .trim_end(),
+            );
+        }
+        line("");
+    }
+    line("Each mark is a /28:  . free   x fragmented   P assigned prefix   r reserved");
+    line("");
+    if zones.is_empty() {
+        return line(
+            "Whether today's pods would fit with prefix delegation needs the cluster (--cluster-name).",
+        );
+    }
+    let rows = zones.iter().map(|it| {
+        let fits = if it.fits { "yes" } else { "no" };
+        [
+            it.zone.clone(),
+            it.pods.to_string(),
+            it.prefixes_needed.to_string(),
+            it.prefixes_free.to_string(),
+            fits.to_owned(),
+        ]
+    });
+    table(["ZONE", "PODS", "PREFIXES NEEDED", "FREE", "FITS PREFIX DELEGATION"], rows);
+}
+
+fn symbol(block: &Block) -> char {
+    match block {
+        Block::Free => '.',
+        Block::Fragmented => 'x',
+        Block::Prefix => 'P',
+        Block::Reserved => 'r',
+    }
+}
+
+pub async fn audit(offramp: &Offramp, out: &Output) -> Result<bool, Error> {
+    out.progress("reading nodes, subnets and ENIs");
+    let Audit { report, failures } = audit::run(offramp, false).await?;
+    Ok(findings(out, &report.findings, &failures))
+}
+
+pub async fn doctor(offramp: &Offramp, out: &Output) -> Result<bool, Error> {
+    out.progress("checking rights, hooks, load balancers and pods");
+    let diagnosis = doctor::examine(offramp, Timestamp::MAX).await?;
+    Ok(findings(out, &diagnosis.findings, &diagnosis.failures))
+}
+
+fn findings(out: &Output, findings: &[Finding], failures: &[String]) -> bool {
+    let sound = findings.iter().all(|finding| finding.severity == Severity::Note);
+    let whole = out.result(&json!({"findings": findings, "failures": failures}), failures, || {
+        for Finding { severity, check, subject, detail, fix } in findings {
+            let (style, label) =
+                if *severity == Severity::Problem { (BAD, "problem") } else { (NOTE, "note") };
+            labelled(style, &format!("{label}[{check}]"), format!("{subject}: {detail}"));
+            labelled(GOOD, "  fix:", fix);
+        }
+        if sound && failures.is_empty() {
+            styled(GOOD, "No problem found.");
+        }
+    });
+    whole && sound
+}

@@ -1,0 +1,111 @@
+//! `hooks` and `release`.
+
+use offramp_core::{
+    doctor,
+    drain::HookAction,
+    ids::InstanceId,
+    scaling::{HOOK_TAG, Member},
+};
+use offramp_shared::{Error, Offramp, hooks};
+use serde_json::json;
+
+use crate::{
+    args::Hooks,
+    output::{Output, line, table},
+};
+
+pub async fn run(offramp: &Offramp, out: &Output, action: Hooks) -> Result<bool, Error> {
+    out.progress("reading the Auto Scaling groups");
+    let (name, mut failures) = (&offramp.settings.hook, Vec::new());
+    match action {
+        Hooks::List => list(offramp, out).await,
+        Hooks::Install => {
+            let installed = hooks::install(offramp, &mut failures).await;
+            if installed.is_empty() && failures.is_empty() && hooks::list(offramp).await?.is_empty() {
+                return Err(Error::Refused(no_groups(name)));
+            }
+            Ok(out.result(&json!({"installed": installed}), &failures, || {
+                each_or(
+                    &installed,
+                    |group| format!("Put the hook {name} on {group}."),
+                    "No hook was written.",
+                );
+            }))
+        }
+        Hooks::Remove => {
+            let mut removed = Vec::new();
+            for (group, _) in hooks::list(offramp)
+                .await?
+                .into_iter()
+                .filter(|(_, hook)| hook.is_some_and(|it| it.on_terminate))
+            {
+                match offramp.scaling.delete_hook(&group.name).await {
+                    Ok(()) => removed.push(group.name),
+                    Err(error) => failures.push(error.to_string()),
+                }
+            }
+            Ok(out.result(&json!({"removed": removed}), &failures, || {
+                each_or(
+                    &removed,
+                    |group| format!("Took the hook {name} off {group}."),
+                    "No hook was removed.",
+                );
+                line("A stack with InstallHooks=true puts it back within a minute.");
+            }))
+        }
+    }
+}
+
+fn no_groups(hook: &str) -> String {
+    format!("no group has the hook {hook} or should: pass --cluster-name, or tag a group {HOOK_TAG}={hook}")
+}
+
+async fn list(offramp: &Offramp, out: &Output) -> Result<bool, Error> {
+    let groups = hooks::list(offramp).await?;
+    let problems = |(group, hook): &(_, _)| {
+        Vec::from_iter(doctor::group(group, *hook, &offramp.settings).iter().map(|it| it.check))
+    };
+    let entries: Vec<_> =
+        groups.iter().map(|it| json!({"group": it.0.name, "hook": it.1, "problems": problems(it)})).collect();
+    out.result(&entries, &[], || {
+        if groups.is_empty() {
+            return line(no_groups(&offramp.settings.hook));
+        }
+        let rows = groups.iter().map(|it @ (group, hook)| {
+            let timeout = hook.map_or("none".to_owned(), |hook| format!("{} s", hook.heartbeat_seconds));
+            [group.name.clone(), group.instances.len().to_string(), timeout, problems(it).join(", ")]
+        });
+        table(["GROUP", "INSTANCES", "HOOK", "PROBLEMS"], rows);
+    });
+    Ok(!groups.is_empty() && groups.iter().all(|it| problems(it).is_empty()))
+}
+
+/// Of one instance or, with `None`, of all.
+pub async fn release(offramp: &Offramp, out: &Output, only: Option<InstanceId>) -> Result<bool, Error> {
+    let (mut released, mut failures) = (Vec::new(), Vec::new());
+    let waiting = hooks::waiting(offramp, &mut failures).await;
+    for Member { instance, group, .. } in
+        waiting.into_iter().filter(|it| only.as_ref().is_none_or(|id| it.instance == *id))
+    {
+        match offramp.scaling.complete(&instance, &HookAction { group, token: None }).await {
+            Ok(was_live) => released.extend(was_live.then_some(instance)),
+            Err(error) => failures.push(error.to_string()),
+        }
+    }
+    if let Some(instance) = only.filter(|_| released.is_empty() && failures.is_empty()) {
+        return Err(Error::Refused(format!(
+            "{instance} is not waiting in the hook {}",
+            offramp.settings.hook
+        )));
+    }
+    Ok(out.result(&json!({"released": released}), &failures, || {
+        each_or(&released, |instance| format!("Released {instance}."), "No instance was released.");
+    }))
+}
+
+fn each_or<T>(items: &[T], each: impl Fn(&T) -> String, otherwise: &str) {
+    items.iter().map(each).for_each(line);
+    if items.is_empty() {
+        line(otherwise);
+    }
+}
