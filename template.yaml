@@ -1,0 +1,975 @@
+AWSTemplateFormatVersion: "2010-09-09"
+Transform: AWS::Serverless-2016-10-31
+Description: Offramp lets an EKS or Auto Scaling node leave without a dropped request or a leaked address.
+
+Parameters:
+  VpcId:
+    Type: AWS::EC2::VPC::Id
+    Description: The VPC that this stack looks after.
+  ClusterName:
+    Type: String
+    Description: The EKS cluster. Leave it empty in a VPC without Kubernetes.
+    Default: ""
+    AllowedPattern: '^[0-9A-Za-z_-]{0,100}$'
+    ConstraintDescription: must be an EKS cluster's name, or empty
+  DrainMode:
+    Type: String
+    Description: With observe, drain logs what it would do and completes our hook at once.
+    Default: act
+    AllowedValues: [act, observe, "off"]
+  SweepMode:
+    Type: String
+    Description: With observe, sweep logs its verdicts and neither marks nor deletes an ENI.
+    Default: act
+    AllowedValues: [act, observe, "off"]
+  ReapMode:
+    Type: String
+    Description: With observe, reap logs the Nodes and pods that it would delete.
+    Default: observe
+    AllowedValues: [act, observe, "off"]
+  AuditMode:
+    Type: String
+    Description: The audit changes nothing, so act and observe are the same.
+    Default: act
+    AllowedValues: [act, observe, "off"]
+  InstallHooks:
+    Type: String
+    Description: Keep our hook on the cluster's groups, and on groups tagged offramp/hook=<stack name>.
+    Default: "false"
+    AllowedValues: ["true", "false"]
+  MaxDrainSeconds:
+    Type: String
+    Description: A drain's deadline. The group tag offramp/max-drain-seconds overrides it.
+    Default: "1800"
+    AllowedPattern: '^[1-9]\d{0,8}$'
+    ConstraintDescription: must be a whole number from 1
+  NlbSettleSeconds:
+    Type: String
+    Description: The least wait after leaving a target group whose protocol is not HTTP or HTTPS.
+    Default: "120"
+    AllowedPattern: '^\d{1,9}$'
+    ConstraintDescription: must be a whole number
+  LastTargetWaitSeconds:
+    Type: String
+    Description: The longest hold for a replacement when a group would lose its last healthy target.
+    Default: "300"
+    AllowedPattern: '^\d{1,9}$'
+    ConstraintDescription: must be a whole number
+  ExcludeCordoned:
+    Type: String
+    Description: Take cordoned Nodes out of load balancers, unless half the cluster or more is cordoned.
+    Default: "false"
+    AllowedValues: ["true", "false"]
+  ApiSharePercent:
+    Type: String
+    Description: Our share of AWS's default API rate limits. Above 100 for raised quotas.
+    Default: "50"
+    AllowedPattern: '^[1-9]\d{0,8}$'
+    ConstraintDescription: must be a whole number from 1
+  SweepGraceSeconds:
+    Type: String
+    Description: How long an orphaned ENI stays marked before it is deleted.
+    Default: "600"
+    AllowedPattern: '^\d{1,9}$'
+    ConstraintDescription: must be a whole number
+  SweepKinds:
+    Type: String
+    Description: The kinds of ENI that sweep may delete.
+    Default: cni,trunk,branch
+    AllowedPattern: '^(cni|trunk|branch|primary)(, ?(cni|trunk|branch|primary))*$'
+    ConstraintDescription: must be a comma-separated list of cni, trunk, branch and primary
+  SweepMaxDeletes:
+    Type: String
+    Description: The most ENIs that one run deletes.
+    Default: "200"
+    AllowedPattern: '^\d{1,9}$'
+    ConstraintDescription: must be a whole number
+  SubnetIds:
+    Type: String
+    Description: For a private or address-restricted cluster endpoint, the subnets for drain, reap and audit.
+    Default: ""
+    AllowedPattern: '^(subnet-[0-9a-f]+(,subnet-[0-9a-f]+)*)?$'
+    ConstraintDescription: must be subnet ids separated by commas, or empty
+  SecurityGroupIds:
+    Type: String
+    Description: With SubnetIds, security groups that may reach the cluster endpoint on port 443.
+    Default: ""
+    AllowedPattern: '^(sg-[0-9a-f]+(,sg-[0-9a-f]+)*)?$'
+    ConstraintDescription: must be security group ids separated by commas, or empty
+  CreateAccessEntries:
+    Type: String
+    Description: Set to false for a cluster that has only the aws-auth ConfigMap, and map the roles there.
+    Default: "true"
+    AllowedValues: ["true", "false"]
+  VpcOwnerAccountId:
+    Type: String
+    Description: For a VPC that another account shares with this one, that account.
+    Default: ""
+    AllowedPattern: '^(\d{12})?$'
+    ConstraintDescription: must be an account id, or empty
+  Architecture:
+    Type: String
+    Description: Pass the same value to sam build. Only x86_64 is tested.
+    Default: x86_64
+    AllowedValues: [x86_64, arm64]
+  LogRetentionDays:
+    Type: Number
+    Description: How long logs are kept.
+    Default: 30
+    AllowedValues: [1, 3, 7, 14, 30, 60, 90, 180, 365]
+
+Rules:
+  SubnetsNeedSecurityGroups:
+    RuleCondition: !Not [!Equals [!Ref SubnetIds, ""]]
+    Assertions:
+      - Assert: !Not [!Equals [!Ref SecurityGroupIds, ""]]
+        AssertDescription: SubnetIds needs SecurityGroupIds.
+
+Conditions:
+  HasCluster: !Not [!Equals [!Ref ClusterName, ""]]
+  HasAccessEntries: !And [!Condition HasCluster, !Equals [!Ref CreateAccessEntries, "true"]]
+  InVpc: !And [!Not [!Equals [!Ref SubnetIds, ""]], !Not [!Equals [!Ref SecurityGroupIds, ""]]]
+  SharedVpc: !Not [!Equals [!Ref VpcOwnerAccountId, ""]]
+  InstallsHooks: !Equals [!Ref InstallHooks, "true"]
+  DrainOn: !Not [!Equals [!Ref DrainMode, "off"]]
+  SweepOn: !Not [!Equals [!Ref SweepMode, "off"]]
+  ReapOn: !And [!Condition HasCluster, !Not [!Equals [!Ref ReapMode, "off"]]]
+  AuditOn: !Not [!Equals [!Ref AuditMode, "off"]]
+
+Globals:
+  Function:
+    Runtime: provided.al2023
+    Handler: bootstrap
+    Architectures: [!Ref Architecture]
+    Environment:
+      Variables:
+        OFFRAMP_VPC_ID: !Ref VpcId
+        OFFRAMP_CLUSTER_NAME: !Ref ClusterName
+        OFFRAMP_API_SHARE_PERCENT: !Ref ApiSharePercent
+
+Resources:
+  Table:
+    Type: AWS::DynamoDB::Table
+    # It holds only drains under way and 30 days of history.
+    DeletionPolicy: Delete
+    UpdateReplacePolicy: Delete
+    Properties:
+      TableName: !Ref AWS::StackName
+      BillingMode: PAY_PER_REQUEST
+      AttributeDefinitions:
+        - {AttributeName: pk, AttributeType: S}
+        - {AttributeName: sk, AttributeType: S}
+      KeySchema:
+        - {AttributeName: pk, KeyType: HASH}
+        - {AttributeName: sk, KeyType: RANGE}
+      TimeToLiveSpecification: {AttributeName: expires, Enabled: true}
+
+  DeadLetters:
+    Type: AWS::SQS::Queue
+    DeletionPolicy: Delete
+    UpdateReplacePolicy: Delete
+    Properties:
+      MessageRetentionPeriod: 1209600
+      SqsManagedSseEnabled: true
+
+  DeadLettersPolicy:
+    Type: AWS::SQS::QueuePolicy
+    Properties:
+      Queues: [!Ref DeadLetters]
+      PolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - Effect: Allow
+            Principal: {Service: events.amazonaws.com}
+            Action: sqs:SendMessage
+            Resource: !GetAtt DeadLetters.Arn
+            Condition:
+              ArnLike:
+                aws:SourceArn: !Sub arn:${AWS::Partition}:events:${AWS::Region}:${AWS::AccountId}:rule/*
+
+  # What Lambda itself needs to put a function into subnets. The function's code would inherit it.
+  VpcAccess:
+    Type: AWS::IAM::ManagedPolicy
+    Condition: InVpc
+    Properties:
+      PolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - Effect: Allow
+            Action:
+              - ec2:AssignPrivateIpAddresses
+              - ec2:CreateNetworkInterface
+              - ec2:DeleteNetworkInterface
+              - ec2:DescribeNetworkInterfaces
+              - ec2:DescribeSubnets
+              - ec2:UnassignPrivateIpAddresses
+            Resource: "*"
+          - Effect: Deny
+            Action:
+              - ec2:AssignPrivateIpAddresses
+              - ec2:CreateNetworkInterface
+              - ec2:DeleteNetworkInterface
+              - ec2:UnassignPrivateIpAddresses
+            Resource: "*"
+            Condition:
+              ArnLike:
+                lambda:SourceFunctionArn: !Sub arn:${AWS::Partition}:lambda:${AWS::Region}:${AWS::AccountId}:function:${AWS::StackName}-*
+
+  DrainFunction:
+    Type: AWS::Serverless::Function
+    Metadata:
+      BuildMethod: rust-cargolambda
+      BuildProperties: {Binary: offramp-drain}
+    Properties:
+      FunctionName: !Sub ${AWS::StackName}-drain
+      CodeUri: .
+      Role: !GetAtt DrainRole.Arn
+      MemorySize: 512
+      Timeout: 900
+      LoggingConfig: {LogGroup: !Ref DrainLogs}
+      DeadLetterQueue: {Type: SQS, TargetArn: !GetAtt DeadLetters.Arn}
+      VpcConfig: !If
+        - InVpc
+        - SubnetIds: !Split [",", !Ref SubnetIds]
+          SecurityGroupIds: !Split [",", !Ref SecurityGroupIds]
+        - !Ref AWS::NoValue
+      Environment:
+        Variables:
+          OFFRAMP_MODE: !If [DrainOn, !Ref DrainMode, observe]
+          OFFRAMP_TABLE: !Ref Table
+          OFFRAMP_HOOK_NAME: !Ref AWS::StackName
+          OFFRAMP_INSTALL_HOOKS: !Ref InstallHooks
+          OFFRAMP_MAX_DRAIN_SECONDS: !Ref MaxDrainSeconds
+          OFFRAMP_NLB_SETTLE_SECONDS: !Ref NlbSettleSeconds
+          OFFRAMP_LAST_TARGET_WAIT_SECONDS: !Ref LastTargetWaitSeconds
+          OFFRAMP_EXCLUDE_CORDONED: !Ref ExcludeCordoned
+      Events:
+        Terminate:
+          Type: EventBridgeRule
+          Properties:
+            State: !If [DrainOn, ENABLED, DISABLED]
+            DeadLetterConfig: {Arn: !GetAtt DeadLetters.Arn}
+            Pattern:
+              source: [aws.autoscaling]
+              detail-type: [EC2 Instance-terminate Lifecycle Action]
+              detail:
+                LifecycleHookName: [!Ref AWS::StackName]
+        Spot:
+          Type: EventBridgeRule
+          Properties:
+            State: !If [DrainOn, ENABLED, DISABLED]
+            DeadLetterConfig: {Arn: !GetAtt DeadLetters.Arn}
+            Pattern:
+              source: [aws.ec2]
+              detail-type: [EC2 Spot Instance Interruption Warning]
+        Schedule:
+          Type: Schedule
+          Properties:
+            State: !If [DrainOn, ENABLED, DISABLED]
+            DeadLetterConfig: {Arn: !GetAtt DeadLetters.Arn}
+            Schedule: rate(1 minute)
+
+  DrainLogs:
+    Type: AWS::Logs::LogGroup
+    DeletionPolicy: Delete
+    UpdateReplacePolicy: Delete
+    Properties:
+      LogGroupName: !Sub /aws/lambda/${AWS::StackName}-drain
+      RetentionInDays: !Ref LogRetentionDays
+
+  DrainRole:
+    Type: AWS::IAM::Role
+    Properties:
+      AssumeRolePolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - {Effect: Allow, Principal: {Service: lambda.amazonaws.com}, Action: sts:AssumeRole}
+      ManagedPolicyArns: !If [InVpc, [!Ref VpcAccess], !Ref AWS::NoValue]
+      Policies:
+        - PolicyName: runtime
+          PolicyDocument:
+            Version: "2012-10-17"
+            Statement:
+              - {Effect: Allow, Action: [logs:CreateLogStream, logs:PutLogEvents], Resource: !GetAtt DrainLogs.Arn}
+              - {Effect: Allow, Action: [sqs:SendMessage], Resource: !GetAtt DeadLetters.Arn}
+        - PolicyName: calls
+          PolicyDocument:
+            Version: "2012-10-17"
+            Statement:
+              - Effect: Allow
+                Action:
+                  - autoscaling:DescribeAutoScalingGroups
+                  - autoscaling:DescribeAutoScalingInstances
+                  - autoscaling:DescribeLifecycleHooks
+                  - ec2:DescribeInstances
+                  - ec2:DescribeNetworkInterfaces
+                  - ec2:DescribeVpcs
+                  - elasticloadbalancing:DescribeInstanceHealth
+                  - elasticloadbalancing:DescribeLoadBalancerAttributes
+                  - elasticloadbalancing:DescribeLoadBalancers
+                  - elasticloadbalancing:DescribeTargetGroupAttributes
+                  - elasticloadbalancing:DescribeTargetGroups
+                  - elasticloadbalancing:DescribeTargetHealth
+                Resource: "*"
+              - Effect: Allow
+                Action:
+                  - elasticloadbalancing:DeregisterTargets
+                Resource: !Sub arn:${AWS::Partition}:elasticloadbalancing:${AWS::Region}:${AWS::AccountId}:targetgroup/*
+              - Effect: Allow
+                Action:
+                  - elasticloadbalancing:DeregisterInstancesFromLoadBalancer
+                Resource: !Sub arn:${AWS::Partition}:elasticloadbalancing:${AWS::Region}:${AWS::AccountId}:loadbalancer/*
+              - Effect: Allow
+                Action:
+                  - autoscaling:CompleteLifecycleAction
+                  - autoscaling:RecordLifecycleActionHeartbeat
+                Resource: !Sub arn:${AWS::Partition}:autoscaling:${AWS::Region}:${AWS::AccountId}:autoScalingGroup:*:autoScalingGroupName/*
+              - Effect: Allow
+                Action:
+                  - dynamodb:DeleteItem
+                  - dynamodb:PutItem
+                  - dynamodb:Query
+                Resource: !GetAtt Table.Arn
+              - !If
+                - InstallsHooks
+                - Effect: Allow
+                  Action:
+                    - autoscaling:PutLifecycleHook
+                  Resource: !Sub arn:${AWS::Partition}:autoscaling:${AWS::Region}:${AWS::AccountId}:autoScalingGroup:*:autoScalingGroupName/*
+                - !Ref AWS::NoValue
+              - !If
+                - HasCluster
+                - Effect: Allow
+                  Action:
+                    - eks:DescribeCluster
+                  Resource: !Sub arn:${AWS::Partition}:eks:${AWS::Region}:${AWS::AccountId}:cluster/${ClusterName}
+                - !Ref AWS::NoValue
+
+  DrainAccessEntry:
+    Type: AWS::EKS::AccessEntry
+    Condition: HasAccessEntries
+    Properties:
+      ClusterName: !Ref ClusterName
+      PrincipalArn: !GetAtt DrainRole.Arn
+      KubernetesGroups: [offramp-drain]
+
+  SweepFunction:
+    Type: AWS::Serverless::Function
+    Metadata:
+      BuildMethod: rust-cargolambda
+      BuildProperties: {Binary: offramp-sweep}
+    Properties:
+      FunctionName: !Sub ${AWS::StackName}-sweep
+      CodeUri: .
+      Role: !GetAtt SweepRole.Arn
+      MemorySize: 256
+      Timeout: 280
+      LoggingConfig: {LogGroup: !Ref SweepLogs}
+      # The next run is the retry.
+      EventInvokeConfig: {MaximumRetryAttempts: 0}
+      Environment:
+        Variables:
+          OFFRAMP_MODE: !If [SweepOn, !Ref SweepMode, observe]
+          OFFRAMP_SWEEP_GRACE_SECONDS: !Ref SweepGraceSeconds
+          OFFRAMP_SWEEP_KINDS: !Ref SweepKinds
+          OFFRAMP_SWEEP_MAX_DELETES: !Ref SweepMaxDeletes
+      Events:
+        Schedule:
+          Type: Schedule
+          Properties:
+            State: !If [SweepOn, ENABLED, DISABLED]
+            DeadLetterConfig: {Arn: !GetAtt DeadLetters.Arn}
+            Schedule: rate(5 minutes)
+
+  SweepLogs:
+    Type: AWS::Logs::LogGroup
+    DeletionPolicy: Delete
+    UpdateReplacePolicy: Delete
+    Properties:
+      LogGroupName: !Sub /aws/lambda/${AWS::StackName}-sweep
+      RetentionInDays: !Ref LogRetentionDays
+
+  SweepRole:
+    Type: AWS::IAM::Role
+    Properties:
+      AssumeRolePolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - {Effect: Allow, Principal: {Service: lambda.amazonaws.com}, Action: sts:AssumeRole}
+      Policies:
+        - PolicyName: runtime
+          PolicyDocument:
+            Version: "2012-10-17"
+            Statement:
+              - {Effect: Allow, Action: [logs:CreateLogStream, logs:PutLogEvents], Resource: !GetAtt SweepLogs.Arn}
+        - PolicyName: calls
+          PolicyDocument:
+            Version: "2012-10-17"
+            Statement:
+              - Effect: Allow
+                Action:
+                  - ec2:DescribeInstances
+                  - ec2:DescribeNetworkInterfaces
+                  - ec2:DescribeVpcs
+                Resource: "*"
+              - Effect: Allow
+                Action:
+                  - ec2:CreateTags
+                Resource: !Sub arn:${AWS::Partition}:ec2:${AWS::Region}:${AWS::AccountId}:network-interface/*
+                Condition:
+                  ArnEquals:
+                    ec2:Vpc: !Sub
+                      - arn:${AWS::Partition}:ec2:${AWS::Region}:${Owner}:vpc/${VpcId}
+                      - Owner: !If [SharedVpc, !Ref VpcOwnerAccountId, !Ref AWS::AccountId]
+                  ForAllValues:StringEquals:
+                    aws:TagKeys: [offramp/orphaned-since]
+                  "Null":
+                    aws:TagKeys: "false"
+              # DeleteTags has no ec2:Vpc key, and with no tag named it would erase them all.
+              - Effect: Allow
+                Action:
+                  - ec2:DeleteTags
+                Resource: !Sub arn:${AWS::Partition}:ec2:${AWS::Region}:${AWS::AccountId}:network-interface/*
+                Condition:
+                  ForAllValues:StringEquals:
+                    aws:TagKeys: [offramp/orphaned-since]
+                  "Null":
+                    aws:TagKeys: "false"
+              - Effect: Allow
+                Action:
+                  - ec2:DeleteNetworkInterface
+                Resource: !Sub arn:${AWS::Partition}:ec2:${AWS::Region}:${AWS::AccountId}:network-interface/*
+                Condition:
+                  ArnEquals:
+                    ec2:Vpc: !Sub
+                      - arn:${AWS::Partition}:ec2:${AWS::Region}:${Owner}:vpc/${VpcId}
+                      - Owner: !If [SharedVpc, !Ref VpcOwnerAccountId, !Ref AWS::AccountId]
+                  "Null":
+                    aws:ResourceTag/offramp/orphaned-since: "false"
+
+  ReapFunction:
+    Type: AWS::Serverless::Function
+    Metadata:
+      BuildMethod: rust-cargolambda
+      BuildProperties: {Binary: offramp-reap}
+    Properties:
+      FunctionName: !Sub ${AWS::StackName}-reap
+      CodeUri: .
+      Role: !GetAtt ReapRole.Arn
+      MemorySize: 256
+      Timeout: 240
+      LoggingConfig: {LogGroup: !Ref ReapLogs}
+      DeadLetterQueue: {Type: SQS, TargetArn: !GetAtt DeadLetters.Arn}
+      VpcConfig: !If
+        - InVpc
+        - SubnetIds: !Split [",", !Ref SubnetIds]
+          SecurityGroupIds: !Split [",", !Ref SecurityGroupIds]
+        - !Ref AWS::NoValue
+      Environment:
+        Variables:
+          OFFRAMP_MODE: !If [ReapOn, !Ref ReapMode, observe]
+      Events:
+        StateChange:
+          Type: EventBridgeRule
+          Properties:
+            State: !If [ReapOn, ENABLED, DISABLED]
+            DeadLetterConfig: {Arn: !GetAtt DeadLetters.Arn}
+            Pattern:
+              source: [aws.ec2]
+              detail-type: [EC2 Instance State-change Notification]
+              detail:
+                state: [shutting-down, terminated]
+        Schedule:
+          Type: Schedule
+          Properties:
+            State: !If [ReapOn, ENABLED, DISABLED]
+            DeadLetterConfig: {Arn: !GetAtt DeadLetters.Arn}
+            Schedule: rate(5 minutes)
+
+  ReapLogs:
+    Type: AWS::Logs::LogGroup
+    DeletionPolicy: Delete
+    UpdateReplacePolicy: Delete
+    Properties:
+      LogGroupName: !Sub /aws/lambda/${AWS::StackName}-reap
+      RetentionInDays: !Ref LogRetentionDays
+
+  ReapRole:
+    Type: AWS::IAM::Role
+    Properties:
+      AssumeRolePolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - {Effect: Allow, Principal: {Service: lambda.amazonaws.com}, Action: sts:AssumeRole}
+      ManagedPolicyArns: !If [InVpc, [!Ref VpcAccess], !Ref AWS::NoValue]
+      Policies:
+        - PolicyName: runtime
+          PolicyDocument:
+            Version: "2012-10-17"
+            Statement:
+              - {Effect: Allow, Action: [logs:CreateLogStream, logs:PutLogEvents], Resource: !GetAtt ReapLogs.Arn}
+              - {Effect: Allow, Action: [sqs:SendMessage], Resource: !GetAtt DeadLetters.Arn}
+        - PolicyName: calls
+          PolicyDocument:
+            Version: "2012-10-17"
+            Statement:
+              - Effect: Allow
+                Action:
+                  - ec2:DescribeInstances
+                Resource: "*"
+              - !If
+                - HasCluster
+                - Effect: Allow
+                  Action:
+                    - eks:DescribeCluster
+                  Resource: !Sub arn:${AWS::Partition}:eks:${AWS::Region}:${AWS::AccountId}:cluster/${ClusterName}
+                - !Ref AWS::NoValue
+
+  ReapAccessEntry:
+    Type: AWS::EKS::AccessEntry
+    Condition: HasAccessEntries
+    Properties:
+      ClusterName: !Ref ClusterName
+      PrincipalArn: !GetAtt ReapRole.Arn
+      KubernetesGroups: [offramp-reap]
+
+  AuditFunction:
+    Type: AWS::Serverless::Function
+    Metadata:
+      BuildMethod: rust-cargolambda
+      BuildProperties: {Binary: offramp-audit}
+    Properties:
+      FunctionName: !Sub ${AWS::StackName}-audit
+      CodeUri: .
+      Role: !GetAtt AuditRole.Arn
+      MemorySize: 512
+      Timeout: 600
+      LoggingConfig: {LogGroup: !Ref AuditLogs}
+      # The next run is the retry.
+      EventInvokeConfig: {MaximumRetryAttempts: 0}
+      VpcConfig: !If
+        - InVpc
+        - SubnetIds: !Split [",", !Ref SubnetIds]
+          SecurityGroupIds: !Split [",", !Ref SecurityGroupIds]
+        - !Ref AWS::NoValue
+      Environment:
+        Variables:
+          OFFRAMP_MODE: !If [AuditOn, !Ref AuditMode, observe]
+      Events:
+        Schedule:
+          Type: Schedule
+          Properties:
+            State: !If [AuditOn, ENABLED, DISABLED]
+            DeadLetterConfig: {Arn: !GetAtt DeadLetters.Arn}
+            Schedule: rate(15 minutes)
+
+  AuditLogs:
+    Type: AWS::Logs::LogGroup
+    DeletionPolicy: Delete
+    UpdateReplacePolicy: Delete
+    Properties:
+      LogGroupName: !Sub /aws/lambda/${AWS::StackName}-audit
+      RetentionInDays: !Ref LogRetentionDays
+
+  AuditRole:
+    Type: AWS::IAM::Role
+    Properties:
+      AssumeRolePolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - {Effect: Allow, Principal: {Service: lambda.amazonaws.com}, Action: sts:AssumeRole}
+      ManagedPolicyArns: !If [InVpc, [!Ref VpcAccess], !Ref AWS::NoValue]
+      Policies:
+        - PolicyName: runtime
+          PolicyDocument:
+            Version: "2012-10-17"
+            Statement:
+              - {Effect: Allow, Action: [logs:CreateLogStream, logs:PutLogEvents], Resource: !GetAtt AuditLogs.Arn}
+        - PolicyName: calls
+          PolicyDocument:
+            Version: "2012-10-17"
+            Statement:
+              - Effect: Allow
+                Action:
+                  - ec2:DescribeInstanceTypes
+                  - ec2:DescribeInstances
+                  - ec2:DescribeLaunchTemplates
+                  - ec2:DescribeNetworkInterfaces
+                  - ec2:DescribeSubnets
+                  - ec2:DescribeVpcs
+                  - ec2:GetSubnetCidrReservations
+                Resource: "*"
+              - !If
+                - HasCluster
+                - Effect: Allow
+                  Action:
+                    - eks:DescribeCluster
+                  Resource: !Sub arn:${AWS::Partition}:eks:${AWS::Region}:${AWS::AccountId}:cluster/${ClusterName}
+                - !Ref AWS::NoValue
+
+  AuditAccessEntry:
+    Type: AWS::EKS::AccessEntry
+    Condition: HasAccessEntries
+    Properties:
+      ClusterName: !Ref ClusterName
+      PrincipalArn: !GetAtt AuditRole.Arn
+      KubernetesGroups: [offramp-audit]
+
+  Alarms:
+    Type: AWS::SNS::Topic
+
+  SlowDrainAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Properties:
+      AlarmName: !Sub ${AWS::StackName}-slow-drain
+      AlarmDescription: >-
+        A drain has used half its time. Run `offramp status` to see what it waits for.
+      Namespace: Offramp
+      MetricName: DrainsPastHalfDeadline
+      Dimensions: [{Name: Function, Value: !Ref DrainFunction}]
+      Statistic: Sum
+      Period: 300
+      EvaluationPeriods: 1
+      ComparisonOperator: GreaterThanOrEqualToThreshold
+      Threshold: 1
+      TreatMissingData: notBreaching
+      AlarmActions: [!Ref Alarms]
+
+  ForcedDrainAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Properties:
+      AlarmName: !Sub ${AWS::StackName}-forced-drain
+      AlarmDescription: >-
+        A drain met its deadline, and requests or pods may have been cut. Run `offramp status <instance>`
+        for the blockers.
+      Namespace: Offramp
+      MetricName: DrainsForced
+      Dimensions: [{Name: Function, Value: !Ref DrainFunction}]
+      Statistic: Sum
+      Period: 300
+      EvaluationPeriods: 1
+      ComparisonOperator: GreaterThanOrEqualToThreshold
+      Threshold: 1
+      TreatMissingData: notBreaching
+      AlarmActions: [!Ref Alarms]
+
+  ClusterUnreachableAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Condition: HasCluster
+    Properties:
+      AlarmName: !Sub ${AWS::StackName}-cluster-unreachable
+      AlarmDescription: >-
+        Drain cannot use the cluster, so nodes leave with their pods on them. Invoke it with
+        {"action":"doctor"} for the cause.
+      Namespace: Offramp
+      MetricName: ClusterUnreachable
+      Dimensions: [{Name: Function, Value: !Ref DrainFunction}]
+      Statistic: Sum
+      Period: 60
+      EvaluationPeriods: 3
+      ComparisonOperator: GreaterThanOrEqualToThreshold
+      Threshold: 1
+      TreatMissingData: notBreaching
+      AlarmActions: [!Ref Alarms]
+
+  UndeliveredEventAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Properties:
+      AlarmName: !Sub ${AWS::StackName}-undelivered-event
+      AlarmDescription: >-
+        An event was given up on. Read its error in the stack's dead-letter queue, mend the cause, then
+        purge the queue.
+      Namespace: AWS/SQS
+      MetricName: ApproximateNumberOfMessagesVisible
+      Dimensions: [{Name: QueueName, Value: !GetAtt DeadLetters.QueueName}]
+      Statistic: Maximum
+      Period: 300
+      EvaluationPeriods: 1
+      ComparisonOperator: GreaterThanOrEqualToThreshold
+      Threshold: 1
+      TreatMissingData: notBreaching
+      AlarmActions: [!Ref Alarms]
+
+  StuckOrphanAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Properties:
+      AlarmName: !Sub ${AWS::StackName}-stuck-orphan
+      AlarmDescription: >-
+        An orphaned ENI has refused deletion or its mark for half an hour. Search the sweep log for
+        "refused".
+      Namespace: Offramp
+      MetricName: OrphansStuck
+      Dimensions: [{Name: Function, Value: !Ref SweepFunction}]
+      Statistic: Maximum
+      Period: 600
+      EvaluationPeriods: 3
+      ComparisonOperator: GreaterThanOrEqualToThreshold
+      Threshold: 1
+      TreatMissingData: notBreaching
+      AlarmActions: [!Ref Alarms]
+
+  LowAddressesAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Condition: AuditOn
+    Properties:
+      AlarmName: !Sub ${AWS::StackName}-low-addresses
+      AlarmDescription: >-
+        A subnet has under 10% of its addresses free. Run `offramp subnets`, and `offramp sweep` for leaks.
+      Namespace: Offramp
+      MetricName: SubnetsLowOnAddresses
+      Dimensions: [{Name: Function, Value: !Ref AuditFunction}]
+      Statistic: Maximum
+      Period: 900
+      EvaluationPeriods: 1
+      ComparisonOperator: GreaterThanOrEqualToThreshold
+      Threshold: 1
+      TreatMissingData: ignore
+      AlarmActions: [!Ref Alarms]
+
+  LowPrefixesAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Condition: AuditOn
+    Properties:
+      AlarmName: !Sub ${AWS::StackName}-low-prefixes
+      AlarmDescription: >-
+        A subnet has under 10% of its /28 prefixes free. Run `offramp subnets` for the ENIs that block them.
+      Namespace: Offramp
+      MetricName: SubnetsLowOnPrefixes
+      Dimensions: [{Name: Function, Value: !Ref AuditFunction}]
+      Statistic: Maximum
+      Period: 900
+      EvaluationPeriods: 1
+      ComparisonOperator: GreaterThanOrEqualToThreshold
+      Threshold: 1
+      TreatMissingData: ignore
+      AlarmActions: [!Ref Alarms]
+
+  OvercommittedAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Condition: AuditOn
+    Properties:
+      AlarmName: !Sub ${AWS::StackName}-overcommitted-node
+      AlarmDescription: >-
+        A node advertises more pods than it has addresses for. Run `offramp audit` for the right max-pods.
+      Namespace: Offramp
+      MetricName: OvercommittedNodes
+      Dimensions: [{Name: Function, Value: !Ref AuditFunction}]
+      Statistic: Maximum
+      Period: 900
+      EvaluationPeriods: 1
+      ComparisonOperator: GreaterThanOrEqualToThreshold
+      Threshold: 1
+      TreatMissingData: ignore
+      AlarmActions: [!Ref Alarms]
+
+  DrainErrorsAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Properties:
+      AlarmName: !Sub ${AWS::StackName}-drain-errors
+      AlarmDescription: >-
+        An invocation of drain failed. Search its log for "ERROR": the line names the cause.
+      Namespace: AWS/Lambda
+      MetricName: Errors
+      Dimensions: [{Name: FunctionName, Value: !Ref DrainFunction}]
+      Statistic: Sum
+      Period: 300
+      EvaluationPeriods: 1
+      ComparisonOperator: GreaterThanOrEqualToThreshold
+      Threshold: 1
+      TreatMissingData: notBreaching
+      AlarmActions: [!Ref Alarms]
+
+  DrainStoppedAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Condition: DrainOn
+    Properties:
+      AlarmName: !Sub ${AWS::StackName}-drain-stopped
+      AlarmDescription: >-
+        The schedule has not run drain lately. Check that its EventBridge rule is enabled, and the
+        function's throttles and start-up log.
+      Namespace: Offramp
+      MetricName: ScheduledRuns
+      Dimensions: [{Name: Function, Value: !Ref DrainFunction}]
+      Statistic: Sum
+      Period: 300
+      EvaluationPeriods: 2
+      ComparisonOperator: LessThanThreshold
+      Threshold: 1
+      TreatMissingData: breaching
+      AlarmActions: [!Ref Alarms]
+
+  SweepErrorsAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Properties:
+      AlarmName: !Sub ${AWS::StackName}-sweep-errors
+      AlarmDescription: >-
+        An invocation of sweep failed. Search its log for "ERROR": the line names the cause.
+      Namespace: AWS/Lambda
+      MetricName: Errors
+      Dimensions: [{Name: FunctionName, Value: !Ref SweepFunction}]
+      Statistic: Sum
+      Period: 300
+      EvaluationPeriods: 1
+      ComparisonOperator: GreaterThanOrEqualToThreshold
+      Threshold: 1
+      TreatMissingData: notBreaching
+      AlarmActions: [!Ref Alarms]
+
+  SweepStoppedAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Condition: SweepOn
+    Properties:
+      AlarmName: !Sub ${AWS::StackName}-sweep-stopped
+      AlarmDescription: >-
+        The schedule has not run sweep lately. Check that its EventBridge rule is enabled, and the
+        function's throttles and start-up log.
+      Namespace: Offramp
+      MetricName: ScheduledRuns
+      Dimensions: [{Name: Function, Value: !Ref SweepFunction}]
+      Statistic: Sum
+      Period: 600
+      EvaluationPeriods: 2
+      ComparisonOperator: LessThanThreshold
+      Threshold: 1
+      TreatMissingData: breaching
+      AlarmActions: [!Ref Alarms]
+
+  ReapErrorsAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Properties:
+      AlarmName: !Sub ${AWS::StackName}-reap-errors
+      AlarmDescription: >-
+        An invocation of reap failed. Search its log for "ERROR": the line names the cause.
+      Namespace: AWS/Lambda
+      MetricName: Errors
+      Dimensions: [{Name: FunctionName, Value: !Ref ReapFunction}]
+      Statistic: Sum
+      Period: 300
+      EvaluationPeriods: 1
+      ComparisonOperator: GreaterThanOrEqualToThreshold
+      Threshold: 1
+      TreatMissingData: notBreaching
+      AlarmActions: [!Ref Alarms]
+
+  ReapStoppedAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Condition: ReapOn
+    Properties:
+      AlarmName: !Sub ${AWS::StackName}-reap-stopped
+      AlarmDescription: >-
+        The schedule has not run reap lately. Check that its EventBridge rule is enabled, and the function's
+        throttles and start-up log.
+      Namespace: Offramp
+      MetricName: ScheduledRuns
+      Dimensions: [{Name: Function, Value: !Ref ReapFunction}]
+      Statistic: Sum
+      Period: 600
+      EvaluationPeriods: 2
+      ComparisonOperator: LessThanThreshold
+      Threshold: 1
+      TreatMissingData: breaching
+      AlarmActions: [!Ref Alarms]
+
+  AuditErrorsAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Properties:
+      AlarmName: !Sub ${AWS::StackName}-audit-errors
+      AlarmDescription: >-
+        An invocation of audit failed. Search its log for "ERROR": the line names the cause.
+      Namespace: AWS/Lambda
+      MetricName: Errors
+      Dimensions: [{Name: FunctionName, Value: !Ref AuditFunction}]
+      Statistic: Sum
+      Period: 900
+      EvaluationPeriods: 1
+      ComparisonOperator: GreaterThanOrEqualToThreshold
+      Threshold: 1
+      TreatMissingData: notBreaching
+      AlarmActions: [!Ref Alarms]
+
+  AuditStoppedAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Condition: AuditOn
+    Properties:
+      AlarmName: !Sub ${AWS::StackName}-audit-stopped
+      AlarmDescription: >-
+        The schedule has not run audit lately. Check that its EventBridge rule is enabled, and the
+        function's throttles and start-up log.
+      Namespace: Offramp
+      MetricName: ScheduledRuns
+      Dimensions: [{Name: Function, Value: !Ref AuditFunction}]
+      Statistic: Sum
+      Period: 1800
+      EvaluationPeriods: 2
+      ComparisonOperator: LessThanThreshold
+      Threshold: 1
+      TreatMissingData: breaching
+      AlarmActions: [!Ref Alarms]
+
+  Dashboard:
+    Type: AWS::CloudWatch::Dashboard
+    Properties:
+      # Dashboard names are global.
+      DashboardName: !Sub ${AWS::StackName}-${AWS::Region}
+      DashboardBody: !Sub |
+        {"widgets": [
+          {"type": "metric", "width": 8, "height": 6, "properties": {
+            "title": "Drains by outcome", "region": "${AWS::Region}", "stat": "Sum", "period": 300, "metrics": [
+              ["Offramp", "DrainsClean", "Function", "${DrainFunction}"],
+              ["Offramp", "DrainsForced", "Function", "${DrainFunction}"],
+              ["Offramp", "DrainsInterrupted", "Function", "${DrainFunction}"],
+              ["Offramp", "DrainsGone", "Function", "${DrainFunction}"]]}},
+          {"type": "metric", "width": 8, "height": 6, "properties": {
+            "title": "Longest drain", "region": "${AWS::Region}", "stat": "Maximum", "period": 300, "metrics": [
+              ["Offramp", "DrainSeconds", "Function", "${DrainFunction}"]]}},
+          {"type": "metric", "width": 8, "height": 6, "properties": {
+            "title": "Drain trouble", "region": "${AWS::Region}", "stat": "Sum", "period": 300, "metrics": [
+              ["Offramp", "DrainsPastHalfDeadline", "Function", "${DrainFunction}"],
+              ["Offramp", "ClusterUnreachable", "Function", "${DrainFunction}"],
+              ["Offramp", "DrainsAdopted", "Function", "${DrainFunction}"]]}},
+          {"type": "metric", "width": 8, "height": 6, "properties": {
+            "title": "Leaked addresses", "region": "${AWS::Region}", "stat": "Maximum", "period": 300, "metrics": [
+              ["Offramp", "AddressesHeld", "Function", "${SweepFunction}"],
+              ["Offramp", "AddressesFreed", "Function", "${SweepFunction}"]]}},
+          {"type": "metric", "width": 8, "height": 6, "properties": {
+            "title": "Orphaned ENIs", "region": "${AWS::Region}", "stat": "Sum", "period": 300, "metrics": [
+              ["Offramp", "OrphansDeleted", "Function", "${SweepFunction}"],
+              ["Offramp", "OrphansStuck", "Function", "${SweepFunction}"]]}},
+          {"type": "metric", "width": 8, "height": 6, "properties": {
+            "title": "Dead nodes", "region": "${AWS::Region}", "stat": "Sum", "period": 300, "metrics": [
+              ["Offramp", "NodesDeleted", "Function", "${ReapFunction}"],
+              ["Offramp", "PodsDeleted", "Function", "${ReapFunction}"],
+              ["Offramp", "AddressConflicts", "Function", "${ReapFunction}"]]}},
+          {"type": "metric", "width": 8, "height": 6, "properties": {
+            "title": "Audit", "region": "${AWS::Region}", "stat": "Maximum", "period": 900, "metrics": [
+              ["Offramp", "Findings", "Function", "${AuditFunction}"],
+              ["Offramp", "OvercommittedNodes", "Function", "${AuditFunction}"],
+              ["Offramp", "SubnetsLowOnAddresses", "Function", "${AuditFunction}"],
+              ["Offramp", "SubnetsLowOnPrefixes", "Function", "${AuditFunction}"]]}},
+          {"type": "metric", "width": 8, "height": 6, "properties": {
+            "title": "Function errors", "region": "${AWS::Region}", "stat": "Sum", "period": 300, "metrics": [
+              ["AWS/Lambda", "Errors", "FunctionName", "${DrainFunction}"],
+              ["AWS/Lambda", "Errors", "FunctionName", "${SweepFunction}"],
+              ["AWS/Lambda", "Errors", "FunctionName", "${ReapFunction}"],
+              ["AWS/Lambda", "Errors", "FunctionName", "${AuditFunction}"]]}}
+        ]}
+
+Outputs:
+  HookName:
+    Description: The lifecycle hook to put on each Auto Scaling group.
+    Value: !Ref AWS::StackName
+  AlarmTopic:
+    Description: Subscribe to this topic to hear of alarms.
+    Value: !Ref Alarms
+  DeadLetterQueue:
+    Description: Events that could not be delivered or handled.
+    Value: !Ref DeadLetters
+  DrainRole:
+    Description: For aws-auth, the role to map to the group offramp-drain.
+    Value: !GetAtt DrainRole.Arn
+  ReapRole:
+    Description: For aws-auth, the role to map to the group offramp-reap.
+    Value: !GetAtt ReapRole.Arn
+  AuditRole:
+    Description: For aws-auth, the role to map to the group offramp-audit.
+    Value: !GetAtt AuditRole.Arn
