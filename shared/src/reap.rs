@@ -143,7 +143,7 @@ impl Reaper<'_> {
         let others = ec2.instances_at(&node, settings.vpc()?).await?;
 
         let (id, mode, acts) = (&instance.id, settings.mode, settings.mode == Mode::Act);
-        let state = json!(instance.state);
+        let state = if instance.state == InstanceState::Terminated { "terminated" } else { "shutting-down" };
         let evidence = format!(
             "EC2 shows {id} as {state}, the providerID of {name} names it, and no live instance has that Node's name or address"
         );

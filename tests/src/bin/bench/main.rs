@@ -1,0 +1,61 @@
+//! `make bench`. Each part prints a Markdown table; docs/performance.md has the method.
+//!
+//! A case whose memory is reported runs in a process of its own, started with the case's name.
+
+mod binaries;
+mod drain;
+mod reap;
+mod sweep;
+
+use std::process::{Command, ExitCode};
+
+use offramp_tests::chaos;
+
+const SEEDS: u64 = 10_000;
+
+fn main() -> ExitCode {
+    let arguments: Vec<String> = std::env::args().skip(1).collect();
+    let in_real_time = || tokio::runtime::Runtime::new().expect("a runtime");
+    let met = match Vec::from_iter(arguments.iter().map(String::as_str))[..] {
+        [] => {
+            drain::table()
+                & sweep::table()
+                & in_real_time().block_on(async { binaries::table().await & reap::table().await })
+        }
+        ["drain"] => drain::table(),
+        ["sweep"] => sweep::table(),
+        ["binaries"] => in_real_time().block_on(binaries::table()),
+        ["reap"] => in_real_time().block_on(reap::table()),
+        ["seeds"] => seeds(0..SEEDS),
+        ["seeds", seed] => seed.parse().is_ok_and(|seed: u64| seeds(seed..seed + 1)),
+        ["drain-case", index] => index.parse().map(drain::case).is_ok(),
+        ["sweep-case", count] => count.parse().map(sweep::case).is_ok(),
+        _ => {
+            eprintln!("usage: bench [drain | sweep | binaries | reap | seeds [SEED]]");
+            return ExitCode::from(2);
+        }
+    };
+    if met { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
+/// Panics with the seed if one fails.
+fn seeds(seeds: std::ops::Range<u64>) -> bool {
+    println!("drain, seeds {seeds:?}: {:?}", chaos::run(seeds.clone(), chaos::drain));
+    println!("sweep, seeds {seeds:?}: {:?}", chaos::run(seeds.clone(), chaos::sweep));
+    true
+}
+
+/// Runs one case in a process of its own, and reads what it prints.
+fn isolated<T: serde::de::DeserializeOwned>(case: &str, argument: usize) -> T {
+    let mut command = Command::new(std::env::current_exe().expect("our own path"));
+    let output = command.args([case, &argument.to_string()]).stderr(std::process::Stdio::inherit()).output();
+    serde_json::from_slice(&output.expect("the case starts").stdout).expect("the case ends well")
+}
+
+fn header(title: &str, columns: &[&str]) {
+    println!("\n### {title}\n\n| {} |\n|{}", columns.join(" | "), "---|".repeat(columns.len()));
+}
+
+fn verdict(met: bool) -> &'static str {
+    if met { "met" } else { "MISSED" }
+}

@@ -1,0 +1,60 @@
+//! How sweep and the audit grow with the number of ENIs.
+
+use std::time::Instant;
+
+use offramp_tests::{stack::Stack, template};
+use serde_json::json;
+
+use crate::{header, isolated, verdict};
+
+/// Calls, seconds and MiB.
+type Cost = (usize, f64, f64);
+
+pub fn table() -> bool {
+    header("Sweep and audit", &["ENIs", "Run", "Calls", "Time", "Memory"]);
+    let [few, many] = [5_000, 50_000].map(|count| {
+        let costs: [Cost; 3] = isolated("sweep-case", count);
+        for (name, (calls, seconds, mebibytes)) in
+            ["sweep that marks", "sweep that deletes", "audit"].iter().zip(costs)
+        {
+            println!("| {count} | {name} | {calls} | {seconds:.2} s | {mebibytes:.0} MiB |");
+        }
+        costs
+    });
+    // Timings on a shared machine are noisy, so time gets a quarter's slack.
+    let linear = few
+        .iter()
+        .zip(many)
+        .all(|(few, many)| many.0 <= few.0 * 10 && many.1 <= few.1 * 12.5 && many.2 <= few.2 * 10.0);
+    let fits = template::resource("sweep", "Function")["MemorySize"].as_f64() > Some(many[1].2);
+    println!("\nGrowth no faster than the count, within the template's memory: {}", verdict(linear && fits));
+    linear && fits
+}
+
+/// One ENI in ten is leaked, each by another node, in one /16. The binaries are real, and so is the clock.
+pub fn case(count: usize) {
+    tokio::runtime::Runtime::new().expect("a runtime").block_on(async {
+        let stack = Stack::of_binaries().await;
+        stack.set("SWEEP_GRACE_SECONDS", 0).set("SWEEP_MAX_DELETES", 40);
+        for _ in 0..count / 10 {
+            let mut world = stack.world();
+            let node = world.launch();
+            (1..9).for_each(|device| world.add_cni_eni(&node).attached = Some((node.clone(), device)));
+            world.leak();
+        }
+        let mut costs: Vec<Cost> = Vec::new();
+        for function in ["sweep", "sweep", "audit"] {
+            stack.world().calls.clear();
+            let started = Instant::now();
+            stack.invoke(function, json!({})).await.expect("a good run");
+            costs.push((
+                stack.world().calls.len(),
+                started.elapsed().as_secs_f64(),
+                stack.peak_memory(function).unwrap_or(f64::MAX),
+            ));
+            // For the rate limits to refill.
+            offramp_tests::sleep(5.0).await;
+        }
+        println!("{}", json!(costs));
+    });
+}

@@ -1,0 +1,175 @@
+//! Short ways to make the objects that tests need. Pods are in the namespace `default`.
+
+use offramp_core::marks::EXCLUDE_LABEL;
+use serde_json::{Value, json};
+
+use super::Kubernetes;
+use crate::{sim::Instance, until};
+
+pub(super) const PODS: &str = "/api/v1/namespaces/default/pods";
+
+/// Applies a JSON merge patch.
+pub fn merge(mut object: Value, patch: Value) -> Value {
+    let Value::Object(fields) = patch else { return patch };
+    if !object.is_object() {
+        object = json!({});
+    }
+    for (name, value) in fields {
+        match value {
+            Value::Null => _ = object.as_object_mut().and_then(|it| it.remove(&name)),
+            value => object[&name] = merge(object[&name].take(), value),
+        }
+    }
+    object
+}
+
+/// A ready m5.large, named for its DNS name.
+pub fn node_object(instance: &Instance) -> Value {
+    let labels =
+        json!({"node.kubernetes.io/instance-type": "m5.large", "topology.kubernetes.io/zone": "us-east-1a"});
+    json!({
+        "metadata": {"name": instance.dns_name(), "labels": labels},
+        "spec": {"providerID": format!("aws:///us-east-1a/{}", instance.id)},
+        "status": {
+            "addresses": [{"type": "InternalIP", "address": instance.address}],
+            "conditions": [{"type": "Ready", "status": "True"}],
+            "allocatable": {"pods": "29"},
+        },
+    })
+}
+
+pub fn is_excluded(node: &Value) -> bool {
+    node["metadata"]["labels"][EXCLUDE_LABEL] == "true"
+}
+
+fn template(app: &str, spec: Value) -> Value {
+    let spec = merge(
+        json!({"containers": [{"name": app, "image": "none"}], "terminationGracePeriodSeconds": 2}),
+        spec,
+    );
+    json!({"metadata": {"labels": {"app": app}}, "spec": spec})
+}
+
+impl Kubernetes {
+    /// Launches an instance and joins it. Gives its id and its Node's name.
+    pub async fn add_node(&self) -> (String, String) {
+        self.add_node_with(json!({})).await
+    }
+
+    pub async fn add_node_with(&self, patch: Value) -> (String, String) {
+        let instance = {
+            let mut world = self.stack.world();
+            let id = world.launch();
+            world.instance(&id).tags.insert("eks:cluster-name".into(), crate::sim::CLUSTER.into());
+            world.instances[&id].clone()
+        };
+        let node = self.create("/api/v1/nodes", merge(node_object(&instance), patch)).await;
+        (instance.id, node["metadata"]["name"].as_str().expect("a name").to_owned())
+    }
+
+    pub async fn node(&self, name: &str) -> Value {
+        self.get(&format!("/api/v1/nodes/{name}")).await
+    }
+
+    pub async fn patch_node(&self, name: &str, patch: Value) {
+        self.send("PATCH", &format!("/api/v1/nodes/{name}"), patch).await;
+    }
+
+    /// A running pod with the label `app=<name>`. Gives its address.
+    pub async fn add_pod(&self, name: &str, node: &str, spec: Value) -> String {
+        let pod =
+            merge(template(name, spec), json!({"metadata": {"name": name}, "spec": {"nodeName": node}}));
+        self.create(PODS, pod).await;
+        let address = self.stack.world().next_address().to_string();
+        self.run_pod(name, &address).await.expect("the pod runs");
+        address
+    }
+
+    pub async fn run_pod(&self, name: &str, address: &str) -> kube::Result<Value> {
+        let status = json!({"phase": "Running", "podIP": address, "podIPs": [{"ip": address}], "conditions": [{"type": "Ready", "status": "True"}]});
+        self.try_send("PATCH", &format!("{PODS}/{name}/status"), json!({"status": status})).await
+    }
+
+    pub async fn pod(&self, name: &str) -> Value {
+        self.get(&format!("{PODS}/{name}")).await
+    }
+
+    /// Whether it exists and has no deletion timestamp.
+    pub async fn is_live(&self, pod: &str) -> bool {
+        let pod = self.pod(pod).await;
+        !pod.is_null() && pod["metadata"]["deletionTimestamp"].is_null()
+    }
+
+    /// The pods of `app` on a node that are running and have no deletion timestamp.
+    pub async fn live_pods(&self, app: &str, node: &str) -> Vec<Value> {
+        let mut pods = self
+            .list(&format!("{PODS}?labelSelector=app%3D{app}&fieldSelector=spec.nodeName%3D{node}"))
+            .await;
+        pods.retain(|pod| {
+            pod["metadata"]["deletionTimestamp"].is_null() && pod["status"]["phase"] == "Running"
+        });
+        pods
+    }
+
+    /// Needs the controller manager and [`Self::start_kubelets`]. Gives its pod on `node`, once that runs.
+    pub async fn add_daemon_set(&self, app: &str, spec: Value, node: &str) -> Value {
+        self.add_controller("daemonsets", app, json!({"template": template(app, spec)})).await;
+        until("the DaemonSet's pod runs", async || !self.live_pods(app, node).await.is_empty()).await;
+        self.live_pods(app, node).await.remove(0)
+    }
+
+    pub async fn add_replica_set(&self, app: &str, replicas: u32) {
+        self.add_controller(
+            "replicasets",
+            app,
+            json!({"replicas": replicas, "template": template(app, json!({}))}),
+        )
+        .await;
+    }
+
+    async fn add_controller(&self, resource: &str, app: &str, spec: Value) {
+        let object = json!({"metadata": {"name": app}, "spec": merge(spec, json!({"selector": {"matchLabels": {"app": app}}}))});
+        self.create(&format!("/apis/apps/v1/namespaces/default/{resource}"), object).await;
+    }
+
+    /// Needs the controller manager, which works out what it allows.
+    pub async fn add_budget(&self, name: &str, app: &str, min_available: u32) {
+        let path = "/apis/policy/v1/namespaces/default/poddisruptionbudgets";
+        let spec = json!({"minAvailable": min_available, "selector": {"matchLabels": {"app": app}}});
+        self.create(path, json!({"metadata": {"name": name}, "spec": spec})).await;
+        until("the budget has a status", async || {
+            self.get(&format!("{path}/{name}")).await["status"]["observedGeneration"] == 1
+        })
+        .await;
+    }
+
+    /// The VPC CNI's DaemonSet, with these settings in place of any earlier ones. It selects no node.
+    pub async fn set_cni(&self, env: &[(&str, &str)]) {
+        let path = "/apis/apps/v1/namespaces/kube-system/daemonsets";
+        let env: Vec<_> = env.iter().map(|(name, value)| json!({"name": name, "value": value})).collect();
+        let pod = json!({"nodeSelector": {"none": "none"}, "containers": [{"name": "aws-node", "image": "none", "env": env}]});
+        let spec =
+            json!({"selector": {"matchLabels": {"app": "aws-node"}}, "template": template("aws-node", pod)});
+        self.try_send("DELETE", &format!("{path}/aws-node"), Value::Null).await.ok();
+        self.create(path, json!({"metadata": {"name": "aws-node"}, "spec": spec})).await;
+    }
+
+    pub async fn add_eni_config(&self, name: &str, subnet: &str) {
+        let schema =
+            json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
+        let definition = json!({
+            "metadata": {"name": "eniconfigs.crd.k8s.amazonaws.com"},
+            "spec": {
+                "group": "crd.k8s.amazonaws.com", "scope": "Cluster", "names": {"plural": "eniconfigs", "kind": "ENIConfig"},
+                "versions": [{"name": "v1alpha1", "served": true, "storage": true, "schema": schema}],
+            },
+        });
+        self.try_send("POST", "/apis/apiextensions.k8s.io/v1/customresourcedefinitions", definition)
+            .await
+            .ok();
+        let config = json!({"apiVersion": "crd.k8s.amazonaws.com/v1alpha1", "kind": "ENIConfig", "metadata": {"name": name}, "spec": {"subnet": subnet}});
+        let path = "/apis/crd.k8s.amazonaws.com/v1alpha1/eniconfigs";
+        until("ENIConfigs are served", async || self.try_send("POST", path, config.clone()).await.is_ok())
+            .await;
+    }
+}

@@ -1,0 +1,257 @@
+//! Target groups and Classic ELBs.
+
+use std::{
+    collections::BTreeMap,
+    hash::{DefaultHasher, Hash, Hasher},
+};
+
+use jiff::{SignedDuration, Timestamp};
+
+use super::{
+    ACCOUNT, REGION, Request, VPC, World,
+    wire::{Answer, Refusal, each, maybe, node, page, refuse, text},
+};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    Alb,
+    Nlb,
+    Classic,
+}
+
+#[derive(Debug, Clone)]
+pub struct Balancer {
+    pub name: String,
+    pub kind: Kind,
+    pub vpc: &'static str,
+    pub by_ip: bool,
+    /// 0 is a Classic ELB with connection draining off.
+    pub delay: i64,
+    /// By id and port. Those that have left stay here, as history.
+    pub targets: BTreeMap<(String, u16), Target>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Target {
+    pub healthy: bool,
+    pub deregistered: Option<Timestamp>,
+    /// How many calls to the API have deregistered it.
+    pub removals: u8,
+}
+
+/// A Classic ELB's instances have no port of their own.
+const CLASSIC_PORT: u16 = 80;
+
+impl Balancer {
+    pub fn register(&mut self, id: &str, port: u16) -> &mut Self {
+        let port = if self.kind == Kind::Classic { CLASSIC_PORT } else { port };
+        let target = self.targets.entry((id.into(), port)).or_insert(Target {
+            healthy: true,
+            deregistered: None,
+            removals: 0,
+        });
+        target.deregistered = None;
+        self.by_ip |= !id.starts_with("i-");
+        self
+    }
+
+    pub fn with(&mut self, ids: &[&str]) -> &mut Self {
+        ids.iter().fold(self, |balancer, id| balancer.register(id, 80))
+    }
+
+    pub fn of(&mut self, id: &str) -> impl Iterator<Item = &mut Target> {
+        self.targets.range_mut((id.to_owned(), 0)..=(id.to_owned(), u16::MAX)).map(|(_, target)| target)
+    }
+
+    /// As another client would.
+    pub fn deregister(&mut self, id: &str, now: Timestamp) {
+        self.of(id).for_each(|target| _ = target.deregistered.get_or_insert(now));
+    }
+
+    pub fn removals(&mut self, id: &str) -> u8 {
+        self.of(id).map(|target| target.removals).sum()
+    }
+
+    pub(super) fn drop_instance(&mut self, id: &str) {
+        self.of(id).for_each(|target| _ = target.deregistered.get_or_insert(Timestamp::UNIX_EPOCH));
+    }
+
+    /// Whether the target is registered or draining.
+    pub fn holds(&self, target: &Target, now: Timestamp) -> bool {
+        target.deregistered.is_none_or(|since| now < since + SignedDuration::from_secs(self.delay))
+    }
+
+    /// Whether the target may get a new connection.
+    pub fn sends_to(&self, target: &Target, nlb_lag: SignedDuration, now: Timestamp) -> bool {
+        target.deregistered.is_none_or(|since| self.kind == Kind::Nlb && now < since + nlb_lag)
+    }
+
+    pub fn arn(&self) -> String {
+        let mut hasher = DefaultHasher::new();
+        self.name.hash(&mut hasher);
+        format!(
+            "arn:aws:elasticloadbalancing:{REGION}:{ACCOUNT}:targetgroup/{}/{:016x}",
+            self.name,
+            hasher.finish()
+        )
+    }
+
+    /// A repeat restarts the delay, and a target that is not there is no error.
+    fn remove(&mut self, id: &str, port: u16, now: Timestamp) {
+        let key = (id.to_owned(), port);
+        if let Some(target) = self.targets.get(&key).filter(|target| self.holds(target, now)) {
+            self.targets
+                .insert(key, Target { deregistered: Some(now), removals: target.removals + 1, ..*target });
+        }
+    }
+}
+
+impl World {
+    pub fn add_balancer(&mut self, name: &str, kind: Kind, delay: i64) -> &mut Balancer {
+        let balancer =
+            Balancer { name: name.into(), kind, vpc: VPC, by_ip: false, delay, targets: BTreeMap::new() };
+        self.balancers.entry(name.into()).insert_entry(balancer).into_mut()
+    }
+
+    pub fn balancer(&mut self, name: &str) -> &mut Balancer {
+        self.balancers.get_mut(name).expect("the balancer exists")
+    }
+
+    /// The balancers that could still send the instance traffic, or have some in flight to it.
+    pub fn still_serving(&self, instance: &str) -> Vec<String> {
+        let ids = [instance, &self.instances[instance].address];
+        let serves = |balancer: &&Balancer| {
+            let id = ids[usize::from(balancer.by_ip)];
+            let mut targets = balancer.targets.range((id.to_owned(), 0)..=(id.to_owned(), u16::MAX));
+            targets
+                .any(|(_, it)| balancer.holds(it, self.now) || balancer.sends_to(it, self.nlb_lag, self.now))
+        };
+        self.balancers.values().filter(serves).map(|balancer| balancer.name.clone()).collect()
+    }
+
+    fn listing(
+        &self,
+        request: &Request,
+        list: &str,
+        classic: bool,
+        item: impl Fn(&Balancer) -> String,
+    ) -> Answer {
+        let size = request.page_size("PageSize", 1..=400)?.unwrap_or(400);
+        let (found, marker) =
+            page(&self.balancers, request.get("Marker"), size, |it| (it.kind == Kind::Classic) == classic);
+        Ok(each(list, "member", found.into_iter().map(item)) + &maybe("NextMarker", marker))
+    }
+
+    /// An instance that does not exist, or is terminated, fails the whole call.
+    fn check_instances(&self, ids: &[&str], code: &'static str) -> Result<(), Refusal> {
+        let invalid = |id: &&&str| {
+            id.starts_with("i-") && self.instances.get(**id).is_none_or(|it| it.state == "terminated")
+        };
+        ids.iter().find(invalid).map_or(Ok(()), |id| refuse(code, id))
+    }
+
+    pub(super) fn elb(&mut self, request: &Request) -> Answer {
+        if request.operation == "DescribeTargetGroups" {
+            return self.listing(request, "TargetGroups", false, |it| {
+                text("TargetGroupArn", it.arn())
+                    + &text("VpcId", it.vpc)
+                    + &text("Protocol", if it.kind == Kind::Alb { "HTTP" } else { "TCP" })
+                    + &text("TargetType", if it.by_ip { "ip" } else { "instance" })
+            });
+        }
+        let (now, arn) = (self.now, request.need("TargetGroupArn")?);
+        let name = arn.split('/').nth(1).unwrap_or_default();
+        let Some(group) = self.balancers.get(name).filter(|it| it.arn() == arn) else {
+            return refuse("TargetGroupNotFound", name);
+        };
+        match request.operation.as_str() {
+            "DescribeTargetGroupAttributes" => Ok(each(
+                "Attributes",
+                "member",
+                [text("Key", "deregistration_delay.timeout_seconds") + &text("Value", group.delay)],
+            )),
+            "DescribeTargetHealth" => {
+                let zone = maybe("AvailabilityZone", group.by_ip.then_some("us-east-1a"));
+                let items = group.targets.iter().filter(|(_, it)| group.holds(it, now)).map(|((id, port), it)| {
+                    let state = match it.deregistered {
+                        Some(_) => "draining",
+                        None if it.healthy => "healthy",
+                        None => "unhealthy",
+                    };
+                    format!("<Target><Id>{id}</Id><Port>{port}</Port>{zone}</Target><TargetHealth><State>{state}</State></TargetHealth>")
+                });
+                Ok(each("TargetHealthDescriptions", "member", items))
+            }
+            "DeregisterTargets" | "RegisterTargets" => {
+                let ids = request.list("Targets.member", ".Id");
+                if !(1..=200).contains(&ids.len()) {
+                    return refuse("ValidationError", "1 to 200 targets");
+                }
+                self.check_instances(&ids, "InvalidTarget")?;
+                let group = self.balancer(name);
+                for (index, id) in ids.into_iter().enumerate() {
+                    let field = |name: &str| request.get(&format!("Targets.member.{}.{name}", index + 1));
+                    let port = field("Port").and_then(|port| port.parse().ok()).unwrap_or(80);
+                    if request.operation == "RegisterTargets" {
+                        group.register(id, port);
+                    } else if field("AvailabilityZone").is_some() == group.by_ip {
+                        group.remove(id, port, now);
+                    }
+                }
+                Ok(String::new())
+            }
+            _ => request.unknown(),
+        }
+    }
+
+    pub(super) fn classic(&mut self, request: &Request) -> Answer {
+        if request.operation == "DescribeLoadBalancers" {
+            return self.listing(request, "LoadBalancerDescriptions", true, |it| {
+                text("LoadBalancerName", &it.name) + &text("VPCId", it.vpc)
+            });
+        }
+        let (now, name, ids) =
+            (self.now, request.need("LoadBalancerName")?, request.list("Instances.member", ".InstanceId"));
+        let Some(elb) = self.balancers.get(name).filter(|it| it.kind == Kind::Classic) else {
+            return refuse("LoadBalancerNotFound", name);
+        };
+        self.check_instances(&ids, "InvalidInstance")?;
+        match request.operation.as_str() {
+            "DescribeLoadBalancerAttributes" => {
+                let timeout = if elb.delay > 0 { elb.delay } else { 300 };
+                Ok(node(
+                    "LoadBalancerAttributes",
+                    node("ConnectionDraining", text("Enabled", elb.delay > 0) + &text("Timeout", timeout)),
+                ))
+            }
+            "DescribeInstanceHealth" => {
+                // A draining instance shows only when it is asked for by id.
+                let registered = elb
+                    .targets
+                    .iter()
+                    .filter(|(_, it)| it.deregistered.is_none())
+                    .map(|((id, _), _)| id.as_str());
+                let asked = if ids.is_empty() { registered.collect() } else { ids };
+                let items = asked.into_iter().map(|id| {
+                    let (state, description) = match elb.targets.get(&(id.to_owned(), CLASSIC_PORT)).filter(|it| elb.holds(it, now)) {
+                        None => ("OutOfService", "Instance is not currently registered with the LoadBalancer."),
+                        Some(Target { deregistered: Some(_), .. }) => ("InService", "Instance deregistration currently in progress."),
+                        Some(Target { healthy: true, .. }) => ("InService", "N/A"),
+                        Some(_) => ("OutOfService", "Instance has failed at least the UnhealthyThreshold number of health checks consecutively."),
+                    };
+                    text("InstanceId", id) + &text("State", state) + &text("Description", description)
+                });
+                Ok(each("InstanceStates", "member", items))
+            }
+            "DeregisterInstancesFromLoadBalancer" => {
+                ids.into_iter().for_each(|id| self.balancer(name).remove(id, CLASSIC_PORT, now));
+                Ok(String::new())
+            }
+            "RegisterInstancesWithLoadBalancer" => {
+                self.balancer(name).with(&ids);
+                Ok(String::new())
+            }
+            _ => request.unknown(),
+        }
+    }
+}

@@ -1,0 +1,68 @@
+//! `template.yaml` as data, so that the simulation routes events and grants rights as a deployed stack would.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::LazyLock,
+};
+
+use serde_json::{Value, json};
+
+use crate::{process::repository, sim::STACK};
+
+pub const FUNCTIONS: [&str; 4] = ["drain", "sweep", "reap", "audit"];
+
+/// A short-form intrinsic such as `!Ref X` reads as `{"!Ref": "X"}`.
+pub static TEMPLATE: LazyLock<Value> = LazyLock::new(|| {
+    let text = std::fs::read_to_string(repository().join("template.yaml")).expect("the template");
+    json!(serde_yaml_ng::from_str::<serde_yaml_ng::Value>(&text).expect("valid YAML"))
+});
+
+/// The properties of, say, drain's `Role`.
+pub fn resource(function: &str, kind: &str) -> &'static Value {
+    let name = format!("{}{}{kind}", function[..1].to_uppercase(), &function[1..]);
+    &TEMPLATE["Resources"][name]["Properties"]
+}
+
+/// The statements that are for the function's own calls, with every condition taken as true.
+pub fn statements(function: &str) -> impl Iterator<Item = &'static Value> {
+    let policies = resource(function, "Role")["Policies"].as_array().into_iter().flatten();
+    let calls = policies.filter(|policy| policy["PolicyName"] != "runtime");
+    let statements =
+        calls.flat_map(|policy| policy["PolicyDocument"]["Statement"].as_array().into_iter().flatten());
+    statements.map(|statement| statement.get("!If").map_or(statement, |branches| &branches[1]))
+}
+
+/// What a function's role allows. `None` for anyone else.
+pub fn actions(role: &str) -> Option<&'static BTreeSet<String>> {
+    static ACTIONS: LazyLock<BTreeMap<&str, BTreeSet<String>>> = LazyLock::new(|| {
+        let listed = |statement: &Value| {
+            serde_json::from_value::<Vec<String>>(statement["Action"].clone()).expect("a list")
+        };
+        FUNCTIONS.map(|function| (function, statements(function).flat_map(listed).collect())).into()
+    });
+    ACTIONS.get(role)
+}
+
+/// The functions whose rules match the event.
+pub fn routes(event: &Value) -> Vec<&'static str> {
+    let takes = |function: &&str| {
+        let rules = resource(function, "Function")["Events"].as_object().into_iter().flatten();
+        rules.filter_map(|(_, rule)| rule["Properties"].get("Pattern")).any(|pattern| matches(pattern, event))
+    };
+    FUNCTIONS.into_iter().filter(takes).collect()
+}
+
+/// EventBridge's matching, for patterns of exact values.
+fn matches(pattern: &Value, value: &Value) -> bool {
+    match pattern {
+        Value::Object(fields) => fields.iter().all(|(name, pattern)| matches(pattern, &value[name])),
+        Value::Array(choices) => {
+            choices.iter().any(|it| it == value || (it["!Ref"] == "AWS::StackName" && value == STACK))
+        }
+        other => panic!("{other} is not a pattern"),
+    }
+}
+
+pub fn timeout_seconds(function: &str) -> u32 {
+    serde_json::from_value(resource(function, "Function")["Timeout"].clone()).expect("a timeout")
+}

@@ -1,0 +1,66 @@
+//! Many nodes and many groups. All times are the paused clock's; `make bench` has the larger cases.
+
+use offramp_core::drain::{Outcome, Step};
+use offramp_tests::{load::Load, sim::Kind, sleep};
+
+use super::two_nodes;
+use crate::{assert_has, assert_within};
+
+async fn fifty_leave_clean_and_starve_nobody(gap: f64, most_calls: usize) {
+    let measured = Load::new(50, 300, gap).set_up().with_offramp().await;
+    assert_eq!((measured.clean, measured.lost), (50, 0), "{measured:?}");
+    assert!(
+        measured.seconds < 540.0
+            && measured.elb_calls <= most_calls
+            && measured.rival_throttled_percent < 1.0,
+        "{measured:?}"
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn fifty_nodes_leave_three_hundred_groups_at_once() {
+    fifty_leave_clean_and_starve_nobody(0.0, 1600).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn fifty_nodes_leave_three_hundred_groups_over_a_minute() {
+    fifty_leave_clean_and_starve_nobody(1.2, 2000).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_spot_warning_goes_first_and_is_interrupted_when_two_minutes_are_too_few() {
+    let run = Load::new(50, 300, 0.0).set_up();
+    let (stack, spot) = (run.stack.clone(), run.stack.world().launch());
+    stack.world().balancers.values_mut().step_by(30).for_each(|group| _ = group.register(&spot, 80));
+    let warn = async {
+        sleep(20.0).await;
+        stack.world().warn_of_spot_interruption(&spot);
+        // Reading 300 groups takes 40 s with what the rival leaves of the whole limit, and 100 s in our turn.
+        sleep(60.0).await;
+        assert_eq!(stack.world().balancers.values_mut().map(|group| group.removals(&spot)).sum::<u8>(), 10);
+    };
+    let (measured, ()) = tokio::join!(run.with_offramp(), warn);
+    assert_eq!(measured.clean, 50);
+    let record = stack.records(&spot).await.remove(0);
+    assert_eq!(record.outcome, Some(Outcome::Interrupted));
+    assert_within(
+        record.at(Step::Completed).unwrap().duration_since(record.noticed()).as_secs_f64(),
+        118.0..122.0,
+    );
+    assert_has(record.blockers, "it is leaving");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_spot_warning_skips_the_guard_and_shortens_a_hooks_deadline() {
+    let (stack, node, _) = two_nodes();
+    stack.world().add_balancer("web", Kind::Alb, 300).with(&[&node]);
+    stack.world().scale_in(&node);
+    sleep(50.0).await;
+    assert_eq!(stack.world().count("Deregister"), 0);
+    stack.world().warn_of_spot_interruption(&node);
+    sleep(5.0).await;
+    assert_eq!(stack.world().count("Deregister"), 1);
+    let (release, record) = stack.departed(&node).await;
+    assert_eq!(record.outcome, Some(Outcome::Interrupted));
+    assert_within(release.seconds, 169.0..172.0);
+}

@@ -1,0 +1,101 @@
+//! What the four binaries have in common: bad settings, bad payloads, logs and metrics.
+
+use std::collections::BTreeSet;
+
+use offramp_tests::{
+    sim::Kind,
+    stack::{Stack, scheduled},
+    template::{FUNCTIONS, TEMPLATE},
+};
+use serde_json::json;
+
+use crate::{assert_has, sample, stack_with_cluster};
+
+#[tokio::test]
+async fn a_bad_setting_stops_each_function_before_any_call() {
+    for function in FUNCTIONS {
+        for (name, value, message) in [
+            ("MODE", "dry", r#"OFFRAMP_MODE is "dry"; allowed: act or observe"#),
+            ("VPC_ID", " ", "OFFRAMP_VPC_ID is not set"),
+        ] {
+            let stack = Stack::of_binaries().await;
+            let error = stack.set(name, value).invoke(function, scheduled()).await.unwrap_err();
+            assert!(error.starts_with(&format!("it exited: {message}")), "{error}");
+            assert_eq!(stack.world().calls.len(), 0);
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_bad_payload_is_named_and_makes_no_call() {
+    let stack = Stack::of_binaries().await;
+    let with = |name: &str, field: &str, value| {
+        offramp_tests::kubernetes::merge(sample(name), json!({"detail": {field: value}}))
+    };
+    for (function, payload, cause) in [
+        ("drain", with("terminate", "EC2InstanceId", json!(null)), "detail.EC2InstanceId is missing"),
+        ("drain", with("terminate", "EC2InstanceId", json!("i-*")), "is not an instance id"),
+        (
+            "drain",
+            with("terminate", "AutoScalingGroupName", json!(7)),
+            "detail.AutoScalingGroupName must be a string",
+        ),
+        ("drain", with("spot-warning", "instance-id", json!(null)), "detail.instance-id is missing"),
+        ("drain", json!({"Records": []}), "missing field `detail-type`"),
+        ("drain", json!([1]), "expected a JSON object"),
+        ("drain", json!({"action": "drain"}), "allowed: "),
+        ("drain", sample("terminated"), "takes a lifecycle action"),
+        ("reap", with("terminated", "instance-id", json!("")), "detail.instance-id"),
+        ("reap", sample("terminate"), "takes an instance state change"),
+    ] {
+        assert_has(stack.invoke(function, payload).await.unwrap_err(), cause);
+    }
+    assert_eq!(stack.world().calls.len(), 0);
+
+    let from_scheduler = json!({"source": "aws.scheduler", "detail-type": "Scheduled Event", "detail": "{}", "time": "2026-12-01T10:00:00.123Z"});
+    stack.invoke("drain", from_scheduler).await.unwrap();
+}
+
+#[tokio::test]
+async fn the_functions_emit_every_metric_that_an_alarm_watches() {
+    let (stack, cluster) = stack_with_cluster().await;
+    let node = cluster.add_node().await.0;
+    for function in FUNCTIONS {
+        stack.invoke(function, scheduled()).await.unwrap();
+    }
+    drop(cluster);
+    stack.world().add_balancer("web", Kind::Alb, 60).with(&[&node]);
+    stack.world().scale_in(&node);
+    stack.set("MAX_DRAIN_SECONDS", 3).invoke("drain", sample("terminate")).await.unwrap();
+    assert_eq!(stack.logged("finished")[0]["instance"], node);
+
+    let mut emitted = BTreeSet::new();
+    for line in stack.log().iter().filter(|line| line.get("_aws").is_some()) {
+        let directive = &line["_aws"]["CloudWatchMetrics"][0];
+        assert!(line["_aws"]["Timestamp"].as_i64() > Some(1_600_000_000_000));
+        assert_eq!(
+            (&directive["Namespace"], &directive["Dimensions"]),
+            (&json!("Offramp"), &json!([["Function"]]))
+        );
+        for name in directive["Metrics"].as_array().unwrap().iter().map(|it| it["Name"].as_str().unwrap()) {
+            assert!(line[name].is_number());
+            emitted.insert((
+                format!("{}function", &line["Function"].as_str().unwrap()["offramp-".len()..]),
+                name.to_owned(),
+            ));
+        }
+    }
+    let alarms = TEMPLATE["Resources"]
+        .as_object()
+        .unwrap()
+        .values()
+        .map(|it| &it["Properties"])
+        .filter(|it| it["Namespace"] == "Offramp");
+    let watched = BTreeSet::from_iter(alarms.map(|alarm| {
+        (
+            alarm["Dimensions"][0]["Value"]["!Ref"].as_str().unwrap().to_lowercase(),
+            alarm["MetricName"].as_str().unwrap().to_owned(),
+        )
+    }));
+    assert_eq!((watched.len(), Vec::from_iter(watched.difference(&emitted))), (11, vec![]));
+}

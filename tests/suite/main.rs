@@ -1,0 +1,37 @@
+//! One binary for the whole suite, since each links the AWS SDK. A test on the paused clock runs the functions'
+//! code in this process; any other runs their real binaries.
+
+mod audit;
+mod cli;
+mod doctor;
+mod drain;
+mod functions;
+mod moto;
+mod reap;
+mod seeded;
+mod sweep;
+mod template;
+
+use offramp_tests::{kubernetes::Kubernetes, process::repository, stack::Stack};
+use serde_json::Value;
+
+async fn stack_with_cluster() -> (Stack, Kubernetes) {
+    let stack = Stack::of_binaries().await;
+    let cluster = Kubernetes::start(&stack).await;
+    (stack, cluster)
+}
+
+fn sample(name: &str) -> Value {
+    serde_json::from_slice(&std::fs::read(repository().join(format!("events/{name}.json"))).unwrap()).unwrap()
+}
+
+#[track_caller]
+fn assert_has(text: impl std::fmt::Debug, part: &str) {
+    let text = format!("{text:?}");
+    assert!(text.contains(part), "{part:?} is not in {text}");
+}
+
+#[track_caller]
+fn assert_within(value: f64, range: std::ops::Range<f64>) {
+    assert!(range.contains(&value), "{value} is not in {range:?}");
+}

@@ -1,0 +1,174 @@
+use offramp_tests::{
+    sim::Fault,
+    sleep,
+    stack::{Stack, scheduled},
+    until,
+};
+use serde_json::{Value, json};
+
+use crate::{assert_has, sample, stack_with_cluster};
+
+/// The event says `terminated` whatever EC2 will say.
+async fn reap(stack: &Stack, instance: &str) -> Result<Value, String> {
+    let mut event = sample("terminated");
+    event["detail"]["instance-id"] = json!(instance);
+    stack.invoke("reap", event).await
+}
+
+#[tokio::test]
+async fn gracefully_deletes_a_shutting_down_nodes_pods_once_even_if_they_tolerate_everything() {
+    let (stack, cluster) = stack_with_cluster().await;
+    let (instance, node) = cluster.add_node().await;
+    cluster.start_controller_manager();
+    cluster.start_kubelets();
+    let agent = cluster.add_daemon_set("agent", json!({"terminationGracePeriodSeconds": 0}), &node).await;
+    cluster.add_daemon_set("tolerant", json!({"tolerations": [{"operator": "Exists"}]}), &node).await;
+    cluster.add_daemon_set("proxy", json!({"hostNetwork": true}), &node).await;
+    stack.world().set_state(&instance, "shutting-down");
+    sleep(0.5).await;
+
+    assert_eq!(reap(&stack, &instance).await.unwrap()["pods_deleted"].as_array().unwrap().len(), 2);
+    assert!(
+        cluster.pod(agent["metadata"]["name"].as_str().unwrap()).await["metadata"]["deletionTimestamp"]
+            .is_string()
+    );
+    assert_eq!(cluster.live_pods("proxy", &node).await.len(), 1);
+
+    // The kubelet lives long enough to finish those deletions, and to start the tolerant pod's replacement.
+    stack.world().instance(&instance).state = "running";
+    until("the tolerant pod is back", async || !cluster.live_pods("tolerant", &node).await.is_empty()).await;
+    stack.world().set_state(&instance, "shutting-down");
+    reap(&stack, &instance).await.unwrap();
+    stack.invoke("reap", scheduled()).await.unwrap();
+    let deletions = cluster.requests("delete", "pods");
+    assert_eq!(deletions.len(), 2);
+    assert!(deletions.iter().all(|it| it["requestObject"]["gracePeriodSeconds"].as_u64() >= Some(1)
+        && it["requestObject"]["preconditions"]["uid"].is_string()));
+    assert!(!cluster.node(&node).await.is_null());
+}
+
+#[tokio::test]
+async fn removes_a_terminated_node_and_its_pods_with_evidence_and_observing_only_logs_it() {
+    let (stack, cluster) = stack_with_cluster().await;
+    let [(instance, node), (unheard_of, lost_node), (_, other_node)] =
+        [cluster.add_node().await, cluster.add_node().await, cluster.add_node().await];
+    let address = cluster.add_pod("stale", &node, json!({})).await;
+    cluster.add_pod("proxy", &node, json!({"hostNetwork": true})).await;
+    cluster.add_pod("heir", &other_node, json!({})).await;
+    cluster.run_pod("heir", &address).await.unwrap();
+    stack.world().set_state(&instance, "terminated");
+
+    let observed = reap(stack.set("MODE", "observe"), &instance).await.unwrap();
+    assert!(cluster.is_live("stale").await && !cluster.node(&node).await.is_null());
+    assert_eq!(reap(stack.set("MODE", "act"), &instance).await.unwrap(), observed);
+    assert!(
+        cluster.node(&node).await.is_null()
+            && cluster.pod("stale").await.is_null()
+            && cluster.pod("proxy").await.is_null()
+    );
+    assert!(cluster.is_live("heir").await);
+    assert!(cluster.requests("delete", "nodes")[0]["requestObject"]["preconditions"]["uid"].is_string());
+
+    let lines = [stack.logged("deleting a Node"), stack.logged("deleting a pod")].concat();
+    assert_eq!(lines.len(), 6);
+    lines
+        .iter()
+        .for_each(|line| assert_has(&line["evidence"], &format!("EC2 shows {instance} as terminated")));
+
+    // Its event is lost.
+    stack.world().set_state(&unheard_of, "terminated");
+    assert_eq!(stack.invoke("reap", scheduled()).await.unwrap()["nodes_deleted"], json!([lost_node]));
+}
+
+#[tokio::test]
+async fn deletes_nothing_without_proof() {
+    let (stack, cluster) = stack_with_cluster().await;
+    let (instance, node) = cluster
+        .add_node_with(json!({"status": {"conditions": [{"type": "Ready", "status": "Unknown"}]}}))
+        .await;
+    cluster.add_pod("web", &node, json!({})).await;
+    let left_alone = async |why: &str| {
+        stack.invoke("reap", scheduled()).await.unwrap();
+        assert_has(&reap(&stack, &instance).await.unwrap()["left_alone"], why);
+    };
+    left_alone("neither shutting down").await;
+    stack.world().set_state(&instance, "stopped");
+    left_alone("neither shutting down").await;
+
+    stack.world().set_state(&instance, "terminated");
+    stack.world().instance(&instance).shown_from = jiff::Timestamp::MAX;
+    left_alone("does not know").await;
+    stack.world().instance(&instance).shown_from = jiff::Timestamp::MIN;
+
+    for filter in ["instance-id", "private-ip-address"] {
+        stack.world().fail("DescribeInstances", filter, Fault::Denied);
+        assert!(reap(&stack, &instance).await.is_err() && stack.invoke("reap", scheduled()).await.is_err());
+        stack.world().heal();
+    }
+
+    let (heir, address) = {
+        let mut world = stack.world();
+        (world.launch(), world.instance(&instance).address.clone())
+    };
+    let own_address = std::mem::replace(&mut stack.world().instance(&heir).address, address);
+    left_alone("has the Node's name or address").await;
+
+    // The Node is made again for the heir, while the function's index still has the old instance under its name.
+    stack.world().instance(&heir).address = own_address;
+    cluster.send("DELETE", &format!("/api/v1/nodes/{node}"), Value::Null).await;
+    cluster
+        .create(
+            "/api/v1/nodes",
+            json!({"metadata": {"name": node}, "spec": {"providerID": format!("aws:///us-east-1a/{heir}")}}),
+        )
+        .await;
+    assert_has(&reap(&stack, &instance).await.unwrap()["left_alone"], "no node of this cluster");
+
+    assert!(cluster.is_live("web").await);
+    assert!(
+        ["nodes", "pods"]
+            .iter()
+            .all(|it| cluster.requests("delete", it).is_empty() && cluster.requests("patch", it).is_empty())
+    );
+}
+
+#[tokio::test]
+async fn instances_that_are_not_ours_cost_one_call_each_and_at_most_one_listing() {
+    let (stack, cluster) = stack_with_cluster().await;
+    for index in 0..30 {
+        let stranger = stack.world().launch();
+        match index / 10 {
+            0 => stack.world().instance(&stranger).vpc = "vpc-0000ffff".into(),
+            1 => drop(
+                stack.world().instance(&stranger).tags.insert("eks:cluster-name".into(), "staging".into()),
+            ),
+            _ => {}
+        }
+        stack.world().set_state(&stranger, "shutting-down");
+        reap(&stack, &stranger).await.unwrap();
+        assert_eq!(cluster.requests("list", "nodes").len(), index / 20);
+    }
+    assert_eq!(stack.world().count("ec2:"), 30);
+}
+
+#[tokio::test]
+async fn reports_only_live_pods_that_share_an_address() {
+    let (stack, cluster) = stack_with_cluster().await;
+    let (_, node) = cluster.add_node().await;
+    for (name, address) in
+        [("a", 1), ("b", 1), ("live", 2), ("finished", 2), ("terminating", 2), ("host", 2), ("host-2", 2)]
+    {
+        cluster.add_pod(name, &node, json!({"hostNetwork": name.starts_with("host")})).await;
+        cluster.run_pod(name, &format!("10.0.50.{address}")).await.unwrap();
+    }
+    cluster
+        .send(
+            "PATCH",
+            "/api/v1/namespaces/default/pods/finished/status",
+            json!({"status": {"phase": "Failed"}}),
+        )
+        .await;
+    cluster.send("DELETE", "/api/v1/namespaces/default/pods/terminating", Value::Null).await;
+    let response = stack.invoke("reap", scheduled()).await.unwrap();
+    assert_eq!(response["conflicts"], json!([{"address": "10.0.50.1", "pods": ["default/a", "default/b"]}]));
+}
