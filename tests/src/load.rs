@@ -7,7 +7,8 @@ use offramp_core::{
     ids::InstanceId,
     rate::Urgency,
 };
-use offramp_shared::aws::AwsError;
+use offramp_shared::{Offramp, aws::AwsError};
+use tokio::sync::Semaphore;
 
 use crate::{
     kubernetes::paused::Nodes,
@@ -125,7 +126,7 @@ impl Run {
     /// One worker for each node, as other tools do it. It is given every advantage: no Lambda timeout, no
     /// deadline, an equal part of our share with no call wasted on throttling, and only one confirming read.
     pub async fn with_baseline(&self) -> Measured {
-        let shared = Arc::new(self.stack.offramp("operator"));
+        let shared = Arc::new((self.stack.offramp("operator"), Semaphore::new(4)));
         self.stack
             .world()
             .workers()
@@ -133,9 +134,9 @@ impl Run {
             .values_mut()
             .for_each(|hook| hook.heartbeat_seconds = i64::from(i32::MAX));
         self.scale_in(|node| {
-            let (stack, offramp, node) = (self.stack.clone(), shared.clone(), node.to_owned());
+            let (stack, shared, node) = (self.stack.clone(), shared.clone(), node.to_owned());
             tokio::spawn(async move {
-                lone_worker(&offramp, node.parse().expect("an id")).await.expect("no call fails");
+                lone_worker(&shared.0, &shared.1, node.parse().expect("an id")).await.expect("no call fails");
                 stack.world().complete_by_hand(&node);
             });
         })
@@ -180,10 +181,12 @@ fn busiest_minute(world: &World) -> usize {
     calls.iter().enumerate().map(within).max().unwrap_or(0)
 }
 
-async fn lone_worker(offramp: &offramp_shared::Offramp, instance: InstanceId) -> Result<(), AwsError> {
+/// `turns` has the workers queue for the rate limit, group by group.
+async fn lone_worker(offramp: &Offramp, turns: &Semaphore, instance: InstanceId) -> Result<(), AwsError> {
     let (elb, urgency) = (&offramp.elb, Urgency::Ordinary);
     let mut left = Vec::new();
     for group in elb.list(Api::V2, offramp.settings.vpc().expect("a VPC"), urgency).await? {
+        let _turn = turns.acquire().await;
         let sightings = elb.read(&group.id, &[], urgency).await?.unwrap_or_default();
         let its = sightings
             .into_iter()

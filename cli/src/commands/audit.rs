@@ -46,9 +46,18 @@ pub async fn max_pods(
     }))
 }
 
+/// The function passes over a cluster that is gone. Someone who types its name may have mistyped it.
+async fn read(offramp: &Offramp, count_pods: bool) -> Result<Audit, Error> {
+    let mut audit = audit::run(offramp, count_pods).await?;
+    if let Some(cluster) = &offramp.cluster {
+        audit.failures.extend(cluster.reach().await.err().map(|error| error.to_string()));
+    }
+    Ok(audit)
+}
+
 pub async fn subnets(offramp: &Offramp, out: &Output) -> Result<bool, Error> {
     out.progress("reading subnets and ENIs");
-    let Audit { report, failures } = audit::run(offramp, true).await?;
+    let Audit { report, failures } = read(offramp, true).await?;
     let entry = |subnet: &SubnetReport| {
         let mut entry = json!(subnet);
         entry["zone_fit"] = json!(report.zones.iter().find(|fit| fit.zone == subnet.zone));
@@ -123,7 +132,7 @@ fn symbol(block: &Block) -> char {
 
 pub async fn audit(offramp: &Offramp, out: &Output) -> Result<bool, Error> {
     out.progress("reading nodes, subnets and ENIs");
-    let Audit { report, failures } = audit::run(offramp, false).await?;
+    let Audit { report, failures } = read(offramp, false).await?;
     Ok(findings(out, &report.findings, &failures))
 }
 

@@ -26,7 +26,7 @@ const LOOK_AGAIN: SignedDuration = seconds(5);
 /// A confirming read waits this long for others who are due in the same group.
 const GATHER: SignedDuration = seconds(3);
 /// The list is also read after each notice and before each completion, so this only finds new groups sooner.
-const RELIST: SignedDuration = seconds(150);
+const RELIST: SignedDuration = seconds(180);
 const LEAST_LIST_GAP: SignedDuration = seconds(1);
 
 /// The rate limiter's state, indexed by [`Api`].

@@ -90,6 +90,11 @@ impl Cluster {
         &self.name
     }
 
+    /// Asks EKS for the cluster, unless it has lately.
+    pub async fn reach(&self) -> Result<(), ClusterError> {
+        self.client().await.map(drop)
+    }
+
     async fn client(&self) -> Result<Client, ClusterError> {
         let mut session = self.session.lock().await;
         let now = self.clock.now();

@@ -7,7 +7,12 @@ use serde_json::json;
 use tracing::info;
 
 use super::{perform::Hands, worker::Running};
-use crate::{Error, Offramp, clock::sleep, cluster::unless_gone, error::note};
+use crate::{
+    Error, Offramp,
+    clock::sleep,
+    cluster::{ClusterError, unless_gone},
+    error::note,
+};
 
 /// How often to see whether the rate limiter allows more reads.
 const PACE: SignedDuration = SignedDuration::from_millis(200);
@@ -24,6 +29,12 @@ pub async fn plans(
     for notice in notices {
         let terms = note(&mut failures, hands.terms(notice.group()).await).unwrap_or_default();
         board.suppose(notice.clone(), terms, clock.now());
+    }
+    if let Some(cluster) = &offramp.cluster
+        && let Err(gone @ ClusterError::Gone(_)) = cluster.reach().await
+    {
+        // To a drain this means "no Kubernetes steps". Someone who reads a plan may have mistyped the name.
+        failures.push(gone.to_string());
     }
     let mut running = Running::new();
     while let Some(actions) = board.survey(offramp.elb.budgets(), clock.now()) {

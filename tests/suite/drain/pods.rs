@@ -197,8 +197,8 @@ async fn never_deregisters_an_address_that_has_moved_to_another_node() {
         .as_str()
         .unwrap()
         .to_owned();
-    let (own, evicted) =
-        (stack.world().instance(&instance).address.clone(), cluster.add_pod("web", &node, json!({})).await);
+    let evicted = cluster.add_pod("web", &node, json!({})).await;
+    let own = stack.world().instance(&instance).address.clone();
     // EC2 still shows both on the old node's ENI.
     stack
         .world()
