@@ -7,7 +7,7 @@ use offramp_core::{
     rate::{Call, Urgency},
 };
 
-use super::{AwsError, Fault, Request, count, elb::PAGE, next_page, request::Limiter};
+use super::{AwsError, Fault, Request, count, elb::PAGE, request::Limiter};
 
 pub(super) struct Classic {
     pub client: aws_sdk_elasticloadbalancing::Client,
@@ -22,23 +22,17 @@ impl Classic {
     pub async fn list(&self, vpc: &VpcId, urgency: Urgency) -> Result<Vec<Balancer>, AwsError> {
         let action = "elasticloadbalancing:DescribeLoadBalancers";
         let request = self.request(action, "list Classic ELBs".into(), Call::Read, urgency);
-        let (mut balancers, mut marker) = (Vec::new(), None);
-        loop {
-            let call = self.client.describe_load_balancers().page_size(PAGE).set_marker(marker);
-            let page = request.send(|| call.clone().send()).await?;
-            let ours =
-                page.load_balancer_descriptions().iter().filter(|it| it.vpc_id() == Some(vpc.as_str()));
-            let balancer = |name: &str| Balancer {
-                id: name.to_owned().into(),
-                targets: TargetType::Instance,
-                settles: false,
-            };
-            balancers.extend(ours.filter_map(|it| it.load_balancer_name()).map(balancer));
-            marker = next_page(page.next_marker);
-            if marker.is_none() {
-                return Ok(balancers);
-            }
-        }
+        let call = self.client.describe_load_balancers().page_size(PAGE);
+        let send = |marker| call.clone().set_marker(marker).send();
+        let all = request.pages(
+            send,
+            |page| page.next_marker(),
+            |page| page.load_balancer_descriptions.unwrap_or_default(),
+        );
+        let ours = all.await?.into_iter().filter(|it| it.vpc_id() == Some(vpc.as_str()));
+        let balancer =
+            |name: String| Balancer { id: name.into(), targets: TargetType::Instance, settles: false };
+        Ok(ours.filter_map(|it| it.load_balancer_name).map(balancer).collect())
     }
 
     /// Asks for all instances, and then by id for the departing ones that were left out: a draining one may be.

@@ -14,7 +14,7 @@ use offramp_core::{
 };
 use tokio::sync::OnceCell;
 
-use super::{AwsError, Request, SLOW, configure, next_page, request::Limiter};
+use super::{AwsError, Request, SLOW, configure, request::Limiter};
 use crate::{Clock, Error};
 
 pub(super) const PAGE: i32 = 1000;
@@ -76,19 +76,15 @@ impl Ec2 {
     pub async fn require_vpc(&self, vpc: &VpcId) -> Result<(), Error> {
         let request = self.describe("ec2:DescribeVpcs", format!("look up {vpc}"));
         let call = self.client.describe_vpcs().filters(filter("vpc-id", &[vpc])).max_results(PAGE);
-        let mut token = None;
-        loop {
-            let page = request.send(|| call.clone().set_next_token(token.clone()).send()).await?;
-            if !page.vpcs().is_empty() {
-                return Ok(());
-            }
-            token = next_page(page.next_token);
-            if token.is_none() {
-                return Err(Error::Refused(format!(
-                    "the VPC {vpc} does not exist in this account and region"
-                )));
-            }
+        let send = |token| call.clone().set_next_token(token).send();
+        if request
+            .pages(send, |page| page.next_token(), |page| page.vpcs.unwrap_or_default())
+            .await?
+            .is_empty()
+        {
+            return Err(Error::Refused(format!("the VPC {vpc} does not exist in this account and region")));
         }
+        Ok(())
     }
 
     pub async fn enis_in(&self, vpc: &VpcId) -> Result<Vec<Eni>, AwsError> {
@@ -109,20 +105,19 @@ impl Ec2 {
             self.client.describe_network_interfaces().max_results(PAGE).include_managed_resources(true);
         let mut enis = Vec::new();
         for batch in values.chunks(Self::MOST_VALUES) {
-            let (call, mut token) = (call.clone().filters(filter(name, batch)), None);
-            loop {
-                let page = request.send(|| call.clone().set_next_token(token.clone()).send()).await?;
-                for interface in page.network_interfaces.unwrap_or_default() {
-                    // Leaving one out could make its instance or its branches look abandoned.
-                    enis.push(eni(interface).ok_or_else(|| request.incomplete("one has no valid id"))?);
-                }
-                token = next_page(page.next_token);
-                if token.is_none() {
-                    break;
-                }
-            }
+            let send = |token| call.clone().filters(filter(name, batch)).set_next_token(token).send();
+            enis.extend(
+                request
+                    .pages(
+                        send,
+                        |page| page.next_token(),
+                        |page| page.network_interfaces().iter().map(eni).collect(),
+                    )
+                    .await?,
+            );
         }
-        Ok(enis)
+        // Leaving one out could make its instance or its branches look abandoned.
+        enis.into_iter().collect::<Option<_>>().ok_or_else(|| request.incomplete("one has no valid id"))
     }
 
     /// One that EC2 does not show is left out.
@@ -144,16 +139,15 @@ impl Ec2 {
         let call = self.client.describe_instances().max_results(PAGE).include_managed_resources(true);
         let mut instances = Vec::new();
         for batch in values.chunks(Self::MOST_VALUES) {
-            let (call, mut token) = (call.clone().filters(filter(name, batch)), None);
-            loop {
-                let page = request.send(|| call.clone().set_next_token(token.clone()).send()).await?;
-                instances
-                    .extend(page.reservations().iter().flat_map(|it| it.instances()).filter_map(instance));
-                token = next_page(page.next_token);
-                if token.is_none() {
-                    break;
-                }
-            }
+            let send = |token| call.clone().filters(filter(name, batch)).set_next_token(token).send();
+            let found = request.pages(
+                send,
+                |page| page.next_token(),
+                |page| {
+                    page.reservations().iter().flat_map(|it| it.instances()).filter_map(instance).collect()
+                },
+            );
+            instances.extend(found.await?);
         }
         Ok(instances)
     }
@@ -204,7 +198,7 @@ fn tags(tags: &[Tag]) -> Tags {
         .collect()
 }
 
-fn eni(it: NetworkInterface) -> Option<Eni> {
+fn eni(it: &NetworkInterface) -> Option<Eni> {
     let v4 = it.private_ip_addresses().iter().filter_map(|address| address.private_ip_address());
     let v6 = it.ipv6_addresses().iter().filter_map(|address| address.ipv6_address());
     let mut addresses: Vec<_> =

@@ -8,9 +8,7 @@ use offramp_core::{
     rate::{Budget, Call, Urgency},
 };
 
-use super::{
-    AwsError, Fault, Request, STEADY, classic::Classic, configure, next_page, request::Limiter, unless,
-};
+use super::{AwsError, Fault, Request, STEADY, classic::Classic, configure, request::Limiter, unless};
 use crate::Clock;
 
 pub(super) const PAGE: i32 = 400;
@@ -48,25 +46,22 @@ impl Elb {
         }
         let action = "elasticloadbalancing:DescribeTargetGroups";
         let request = self.request(action, "list target groups".into(), Call::Read, urgency);
-        let (mut balancers, mut marker) = (Vec::new(), None);
-        loop {
-            let call = self.client.describe_target_groups().page_size(PAGE).set_marker(marker);
-            let page = request.send(|| call.clone().send()).await?;
-            for group in page.target_groups().iter().filter(|group| group.vpc_id() == Some(vpc.as_str())) {
-                let targets = match group.target_type().map(|kind| kind.as_str()) {
-                    Some("instance") | None => TargetType::Instance,
-                    Some("ip") => TargetType::Ip,
-                    Some(_) => continue,
-                };
-                let arn = group.target_group_arn().ok_or_else(|| request.incomplete("one has no ARN"))?;
-                let settles = !matches!(group.protocol().map(|it| it.as_str()), Some("HTTP" | "HTTPS"));
-                balancers.push(Balancer { id: arn.to_owned().into(), targets, settles });
-            }
-            marker = next_page(page.next_marker);
-            if marker.is_none() {
-                return Ok(balancers);
-            }
+        let call = self.client.describe_target_groups().page_size(PAGE);
+        let send = |marker| call.clone().set_marker(marker).send();
+        let groups =
+            request.pages(send, |page| page.next_marker(), |page| page.target_groups.unwrap_or_default());
+        let mut balancers = Vec::new();
+        for group in groups.await?.iter().filter(|group| group.vpc_id() == Some(vpc.as_str())) {
+            let targets = match group.target_type().map(|kind| kind.as_str()) {
+                Some("instance") | None => TargetType::Instance,
+                Some("ip") => TargetType::Ip,
+                Some(_) => continue,
+            };
+            let arn = group.target_group_arn().ok_or_else(|| request.incomplete("one has no ARN"))?;
+            let settles = !matches!(group.protocol().map(|it| it.as_str()), Some("HTTP" | "HTTPS"));
+            balancers.push(Balancer { id: arn.to_owned().into(), targets, settles });
         }
+        Ok(balancers)
     }
 
     /// Every target that is registered or draining. `None` if the balancer has been deleted.

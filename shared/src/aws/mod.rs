@@ -37,8 +37,3 @@ pub(crate) fn configure(sdk: &SdkConfig, timeout: Duration) -> SdkConfig {
 fn count(number: Option<i32>) -> u32 {
     number.and_then(|number| number.try_into().ok()).unwrap_or(0)
 }
-
-/// The token of the next page, if there is one. An empty page can have one.
-fn next_page(token: Option<String>) -> Option<String> {
-    token.filter(|token| !token.is_empty())
-}

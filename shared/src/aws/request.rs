@@ -87,6 +87,29 @@ impl<'a> Request<'a> {
         }
     }
 
+    /// Follows a listing to its end, and gathers what `items` takes from each page. An empty page can have a
+    /// token too. A failed page is retried alone.
+    pub async fn pages<T, E, Sent, Item>(
+        &self,
+        send: impl Fn(Option<String>) -> Sent,
+        next: fn(&T) -> Option<&str>,
+        items: impl Fn(T) -> Vec<Item>,
+    ) -> Result<Vec<Item>, AwsError>
+    where
+        Sent: Future<Output = Result<T, SdkError<E, HttpResponse>>>,
+        E: ProvideErrorMetadata + std::error::Error + 'static,
+    {
+        let (mut all, mut token) = (Vec::new(), None);
+        loop {
+            let page = self.send(|| send(token.clone())).await?;
+            token = next(&page).filter(|token| !token.is_empty()).map(str::to_owned);
+            all.extend(items(page));
+            if token.is_none() {
+                return Ok(all);
+            }
+        }
+    }
+
     pub fn incomplete(&self, message: &str) -> AwsError {
         AwsError::incomplete(self.action, self.attempt.clone(), message)
     }

@@ -1,13 +1,14 @@
 //! Auto Scaling. Every call that names a hook names ours: there is no way to touch another.
 
 use aws_config::SdkConfig;
+use aws_sdk_autoscaling::types::{AutoScalingGroup, AutoScalingInstanceDetails};
 use offramp_core::{
     drain::HookAction,
     ids::InstanceId,
     scaling::{Group, HEARTBEAT_TIMEOUT, Hook, Lifecycle, Member},
 };
 
-use super::{AwsError, Fault, QUICK, Request, configure, count, next_page, unless};
+use super::{AwsError, Fault, QUICK, Request, configure, count, unless};
 
 const TERMINATING: &str = "autoscaling:EC2_INSTANCE_TERMINATING";
 const MOST_INSTANCES: usize = 50;
@@ -75,21 +76,14 @@ impl Scaling {
             .describe_auto_scaling_instances()
             .max_records(MOST_INSTANCES as i32)
             .set_instance_ids(ids);
-        let (mut members, mut token) = (Vec::new(), None);
-        loop {
-            let page = request.send(|| call.clone().set_next_token(token.clone()).send()).await?;
-            members.extend(page.auto_scaling_instances().iter().filter_map(|it| {
-                Some(Member {
-                    instance: it.instance_id()?.parse().ok()?,
-                    group: it.auto_scaling_group_name()?.to_owned(),
-                    state: Lifecycle::parse(it.lifecycle_state()?),
-                })
-            }));
-            token = next_page(page.next_token);
-            if token.is_none() {
-                return Ok(members);
-            }
-        }
+        let send = |token| call.clone().set_next_token(token).send();
+        request
+            .pages(
+                send,
+                |page| page.next_token(),
+                |page| page.auto_scaling_instances().iter().filter_map(member).collect(),
+            )
+            .await
     }
 
     /// All groups, or the one with this name.
@@ -101,29 +95,14 @@ impl Scaling {
             .describe_auto_scaling_groups()
             .max_records(MOST_GROUPS)
             .set_auto_scaling_group_names(names);
-        let (mut groups, mut token) = (Vec::new(), None);
-        loop {
-            let page = request.send(|| call.clone().set_next_token(token.clone()).send()).await?;
-            groups.extend(page.auto_scaling_groups().iter().filter_map(|group| {
-                let tags = group
-                    .tags()
-                    .iter()
-                    .filter_map(|tag| Some((tag.key()?.into(), tag.value().unwrap_or("").into())));
-                Some(Group {
-                    name: group.auto_scaling_group_name()?.to_owned(),
-                    tags: tags.collect(),
-                    instances: group
-                        .instances()
-                        .iter()
-                        .filter_map(|it| it.instance_id()?.parse().ok())
-                        .collect(),
-                })
-            }));
-            token = next_page(page.next_token);
-            if token.is_none() {
-                return Ok(groups);
-            }
-        }
+        let send = |token| call.clone().set_next_token(token).send();
+        request
+            .pages(
+                send,
+                |page| page.next_token(),
+                |page| page.auto_scaling_groups().iter().filter_map(group).collect(),
+            )
+            .await
     }
 
     /// The hook with our name, if the group exists and has one.
@@ -169,4 +148,21 @@ impl Scaling {
             Request::new("autoscaling:DeleteLifecycleHook", format!("remove our hook from {group}"));
         request.send(|| call.clone().send()).await.map(drop)
     }
+}
+
+fn member(it: &AutoScalingInstanceDetails) -> Option<Member> {
+    Some(Member {
+        instance: it.instance_id()?.parse().ok()?,
+        group: it.auto_scaling_group_name()?.to_owned(),
+        state: Lifecycle::parse(it.lifecycle_state()?),
+    })
+}
+
+fn group(it: &AutoScalingGroup) -> Option<Group> {
+    let tags = it.tags().iter().filter_map(|tag| Some((tag.key()?.into(), tag.value().unwrap_or("").into())));
+    Some(Group {
+        name: it.auto_scaling_group_name()?.to_owned(),
+        tags: tags.collect(),
+        instances: it.instances().iter().filter_map(|it| it.instance_id()?.parse().ok()).collect(),
+    })
 }

@@ -1,6 +1,6 @@
 //! What the audit alone reads from EC2: subnets, instance types and launch templates.
 
-use aws_sdk_ec2::types::InstanceTypeInfo;
+use aws_sdk_ec2::types::{self, InstanceTypeInfo, SubnetCidrReservation};
 use offramp_core::{
     audit::{InstanceType, Reservation, Subnet},
     ids::{SubnetId, VpcId},
@@ -9,7 +9,7 @@ use offramp_core::{
 use super::{
     AwsError, Ec2, Fault, count,
     ec2::{PAGE, filter},
-    next_page, unless,
+    unless,
 };
 
 /// The largest page of instance types.
@@ -20,46 +20,22 @@ impl Ec2 {
     pub async fn subnets(&self, vpc: &VpcId) -> Result<Vec<Subnet>, AwsError> {
         let request = self.describe("ec2:DescribeSubnets", format!("list the subnets of {vpc}"));
         let call = self.client.describe_subnets().filters(filter("vpc-id", &[vpc])).max_results(PAGE);
-        let (mut subnets, mut token) = (Vec::new(), None);
-        loop {
-            let page = request.send(|| call.clone().set_next_token(token.clone()).send()).await?;
-            subnets.extend(page.subnets().iter().filter_map(|it| {
-                Some(Subnet {
-                    id: it.subnet_id()?.parse().ok()?,
-                    zone: it.availability_zone()?.to_owned(),
-                    cidr: it
-                        .cidr_block()?
-                        .parse()
-                        .ok()
-                        .filter(|cidr: &ipnet::Ipv4Net| cidr.prefix_len() >= 16)?,
-                    available: count(it.available_ip_address_count()),
-                    reservations: None,
-                })
-            }));
-            token = next_page(page.next_token);
-            if token.is_none() {
-                return Ok(subnets);
-            }
-        }
+        let send = |token| call.clone().set_next_token(token).send();
+        request
+            .pages(send, |page| page.next_token(), |page| page.subnets().iter().filter_map(subnet).collect())
+            .await
     }
 
     pub async fn reservations(&self, subnet: &SubnetId) -> Result<Vec<Reservation>, AwsError> {
         let request = self.describe("ec2:GetSubnetCidrReservations", "read subnet reservations");
         let call = self.client.get_subnet_cidr_reservations().subnet_id(subnet.as_str()).max_results(PAGE);
-        let (mut reservations, mut token) = (Vec::new(), None);
-        loop {
-            let page = request.send(|| call.clone().set_next_token(token.clone()).send()).await;
-            let Some(page) = unless(Fault::Gone, page)? else { return Ok(reservations) };
-            reservations.extend(page.subnet_ipv4_cidr_reservations().iter().filter_map(|it| {
-                let cidr = it.cidr()?.parse().ok()?;
-                let for_prefixes = it.reservation_type().is_some_and(|kind| kind.as_str() == "prefix");
-                Some(if for_prefixes { Reservation::Prefix(cidr) } else { Reservation::Explicit(cidr) })
-            }));
-            token = next_page(page.next_token);
-            if token.is_none() {
-                return Ok(reservations);
-            }
-        }
+        let send = |token| call.clone().set_next_token(token).send();
+        let found = request.pages(
+            send,
+            |page| page.next_token(),
+            |page| page.subnet_ipv4_cidr_reservations().iter().filter_map(reservation).collect(),
+        );
+        Ok(unless(Fault::Gone, found.await)?.unwrap_or_default())
     }
 
     /// A name that EC2 does not know is left out.
@@ -72,15 +48,16 @@ impl Ec2 {
                 .describe_instance_types()
                 .filters(filter("instance-type", batch))
                 .max_results(TYPES_PAGE);
-            let mut token = None;
-            loop {
-                let page = request.send(|| call.clone().set_next_token(token.clone()).send()).await?;
-                types.extend(page.instance_types().iter().filter_map(instance_type));
-                token = next_page(page.next_token);
-                if token.is_none() {
-                    break;
-                }
-            }
+            let send = |token| call.clone().set_next_token(token).send();
+            types.extend(
+                request
+                    .pages(
+                        send,
+                        |page| page.next_token(),
+                        |page| page.instance_types().iter().filter_map(instance_type).collect(),
+                    )
+                    .await?,
+            );
         }
         Ok(types)
     }
@@ -93,6 +70,22 @@ impl Ec2 {
         let templates = unless(Fault::Gone, answer)?.and_then(|answer| answer.launch_templates);
         Ok(templates.and_then(|mut templates| templates.pop()?.launch_template_name))
     }
+}
+
+fn subnet(it: &types::Subnet) -> Option<Subnet> {
+    Some(Subnet {
+        id: it.subnet_id()?.parse().ok()?,
+        zone: it.availability_zone()?.to_owned(),
+        cidr: it.cidr_block()?.parse().ok().filter(|cidr: &ipnet::Ipv4Net| cidr.prefix_len() >= 16)?,
+        available: count(it.available_ip_address_count()),
+        reservations: None,
+    })
+}
+
+fn reservation(it: &SubnetCidrReservation) -> Option<Reservation> {
+    let cidr = it.cidr()?.parse().ok()?;
+    let for_prefixes = it.reservation_type().is_some_and(|kind| kind.as_str() == "prefix");
+    Some(if for_prefixes { Reservation::Prefix(cidr) } else { Reservation::Explicit(cidr) })
 }
 
 fn instance_type(it: &InstanceTypeInfo) -> Option<InstanceType> {
