@@ -37,6 +37,12 @@ pub enum Mode {
     Observe,
 }
 
+impl std::fmt::Display for Mode {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(if *self == Self::Act { "act" } else { "observe" })
+    }
+}
+
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Settings {
     vpc: Option<VpcId>,

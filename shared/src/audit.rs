@@ -29,7 +29,7 @@ pub async fn handle(offramp: &Offramp, _payload: Value, _deadline: Timestamp) ->
     telemetry::count(offramp.clock.now(), "ScheduledRuns");
     let Audit { report, failures } = run(offramp, false).await?;
     for Finding { severity, check, subject, detail, fix } in &report.findings {
-        info!(?severity, check, subject, detail, fix, "found");
+        info!(problem = *severity == Severity::Problem, check, subject, detail, fix, "found");
     }
     let problems = || report.findings.iter().filter(|it| it.severity == Severity::Problem);
     let count = |check| problems().filter(|it| it.check == check).count() as f64;

@@ -30,7 +30,7 @@ pub async fn install(offramp: &Offramp, failures: &mut Vec<String>) -> Vec<Strin
         if group.wants_hook(settings)
             && note(failures, scaling.hook(&group.name).await).is_some_and(needs_install)
         {
-            info!(group = group.name, mode = ?settings.mode, "installing our hook");
+            info!(group = group.name, mode = %settings.mode, "installing our hook");
             if settings.mode == Mode::Act && note(failures, scaling.put_hook(&group.name).await).is_some() {
                 installed.push(group.name);
             }

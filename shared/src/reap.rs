@@ -153,7 +153,7 @@ impl Reaper<'_> {
                 return Ok(Some(reason));
             }
             Verdict::Retire(pods) => {
-                info!(instance = %id, node = name, evidence, ?mode, "tainting a Node");
+                info!(instance = %id, node = name, evidence, %mode, "tainting a Node");
                 if acts {
                     cluster
                         .change_node(&node, |it| it.marked(&[Mark::Taint], Why::Leaving, clock.now()))
@@ -162,7 +162,7 @@ impl Reaper<'_> {
                 (pods, false)
             }
             Verdict::Remove(pods) => {
-                info!(instance = %id, node = name, uid = node.uid, evidence, ?mode, "deleting a Node");
+                info!(instance = %id, node = name, uid = node.uid, evidence, %mode, "deleting a Node");
                 if !acts || cluster.delete_node(&node).await? {
                     self.response.nodes_deleted.push(node.name);
                 }
@@ -172,7 +172,7 @@ impl Reaper<'_> {
 
         let evidence = &evidence;
         let delete = |pod: Pod| async move {
-            info!(instance = %id, pod = %pod.id, uid = pod.id.uid, forced, evidence, ?mode, "deleting a pod");
+            info!(instance = %id, pod = %pod.id, uid = pod.id.uid, forced, evidence, %mode, "deleting a pod");
             let deleted = match (acts, forced) {
                 (false, _) => true,
                 (true, false) => cluster.delete_gracefully(&pod).await?,

@@ -141,7 +141,7 @@ pub async fn run(
     for eni in enis.into_iter().filter(|eni| only.is_none_or(|id| eni.id == *id)) {
         let Some(judgement) = judgements.remove(&eni.id) else { continue };
         let (Judgement { verdict, due, .. }, reason) = (&judgement, judgement.reason.to_string());
-        info!(eni = %eni.id, %verdict, reason, ?mode, "judged");
+        info!(eni = %eni.id, %verdict, reason, %mode, "judged");
         entries.push(Entry {
             eni: eni.id.clone(),
             description: eni.description.clone(),

@@ -99,7 +99,7 @@ async fn store(offramp: &Offramp, notice: &Notice) -> Result<bool, Error> {
         return Ok(false);
     }
     offramp.table()?.store_notice(notice).await?;
-    info!(instance = %notice.instance, group = notice.group(), mode = ?offramp.settings.mode, "stored a notice");
+    info!(instance = %notice.instance, group = notice.group(), mode = %offramp.settings.mode, "stored a notice");
     Ok(true)
 }
 

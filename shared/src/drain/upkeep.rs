@@ -36,7 +36,7 @@ pub(super) async fn run(offramp: &Offramp, failures: &mut Vec<String>) {
         outlived.into_iter().map(|node| (node, node.unmarked(), "undoing our marks: it is in service")),
     );
     for (node, wanted, reason) in changes {
-        info!(node = node.name, instance = node.instance.as_ref().map(|it| it.as_str()), mode = ?settings.mode, "{reason}");
+        info!(node = node.name, instance = node.instance.as_ref().map(|it| it.as_str()), mode = %settings.mode, "{reason}");
         if settings.mode == Mode::Act {
             note(failures, apply(cluster, node, &wanted).await);
         }
