@@ -76,12 +76,16 @@ impl BadPayload {
 struct Detail<'a>(&'a Value);
 
 impl Detail<'_> {
-    /// No name or token of AWS's is longer than 255 characters.
+    /// AWS would refuse any other name or token, by which time it would be stored.
     fn text(&self, field: &str) -> Result<String, BadPayload> {
+        let is_name =
+            |text: &str| (1..=255).contains(&text.chars().count()) && !text.contains(char::is_control);
         match self.0.get(field) {
-            Some(Value::String(text)) if (1..=255).contains(&text.chars().count()) => Ok(text.clone()),
+            Some(Value::String(text)) if is_name(text) => Ok(text.clone()),
             None | Some(Value::Null) => Err(BadPayload(format!("detail.{field} is missing"))),
-            Some(_) => Err(BadPayload(format!("detail.{field} must be a string of 1 to 255 characters"))),
+            Some(_) => {
+                Err(BadPayload(format!("detail.{field} must be a string of 1 to 255 printable characters")))
+            }
         }
     }
 

@@ -40,6 +40,7 @@ async fn a_bad_payload_is_named_and_makes_no_call() {
             with("terminate", "AutoScalingGroupName", json!(7)),
             "detail.AutoScalingGroupName must be a string",
         ),
+        ("drain", with("terminate", "AutoScalingGroupName", json!("a\u{0}b")), "printable characters"),
         ("drain", with("spot-warning", "instance-id", json!(null)), "detail.instance-id is missing"),
         ("drain", json!({"Records": []}), "missing field `detail-type`"),
         ("drain", json!([1]), "expected a JSON object"),

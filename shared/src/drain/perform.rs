@@ -13,7 +13,11 @@ use tokio::sync::{Mutex, Semaphore};
 use tracing::{info, warn};
 
 use super::nodes;
-use crate::{Error, Offramp, aws::AwsError, cluster::unless_gone};
+use crate::{
+    Error, Offramp,
+    aws::{AwsError, Fault},
+    cluster::unless_gone,
+};
 
 /// Departures at a time, for calls that no rate limiter paces.
 const MOST_AT_ONCE: usize = 8;
@@ -118,21 +122,19 @@ impl<'a> Hands<'a> {
     }
 
     async fn admit(&self, instance: &InstanceId, notices: Vec<Notice>) -> Result<Arrival, Error> {
-        let Offramp { scaling, settings, clock, .. } = self.offramp;
-        let (mut live, mut dead) = (Vec::new(), Vec::new());
+        let Offramp { settings, clock, .. } = self.offramp;
+        let (mut live, mut dead, mut refusal) = (Vec::new(), Vec::new(), None);
         for notice in notices {
-            let is_live = match notice.action() {
-                None => true,
-                // That a heartbeat fails for an action that has ended is not documented: check the state too.
-                Some(action) => {
-                    scaling.heartbeat(instance, action).await?
-                        && logged(scaling.member(instance).await).ok().is_none_or(|member| {
-                            member
-                                .is_some_and(|it| matches!(it.state, Lifecycle::Waiting | Lifecycle::Leaving))
-                        })
-                }
-            };
-            if is_live { live.push(notice) } else { dead.push(notice) }
+            match self.is_live(&notice).await {
+                Ok(true) => live.push(notice),
+                Ok(false) => dead.push(notice),
+                // A notice that AWS will not take must not hold up the instance's others.
+                Err(error) if error.fault == Fault::Other => refusal = Some(error),
+                Err(error) => return Err(error.into()),
+            }
+        }
+        if let Some(error) = refusal.filter(|_| live.is_empty() && dead.is_empty()) {
+            return Err(error.into());
         }
         let waited = |limit| live.iter().any(|notice| clock.now() >= notice.at + limit);
         let previous = match self.offramp.table()?.latest(instance).await {
@@ -149,6 +151,16 @@ impl<'a> Hands<'a> {
             terms => terms?,
         };
         Ok(Arrival { live, dead, previous, terms })
+    }
+
+    async fn is_live(&self, notice: &Notice) -> Result<bool, AwsError> {
+        let (scaling, Some(action)) = (&self.offramp.scaling, notice.action()) else { return Ok(true) };
+        if !scaling.heartbeat(&notice.instance, action).await? {
+            return Ok(false);
+        }
+        // That a heartbeat fails for an action that has ended is not documented, so the state must agree.
+        let Ok(member) = logged(scaling.member(&notice.instance).await) else { return Ok(true) };
+        Ok(member.is_some_and(|it| matches!(it.state, Lifecycle::Waiting | Lifecycle::Leaving)))
     }
 
     pub async fn terms(&self, group: Option<&str>) -> Result<Terms, AwsError> {

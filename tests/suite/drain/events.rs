@@ -124,6 +124,19 @@ async fn fails_the_invocation_if_it_could_never_take_the_departure_on() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_notice_that_aws_refuses_does_not_hold_up_the_real_one() {
+    let (stack, node, _) = two_nodes();
+    let mut garbled = sample("terminate");
+    garbled["detail"]["LifecycleActionToken"] = json!("garbled");
+    stack.world().fail("RecordLifecycleActionHeartbeat", "garbled", Fault::Refused("MalformedQueryString"));
+    stack.deliver("drain", garbled);
+    sleep(1.0).await;
+    stack.world().scale_in(&node);
+    sleep(25.0).await;
+    assert!(stack.world().releases[0].completed);
+}
+
+#[tokio::test(start_paused = true)]
 async fn an_action_that_ends_without_us_is_gone_and_not_clean() {
     let (stack, node, other) = two_nodes();
     stack.world().add_balancer("web", Kind::Alb, 30).with(&[&node, &other]);
