@@ -32,7 +32,7 @@ lint: $(PYTHON_TOOLS) ## Check formatting, lints and types
 	$(VENV)/bin/mypy --strict --cache-dir=/dev/null tests/tools
 	$(VENV)/bin/shellcheck .ci/run
 
-bench: tools ## Measure release builds; ONLY=drain, sweep, binaries, reap or seeds picks a part
+bench: tools ## Measure release builds; ONLY=drain, overload, sweep, binaries, reap or seeds picks a part
 	cargo build --locked --workspace --release
 	@$(TARGET)/release/bench $(ONLY)
 

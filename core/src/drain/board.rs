@@ -174,7 +174,7 @@ impl Board {
     /// How long to gather observations before deciding again. A decision walks every membership, so a
     /// large board decides less often, and spends the tokens that gathered meanwhile all at once.
     pub fn rest(&self) -> SignedDuration {
-        const PER_MEMBERSHIP: SignedDuration = SignedDuration::from_micros(20);
+        const PER_MEMBERSHIP: SignedDuration = SignedDuration::from_micros(60);
         if self.leaving_since.is_some() {
             SignedDuration::ZERO
         } else {

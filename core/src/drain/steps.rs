@@ -19,15 +19,13 @@ pub(super) const DEADLINE_MARGIN: SignedDuration = seconds(30);
 const LONGEST_WAIT_FOR_TABLE: SignedDuration = seconds(5);
 /// Progress that nothing waits for is stored this often.
 const CHECKPOINT: SignedDuration = seconds(15);
-/// Stores are spaced by the size of the board, to about 5,000 memberships a second.
-const STORE_COST: SignedDuration = SignedDuration::from_micros(200);
 const OVERDUE_REPORT_GAP: SignedDuration = seconds(60);
 /// Each store in flight holds a copy of its record.
 const MOST_STORES: usize = 25;
 
 impl Board {
     pub(super) fn plan_steps(&mut self, now: Timestamp, actions: &mut Vec<Action>) {
-        let store_gap = STORE_COST * self.size();
+        let store_gap = store_gap(self.size());
         let mut table_room =
             MOST_STORES.saturating_sub(self.departures.values().filter(|it| it.save.busy).count());
         let mut closed = Vec::new();
@@ -66,6 +64,13 @@ impl Board {
         }
         closed.iter().for_each(|instance| self.vacate(instance, now));
     }
+}
+
+/// The least time between two stores of a record. A small board stores at once. A busy one lets a few
+/// seconds' finds gather, and a huge one keeps to 5,000 memberships a second.
+fn store_gap(memberships: i32) -> SignedDuration {
+    let gathering = (SignedDuration::from_millis(2) * memberships).min(seconds(3));
+    gathering.max(SignedDuration::from_micros(200) * memberships)
 }
 
 impl Departure {

@@ -41,7 +41,9 @@ fn worst(load: Load) -> Measured {
         busiest_minute: a.busiest_minute.max(b.busiest_minute),
         ..a
     };
-    PHASES.map(run).into_iter().reduce(worse).unwrap_or_default()
+    // A run of hours has a dozen handovers of its own.
+    let phases = if load.gap * load.nodes as f64 > 3600.0 { &PHASES[..1] } else { &PHASES };
+    phases.iter().copied().map(run).reduce(worse).unwrap_or_default()
 }
 
 pub fn table() -> bool {
@@ -86,6 +88,10 @@ pub fn table() -> bool {
         }
     }
 
+    all_met
+}
+
+pub fn overload() -> bool {
     header(
         "Overload",
         &["Nodes x groups", "Time", "Forced", "Hooks lost", "Largest item", "Memory", "CPU", "Target"],
@@ -102,7 +108,7 @@ pub fn table() -> bool {
         largest_item / 1000,
         verdict(met)
     );
-    all_met && met
+    met
 }
 
 /// Memory is the process's peak, less what the simulated AWS held before the first notice.

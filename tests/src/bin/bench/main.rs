@@ -19,10 +19,12 @@ fn main() -> ExitCode {
     let met = match Vec::from_iter(arguments.iter().map(String::as_str))[..] {
         [] => {
             drain::table()
+                & drain::overload()
                 & sweep::table()
                 & in_real_time().block_on(async { binaries::table().await & reap::table().await })
         }
         ["drain"] => drain::table(),
+        ["overload"] => drain::overload(),
         ["sweep"] => sweep::table(),
         ["binaries"] => in_real_time().block_on(binaries::table()),
         ["reap"] => in_real_time().block_on(reap::table()),
@@ -31,7 +33,7 @@ fn main() -> ExitCode {
         ["drain-case", index] => index.parse().map(drain::case).is_ok(),
         ["sweep-case", count] => count.parse().map(sweep::case).is_ok(),
         _ => {
-            eprintln!("usage: bench [drain | sweep | binaries | reap | seeds [SEED]]");
+            eprintln!("usage: bench [drain | overload | sweep | binaries | reap | seeds [SEED]]");
             return ExitCode::from(2);
         }
     };
