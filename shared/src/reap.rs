@@ -165,6 +165,9 @@ impl Reaper<'_> {
                 info!(instance = %id, node = name, uid = node.uid, evidence, %mode, "deleting a Node");
                 if !acts || cluster.delete_node(&node).await? {
                     self.response.nodes_deleted.push(node.name);
+                } else if cluster.node(name).await?.is_some() {
+                    // A new Node has the name, and its kubelet may be running these pods.
+                    return Ok(Some(Reason::NoNode));
                 }
                 (pods, true)
             }
