@@ -139,7 +139,12 @@ async fn adopt(offramp: &Offramp, failures: &mut Vec<String>) -> Vec<InstanceId>
     for Member { instance, group, .. } in waiting {
         let known = notices.iter().any(|notice| notice.instance == instance && notice.action().is_some());
         let action = HookAction { group, token: None };
-        if known || note(failures, offramp.scaling.heartbeat(&instance, &action).await) != Some(true) {
+        // In observe mode, completing the hook shows as much as a heartbeat would.
+        let observes = offramp.settings.mode == Mode::Observe;
+        if known
+            || !(observes
+                || note(failures, offramp.scaling.heartbeat(&instance, &action).await) == Some(true))
+        {
             continue;
         }
         let notice = Notice { instance, at: offramp.clock.now(), cause: Cause::Hook(action) };

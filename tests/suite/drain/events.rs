@@ -173,6 +173,18 @@ async fn installs_our_hook_only_where_it_belongs() {
     }
 }
 
+#[tokio::test(start_paused = true)]
+async fn observe_mode_completes_a_hook_whose_event_was_lost() {
+    let stack = Stack::in_process();
+    let node = stack.world().launch();
+    stack.world().add_balancer("web", Kind::Alb, 300).with(&[&node]);
+    stack.world().scale_in(&node);
+    stack.set("MODE", "observe").invoke("drain", scheduled()).await.unwrap();
+    let world = stack.world();
+    assert!(!world.is_held(&node) && world.table.is_empty());
+    assert!(world.writes().iter().all(|action| *action == "autoscaling:CompleteLifecycleAction"));
+}
+
 #[tokio::test]
 async fn observe_mode_logs_the_drain_and_only_completes_our_hook() {
     let (stack, cluster) = crate::stack_with_cluster().await;
