@@ -2,11 +2,14 @@
 
 use jiff::Timestamp;
 
-use super::{Api, BalancerId, Failure, Refusal};
-use crate::node::PodId;
+use super::{
+    Api, BalancerId, Failure, Refusal, Stage, TargetType, board::Shared, departure::Departure,
+    record::MOST_REMARKS,
+};
+use crate::{node::PodId, settings::Settings};
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-pub enum Blocker<'a> {
+pub(super) enum Blocker<'a> {
     #[error("the {api} are yet to be listed{}", because(*.failure))]
     Unlisted { api: Api, failure: Option<&'a Failure> },
     #[error("{balancer} is yet to be read{}", because(*.failure))]
@@ -48,4 +51,62 @@ impl std::fmt::Display for Refusal {
             Self::NamespaceTerminating => f.write_str("its namespace is being deleted"),
         }
     }
+}
+
+impl Departure {
+    pub(super) fn balancer_blockers<'a>(
+        &'a self,
+        shared: &'a Shared,
+        settings: &'a Settings,
+        now: Timestamp,
+    ) -> impl Iterator<Item = Blocker<'a>> {
+        let failure = |id| {
+            let watched = shared.balancers.get(id)?;
+            let by_address =
+                shared.addresses.failure.as_ref().filter(|_| watched.balancer.targets == TargetType::Ip);
+            watched.visit.failure.as_ref().or(watched.removal.failure.as_ref()).or(by_address)
+        };
+        let unread =
+            self.unread.iter().map(move |balancer| Blocker::Unread { balancer, failure: failure(balancer) });
+        let last_look = self.last_look(settings);
+        let members = self.record.balancers.iter().filter_map(move |(balancer, it)| {
+            let recent = it.stage == Stage::Deleted || last_look.is_none_or(|since| it.read >= since);
+            Some(match it.due(settings.nlb_settle) {
+                Some(_) if it.is_over(settings.nlb_settle, now) && recent => return None,
+                Some(due) => Blocker::Leaving { balancer, due, failure: failure(balancer) },
+                None if self.is_held(it, settings, now) => Blocker::LastHealthy(balancer),
+                None if it.keeps_returning() => Blocker::KeepsReturning(balancer),
+                None => Blocker::Registered {
+                    balancer,
+                    failure: failure(balancer).or(self.save.failure.as_ref()),
+                },
+            })
+        });
+        let blind = self.record.blind_since.map(|since| since + settings.nlb_settle).filter(|until| {
+            now < *until && shared.balancers.values().any(|watched| watched.balancer.settles)
+        });
+        unread.chain(members).chain(blind.map(Blocker::Blind))
+    }
+
+    pub(super) fn describe(&self, shared: &Shared, settings: &Settings, now: Timestamp) -> Vec<String> {
+        let unlisted = Api::BOTH.into_iter().filter_map(|api| {
+            let listing = &shared.listings[api as usize];
+            let stale = !listing.since(self.clear_since.unwrap_or(self.joined));
+            stale.then_some(Blocker::Unlisted { api, failure: listing.failure.as_ref() })
+        });
+        // Each kind is cut short apart, so that 3,000 groups cannot hide one budget.
+        let mut lines: Vec<String> = self.record.overridden.iter().cloned().collect();
+        lines.extend(first_few(unlisted.chain(self.balancer_blockers(shared, settings, now))));
+        lines.extend(first_few(self.node_blockers(shared).into_iter()));
+        if self.done_since.is_some() {
+            lines.extend(self.heartbeat.failure.clone());
+        }
+        lines
+    }
+}
+
+fn first_few<'a>(mut blockers: impl Iterator<Item = Blocker<'a>>) -> Vec<String> {
+    let mut lines: Vec<String> = blockers.by_ref().take(MOST_REMARKS).map(|it| it.to_string()).collect();
+    lines.extend(Some(blockers.count()).filter(|rest| *rest > 0).map(|rest| format!("and {rest} more")));
+    lines
 }

@@ -7,7 +7,8 @@
 use jiff::{SignedDuration, Timestamp};
 
 use super::{
-    Action, Blocker, Change, Failure, NodeView, Refusal, Step, Trigger,
+    Action, Change, Failure, NodeView, Refusal, Step, Trigger,
+    blocker::Blocker,
     board::Shared,
     departure::{Departure, NodeState},
     record::MOST_REMARKS,

@@ -19,6 +19,7 @@ mod membership;
 mod notice;
 mod plan;
 mod record;
+mod rounds;
 mod sightings;
 mod steps;
 pub mod stored;
@@ -29,7 +30,6 @@ pub use action::{
 pub use admission::{Arrival, Previous, Terms};
 pub use agenda::Budgets;
 pub use balancer::{Api, Balancer, BalancerId, Health, Placement, Sighting, Target, TargetType};
-pub use blocker::Blocker;
 pub use board::Board;
 pub use claims::Addresses;
 pub use membership::{Membership, Stage};
