@@ -53,10 +53,13 @@ impl Output {
         }
         // One missing right fails many calls in the same way.
         let mut causes = std::collections::HashSet::new();
-        let distinct = failures
+        let mut distinct = failures
             .iter()
             .filter(|it| causes.insert(it.split_once(": ").map_or(it.as_str(), |(_, cause)| cause)));
-        distinct.take(MOST_FAILURES).for_each(error);
+        distinct.by_ref().take(MOST_FAILURES).for_each(error);
+        if let more @ 1.. = distinct.count() {
+            error(format!("and {more} more"));
+        }
         failures.is_empty()
     }
 }
