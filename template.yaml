@@ -224,7 +224,7 @@ Resources:
       FunctionName: !Sub ${AWS::StackName}-drain
       CodeUri: .
       Role: !GetAtt DrainRole.Arn
-      MemorySize: 512
+      MemorySize: 1024
       Timeout: 900
       LoggingConfig: {LogGroup: !Ref DrainLogs}
       DeadLetterQueue: {Type: SQS, TargetArn: !GetAtt DeadLetters.Arn}

@@ -1,14 +1,15 @@
 //! Which load balancer calls to make next, for all departures together.
 //!
-//! The load balancer work is a loop over groups. Whoever needs a group read, the group that was read longest
-//! ago goes first, and whoever is leaving it goes in one call. A late arrival so joins the loop where it is.
-
-use std::collections::HashMap;
+//! The load balancer work is a loop over groups: read one, and deregister whoever is leaving it in one call.
+//! The departure that has waited longest steers the loop, and every other rides along. A late arrival so
+//! joins the loop where it is, and a steady stream of them starves nobody.
 
 use jiff::{SignedDuration, Timestamp};
 
 use super::{
-    Action, Api, BalancerId, Board, Membership, Removal, Stage, TargetType, board::Watched,
+    Action, Api, BalancerId, Board, Membership, Removal, Stage, TargetType,
+    balancer::ByBalancer,
+    board::{Shared, Watched},
     departure::Departure,
 };
 use crate::{
@@ -43,16 +44,39 @@ enum Need {
     Poll,
 }
 
+/// A need, and when the departure that has it was noticed.
+type Claim = Option<(Need, Timestamp)>;
+
 #[derive(Debug, Default)]
 struct Wants {
-    read: Option<Need>,
+    look: Claim,
+    /// A first read, by a departure that would deregister at once.
+    search: Claim,
     /// A read that is needed only if the last one has gone stale.
-    refresh: Option<Need>,
+    refresh: Claim,
+    delay: Claim,
     /// Someone will be due shortly, so a confirming read should wait for them.
     gathering: bool,
     /// Someone has waited for that long enough.
     gathered: bool,
-    delay: Option<Need>,
+}
+
+/// A deregistration that could be made now.
+struct Ready {
+    urgency: Urgency,
+    noticed: Timestamp,
+    read: Timestamp,
+    balancer: BalancerId,
+    removals: Vec<Removal>,
+}
+
+struct Read {
+    need: Need,
+    noticed: Timestamp,
+    last: Option<Timestamp>,
+    /// Of the group's delay, and not its targets.
+    of_delay: bool,
+    balancer: BalancerId,
 }
 
 impl Board {
@@ -75,30 +99,32 @@ impl Board {
             }
         }
 
-        let mut queued = [0; 2];
-        for (urgency, _, balancer, removals) in self.removals(now) {
+        let mut queues: [Vec<Timestamp>; 2] = Default::default();
+        for Ready { urgency, noticed, balancer, removals, .. } in self.removals(now) {
             if !afford(balancer.api(), Call::Write, urgency) {
-                queued[balancer.api() as usize] += 1;
+                queues[balancer.api() as usize].push(noticed);
             } else if let Some(watched) = self.shared.balancers.get_mut(&balancer) {
                 watched.removal.busy = true;
                 actions.push(Action::Deregister { balancer, removals, urgency });
             }
         }
 
-        for (need, is_delay, _, balancer) in self.reads(now) {
+        for Read { need, noticed, of_delay, balancer, .. } in self.reads(now) {
             let urgency = match need {
                 Need::Spot => Urgency::Urgent,
                 Need::Poll => Urgency::Spare,
                 _ => Urgency::Ordinary,
             };
             let api = balancer.api();
-            let waits_for_queue = need == Need::Refresh && queued[api as usize] >= LONGEST_QUEUE;
-            if waits_for_queue || !afford(api, Call::Read, urgency) {
+            let Some(watched) = self.shared.balancers.get_mut(&balancer) else { continue };
+            let behind_queue =
+                queues[api as usize].get(LONGEST_QUEUE - 1).is_some_and(|last| *last <= noticed);
+            let waits = !of_delay && (watched.visit.busy || (need == Need::Refresh && behind_queue));
+            if waits || !afford(api, Call::Read, urgency) {
                 continue;
             }
-            let Some(watched) = self.shared.balancers.get_mut(&balancer) else { continue };
             let urgency = urgency.min(Urgency::Ordinary);
-            if is_delay {
+            if of_delay {
                 watched.delay_read.busy = true;
                 actions.push(Action::ReadDelay { balancer, urgency });
             } else {
@@ -110,14 +136,15 @@ impl Board {
     }
 
     /// The deregistrations that could be made now, in order.
-    fn removals(&mut self, now: Timestamp) -> Vec<(Urgency, Timestamp, BalancerId, Vec<Removal>)> {
+    fn removals(&mut self, now: Timestamp) -> Vec<Ready> {
         let mut ready = Vec::new();
         for (id, watched) in &mut self.shared.balancers {
             if watched.visit.is_older_than(FRESH_READ, now) {
                 watched.leaving = Vec::new();
             }
             let Some(read) = watched.visit.fresh.filter(|_| watched.is_free(now)) else { continue };
-            let (mut urgency, mut removals, mut unstored) = (Urgency::Ordinary, Vec::new(), false);
+            let (mut urgency, mut noticed) = (Urgency::Ordinary, Timestamp::MAX);
+            let (mut removals, mut unstored) = (Vec::new(), false);
             for Removal { instance, targets } in &watched.leaving {
                 let Some(departure) = self.departures.get(instance) else { continue };
                 let Some(membership) = departure.record.balancers.get(id) else { continue };
@@ -130,60 +157,24 @@ impl Board {
                     unstored |= departure.save.failure.is_none() && now < read + FRESH_READ / 4;
                 } else if verified {
                     urgency = urgency.min(departure.urgency());
+                    noticed = noticed.min(departure.record.noticed());
                     removals.push(Removal { instance: instance.clone(), targets: targets.clone() });
                 }
             }
             if !removals.is_empty() && (!unstored || urgency == Urgency::Urgent) {
-                ready.push((urgency, read, id.clone(), removals));
+                ready.push(Ready { urgency, noticed, read, balancer: id.clone(), removals });
             }
         }
-        ready.sort_by(|a, b| (a.0, a.1, &a.2).cmp(&(b.0, b.1, &b.2)));
+        ready.sort_by_key(|it| (it.urgency, it.noticed, it.read, it.balancer.fingerprint()));
         ready
     }
 
-    /// The reads that are wanted, in order: of a group's targets or, with `true`, of its delay.
-    fn reads(&mut self, now: Timestamp) -> Vec<(Need, bool, Option<Timestamp>, BalancerId)> {
-        let mut wants: HashMap<&BalancerId, Wants> = HashMap::new();
+    /// The reads that are wanted, in order. A group is listed once for each kind of need.
+    fn reads(&mut self, now: Timestamp) -> Vec<Read> {
+        let mut wants = ByBalancer::default();
         let mut unlisted = Vec::new();
         for departure in self.departures.values().filter(|it| it.is_working()) {
-            let first = |need| if departure.is_spot() && need != Need::Poll { Need::Spot } else { need };
-            // Once it may deregister, finding a group means queueing for it.
-            let search = first(if departure.may_deregister(now) { Need::Refresh } else { Need::Find });
-            for id in &departure.unread {
-                if departure.claims_known
-                    || self.shared.balancers.get(id).is_some_and(|it| departure.can_search(it))
-                {
-                    lower(&mut wants.entry(id).or_default().read, search);
-                }
-            }
-            let last_look = departure.last_look(&self.settings);
-            for (id, membership) in
-                departure.record.balancers.iter().filter(|(_, it)| it.stage != Stage::Deleted)
-            {
-                let need = departure.next_read(membership, last_look, &self.settings, now);
-                let soon = membership
-                    .due(self.settings.nlb_settle)
-                    .is_some_and(|due| now < due && due <= now + GATHER);
-                if need.is_none() && !soon && membership.delay.is_some() {
-                    continue;
-                }
-                let wants = wants.entry(id).or_default();
-                match need {
-                    Some(Need::Refresh) => lower(&mut wants.refresh, first(Need::Refresh)),
-                    Some(need) => lower(&mut wants.read, first(need)),
-                    None => {}
-                }
-                wants.gathering |= soon;
-                wants.gathered |= membership
-                    .due(self.settings.nlb_settle)
-                    .is_some_and(|due| need == Some(Need::Confirm) && now >= due + departure.margin(GATHER));
-                if membership.delay.is_none() {
-                    // Until the usual delay proves wrong, knowing the true one can wait.
-                    let presses =
-                        need == Some(Need::Confirm) || membership.last_healthy || id.api() == Api::Classic;
-                    lower(&mut wants.delay, if presses { Need::Confirm } else { Need::Poll });
-                }
-            }
+            departure.want_reads(&self.shared, &self.settings, now, &mut wants);
         }
 
         let mut reads = Vec::new();
@@ -193,21 +184,28 @@ impl Board {
                 unlisted.extend(self.shared.listings[id.api() as usize].fresh.map(|_| id.clone()));
                 continue;
             };
-            let gathers = wants.read == Some(Need::Confirm) && wants.gathering && !wants.gathered;
+            let gathers =
+                matches!(wants.look, Some((Need::Confirm, _))) && wants.gathering && !wants.gathered;
             let awaits_call = !watched.leaving.is_empty() || !watched.removal.is_free(now);
-            let refresh = wants.refresh.filter(|_| !awaits_call);
-            let need = wants.read.filter(|_| !gathers).into_iter().chain(refresh).min();
-            if let Some(need) = need.filter(|_| watched.is_free(now)) {
-                reads.push((need, false, watched.visit.fresh, id.clone()));
+            let of_targets =
+                [wants.look.filter(|_| !gathers), wants.search, wants.refresh.filter(|_| !awaits_call)];
+            for (need, noticed) in of_targets.into_iter().flatten().filter(|_| watched.is_free(now)) {
+                reads.push(Read {
+                    need,
+                    noticed,
+                    last: watched.visit.fresh,
+                    of_delay: false,
+                    balancer: id.clone(),
+                });
             }
-            if let Some(need) = wants.delay.filter(|_| watched.delay_read.is_free(now)) {
-                reads.push((need, true, None, id.clone()));
+            if let Some((need, noticed)) = wants.delay.filter(|_| watched.delay_read.is_free(now)) {
+                reads.push(Read { need, noticed, last: None, of_delay: true, balancer: id.clone() });
             }
         }
         unlisted.into_iter().for_each(|id| self.watch_unlisted(id));
         // Finding and refreshing take turns in one loop.
         let class = |need: Need| if need == Need::Refresh { Need::Find } else { need };
-        reads.sort_by(|a, b| (class(a.0), a.2, a.1, &a.3).cmp(&(class(b.0), b.2, b.1, &b.3)));
+        reads.sort_by_key(|it| (class(it.need), it.noticed, it.last, it.of_delay, it.balancer.fingerprint()));
         reads
     }
 
@@ -220,8 +218,8 @@ impl Board {
     }
 }
 
-fn lower(slot: &mut Option<Need>, need: Need) {
-    *slot = Some(slot.map_or(need, |other| other.min(need)));
+fn lower(claim: &mut Claim, need: Need, noticed: Timestamp) {
+    *claim = Some(claim.map_or((need, noticed), |other| other.min((need, noticed))));
 }
 
 impl Watched {
@@ -239,32 +237,67 @@ impl Departure {
             && self.may_deregister(now)
     }
 
-    fn next_read(
-        &self,
-        membership: &Membership,
-        last_look: Option<Timestamp>,
+    /// Adds the reads that this departure needs. The loops run over every membership on the board, so all
+    /// that is the same for each is worked out first.
+    fn want_reads<'a>(
+        &'a self,
+        shared: &Shared,
         settings: &Settings,
         now: Timestamp,
-    ) -> Option<Need> {
-        let age = now.duration_since(membership.read);
-        let look_again = age >= self.margin(LOOK_AGAIN);
-        let Some(due) = membership.due(settings.nlb_settle) else {
-            return match self.wants_removal(membership, settings, now) {
-                true => Some(Need::Refresh),
-                false => (look_again && (membership.last_healthy || membership.keeps_returning()))
-                    .then_some(Need::Find),
+        wants: &mut ByBalancer<&'a BalancerId, Wants>,
+    ) {
+        let (spot, may_deregister, settle) = (self.is_spot(), self.may_deregister(now), settings.nlb_settle);
+        let noticed = self.record.noticed();
+        let first = |need| if spot && need != Need::Poll { Need::Spot } else { need };
+        for id in &self.unread {
+            if self.claims_known || shared.balancers.get(id).is_some_and(|it| self.can_search(it)) {
+                let wants = wants.entry(id).or_default();
+                match may_deregister {
+                    true => lower(&mut wants.search, first(Need::Refresh), noticed),
+                    false => lower(&mut wants.look, first(Need::Find), noticed),
+                }
+            }
+        }
+
+        let look_again = now - self.margin(LOOK_AGAIN);
+        let poll_again = look_again.min(now - self.lap());
+        let last_look = self.last_look(settings).filter(|since| now >= *since + self.lap());
+        let (soon, gathered) = (now + GATHER, now - self.margin(GATHER));
+        for (id, it) in self.record.balancers.iter().filter(|(_, it)| it.stage != Stage::Deleted) {
+            let due = it.due(settle);
+            let need = match due {
+                None if may_deregister && !it.keeps_returning() && !self.is_held(it, settings, now) => {
+                    Some(Need::Refresh)
+                }
+                None => {
+                    (it.read <= look_again && (it.last_healthy || it.keeps_returning())).then_some(Need::Find)
+                }
+                Some(_) if it.is_over(settle, now) => {
+                    last_look.filter(|since| it.read < *since).map(|_| Need::Confirm)
+                }
+                Some(due) if now >= due => (it.read < due || it.read <= look_again).then_some(Need::Confirm),
+                // Someone else made the call, at a time that we do not know.
+                Some(_) => {
+                    (it.stage == Stage::Draining && !it.ours && it.read <= poll_again).then_some(Need::Poll)
+                }
             };
-        };
-        if membership.is_over(settings.nlb_settle, now) {
-            let outdated =
-                last_look.is_some_and(|since| membership.read < since && now >= since + self.lap());
-            return outdated.then_some(Need::Confirm);
+            let due_soon = due.is_some_and(|due| now < due && due <= soon);
+            if need.is_none() && !due_soon && it.delay.is_some() {
+                continue;
+            }
+            let wants = wants.entry(id).or_default();
+            match need {
+                Some(Need::Refresh) => lower(&mut wants.refresh, first(Need::Refresh), noticed),
+                Some(need) => lower(&mut wants.look, first(need), noticed),
+                None => {}
+            }
+            wants.gathering |= due_soon;
+            wants.gathered |= need == Some(Need::Confirm) && due.is_some_and(|due| due <= gathered);
+            if it.delay.is_none() {
+                // Until the usual delay proves wrong, knowing the true one can wait.
+                let presses = need == Some(Need::Confirm) || it.last_healthy || id.api() == Api::Classic;
+                lower(&mut wants.delay, if presses { Need::Confirm } else { Need::Poll }, noticed);
+            }
         }
-        if now >= due {
-            return (membership.read < due || look_again).then_some(Need::Confirm);
-        }
-        // Someone else made the call, at a time that we do not know.
-        let may_end_early = membership.stage == Stage::Draining && !membership.ours;
-        (may_end_early && look_again && age >= self.lap()).then_some(Need::Poll)
     }
 }

@@ -1,8 +1,9 @@
 //! Target groups and Classic ELBs, which drain treats alike.
 
 use std::{
+    collections::HashMap,
     fmt,
-    hash::{Hash, Hasher},
+    hash::{BuildHasherDefault, Hash, Hasher},
     net::IpAddr,
     sync::Arc,
 };
@@ -66,6 +67,22 @@ impl From<String> for BalancerId {
 impl Hash for BalancerId {
     fn hash<H: Hasher>(&self, state: &mut H) {
         state.write_u64(self.fingerprint());
+    }
+}
+
+/// Takes an id's fingerprint as its hash. Hashing it again was a third of a large drain's CPU time.
+pub(super) type ByBalancer<Id, T> = HashMap<Id, T, BuildHasherDefault<AsIs>>;
+
+#[derive(Debug, Default)]
+pub(super) struct AsIs(u64);
+
+impl Hasher for AsIs {
+    fn finish(&self) -> u64 {
+        self.0
+    }
+
+    fn write(&mut self, bytes: &[u8]) {
+        self.0 = u64::from_ne_bytes(bytes.try_into().unwrap_or_default());
     }
 }
 

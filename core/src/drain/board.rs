@@ -1,12 +1,13 @@
 //! Every departure and every load balancer, in one place.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::{SignedDuration, Timestamp};
 
 use super::{
     Balancer, BalancerId, Budgets, Decision, NodeView, Observation, Outcome, Record, Removal, Stage, Step,
     admission::Mail,
+    balancer::ByBalancer,
     departure::{Departure, Errand, NodeState},
 };
 use crate::{
@@ -35,7 +36,7 @@ pub(super) struct Watched {
 /// What every departure's steps consult.
 #[derive(Debug, Default)]
 pub(super) struct Shared {
-    pub balancers: HashMap<BalancerId, Watched>,
+    pub balancers: ByBalancer<BalancerId, Watched>,
     /// Indexed by [`super::Api`].
     pub listings: [Errand; 2],
     pub addresses: Errand,
@@ -178,18 +179,14 @@ impl Board {
         if self.leaving_since.is_some() {
             SignedDuration::ZERO
         } else {
-            (PER_MEMBERSHIP * self.size()).min(seconds(2))
+            (PER_MEMBERSHIP * self.sum(|it| it.record.balancers.len() + it.unread.len())).min(seconds(2))
         }
     }
 
-    pub(super) fn size(&self) -> i32 {
-        let size: usize = self
-            .departures
-            .values()
-            .filter(|it| it.is_working())
-            .map(|it| it.record.balancers.len() + it.unread.len())
-            .sum();
-        i32::try_from(size).unwrap_or(i32::MAX)
+    /// Over the departures that are still being worked on.
+    pub(super) fn sum(&self, count: fn(&Departure) -> usize) -> i32 {
+        let sum: usize = self.departures.values().filter(|it| it.is_working()).map(count).sum();
+        i32::try_from(sum).unwrap_or(i32::MAX)
     }
 
     /// Ignores the answer to a call that was made for the instance's previous departure.
@@ -199,15 +196,14 @@ impl Board {
 
     pub(super) fn seat(&mut self, mut departure: Departure) {
         // Share one copy of each ARN between all departures.
-        for (id, membership) in std::mem::take(&mut departure.record.balancers) {
-            let id = self.known(id);
-            departure.record.balancers.insert(id, membership);
-        }
+        let stored = std::mem::take(&mut departure.record.balancers);
+        departure.record.balancers =
+            stored.into_iter().map(|(id, membership)| (self.known(id), membership)).collect();
         self.shared.balancers.keys().for_each(|id| departure.meet(id));
         self.departures.insert(departure.record.instance.clone(), departure);
     }
 
-    fn known(&mut self, id: BalancerId) -> BalancerId {
+    fn known(&self, id: BalancerId) -> BalancerId {
         let others = || self.departures.values().find_map(|it| it.record.balancers.get_key_value(&id));
         let watched = self.shared.balancers.get_key_value(&id).map(|(known, _)| known);
         watched.or_else(|| others().map(|(known, _)| known)).cloned().unwrap_or(id)

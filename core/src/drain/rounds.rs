@@ -15,7 +15,7 @@ const MOST_STORES: usize = 25;
 
 impl Board {
     pub(super) fn plan_steps(&mut self, now: Timestamp, actions: &mut Vec<Action>) {
-        let store_gap = store_gap(self.size());
+        let store_gap = store_gap(self.sum(|it| it.record.balancers.len()));
         let mut table_room =
             MOST_STORES.saturating_sub(self.departures.values().filter(|it| it.save.busy).count());
         let mut closed = Vec::new();

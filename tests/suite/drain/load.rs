@@ -1,7 +1,11 @@
 //! Many nodes and many groups. All times are the paused clock's; `make bench` has the larger cases.
 
 use offramp_core::drain::{Outcome, Step};
-use offramp_tests::{load::Load, sim::Kind, sleep};
+use offramp_tests::{
+    load::{Cluster, Load},
+    sim::Kind,
+    sleep,
+};
 
 use super::two_nodes;
 use crate::{assert_has, assert_within};
@@ -25,6 +29,12 @@ async fn fifty_nodes_leave_three_hundred_groups_at_once() {
 #[tokio::test(start_paused = true)]
 async fn fifty_nodes_leave_three_hundred_groups_over_a_minute() {
     fifty_leave_clean_and_starve_nobody(1.2, 2000).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_steady_stream_of_nodes_starves_none_of_them() {
+    let measured = Load { cluster: Cluster::Nodes, ..Load::new(40, 300, 30.0) }.set_up().with_offramp().await;
+    assert!(measured.clean == 40 && measured.seconds < 750.0, "{measured:?}");
 }
 
 #[tokio::test(start_paused = true)]

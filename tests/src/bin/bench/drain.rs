@@ -65,7 +65,8 @@ pub fn table() -> bool {
                 && it.busiest_minute <= SHARE_A_MINUTE
                 && (it.clean, it.lost) == (load.nodes, 0)
                 && it.rival_throttled_percent < 1.0;
-            all_met &= met || cluster == Cluster::WithController;
+            // The targets are for one pass over the groups. A Node takes two, and must still be clean.
+            all_met &= met || (cluster != Cluster::None && (it.clean, it.lost) == (load.nodes, 0));
             let Measured {
                 seconds, elb_calls, busiest_minute, clean, rival_throttled_percent: rival, ..
             } = it;
