@@ -122,7 +122,7 @@ impl DrainStorm {
             for (_, instance) in notices.extract_if(.., |(at, _)| *at == second).collect::<Vec<_>>() {
                 self.scale_in(&instance, length - second);
             }
-            self.mischief();
+            self.mischief(calm);
             sleep(1.0).await;
         }
         // A call that hung in the storm's last moment is a fault until it times out.
@@ -144,18 +144,20 @@ impl DrainStorm {
         }
     }
 
-    fn mischief(&mut self) {
+    fn mischief(&mut self, calm: Timestamp) {
         let stack = self.stack.clone();
         match self.rng.u8(..100) {
-            // At once, or just before or after the effect of the next call or one soon after.
+            // At once, or just before or after the effect of a call: any call, or one of those that matter most.
             0 => stack.kill_all(),
             1..=3 => {
-                let (mut countdown, fault) =
-                    (self.rng.i32(0..12), [Fault::Hang, Fault::HangAfter][self.rng.usize(..2)]);
-                let (victim, limit) = (stack.clone(), stack.world().now + seconds(5));
-                stack.world().intercept(move |world, _| {
-                    countdown -= 1;
-                    (countdown == -1 && world.now < limit).then(|| victim.kill_all()).map(|()| fault)
+                let (operation, within) = [("", 12), ("Deregister", 2), ("Complete", 1)][self.rng.usize(..3)];
+                let mut countdown = self.rng.i32(0..within);
+                let fault = [Fault::Hang, Fault::HangAfter][self.rng.usize(..2)];
+                let victim = stack.clone();
+                stack.world().intercept(move |world, request| {
+                    let counts = request.operation.starts_with(operation) && world.now < calm;
+                    countdown -= i32::from(counts);
+                    (counts && countdown == -1).then(|| victim.kill_all()).map(|()| fault)
                 });
             }
             // A holder that stalls past its lease makes two.
@@ -193,18 +195,16 @@ impl DrainStorm {
                 .find(|it| it.instance == *instance && it.hook == STACK)
                 .ok_or("no release")?;
             ensure!(release.completed, "the hook of {instance} timed out");
-            let record = records.first().ok_or_else(|| format!("{instance} has no record"))?;
-            ensure!(
-                release.at <= record.deadline.max(last_fault) + LATENESS,
-                "{instance} was completed late: {release:?}"
-            );
             // A lost event is made up for by the next run of the schedule.
             let scaled_in = release.at - SignedDuration::from_secs_f64(release.seconds);
             let latest_deadline = scaled_in.max(last_fault) + LATENESS + seconds(self.max_drain);
+            // A table that is down does not hold a hook, so a kill at the wrong moment can cost the record.
+            let deadline = records.first().map_or(last_fault, |record| record.deadline);
+            outcomes.extend(records.is_empty().then(|| "unrecorded".to_owned()));
+            ensure!(deadline <= latest_deadline, "the deadline of {instance} slipped to {deadline}");
             ensure!(
-                record.deadline <= latest_deadline,
-                "the deadline of {instance} slipped to {}",
-                record.deadline
+                release.at <= deadline.max(last_fault) + LATENESS,
+                "{instance} was completed late: {release:?}"
             );
             for outcome in records.iter().map(|record| record.outcome) {
                 let early = outcome == Some(Outcome::Clean) && !release.still_serving.is_empty();
