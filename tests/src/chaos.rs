@@ -17,18 +17,26 @@ use crate::{
 /// What the seeds came to, to show that they exercise something.
 pub type Tally = BTreeMap<String, usize>;
 
-/// Panics with the first seed that breaks an invariant.
+/// Prints each seed that breaks an invariant, and panics at the end if any did.
 pub fn run(
     seeds: impl IntoIterator<Item = u64>,
     simulation: fn(u64) -> Result<Vec<String>, String>,
 ) -> Tally {
-    let mut tally = Tally::new();
+    const MOST_FAILURES: usize = 10;
+    let (mut tally, mut failed) = (Tally::new(), Vec::new());
     for seed in seeds {
-        let result = std::panic::catch_unwind(|| simulation(seed)).unwrap_or_else(|_| Err("a panic".into()));
-        for what in result.unwrap_or_else(|broken| panic!("seed {seed}: {broken}")) {
-            *tally.entry(what).or_default() += 1;
+        match std::panic::catch_unwind(|| simulation(seed)).unwrap_or_else(|_| Err("a panic".into())) {
+            Ok(seen) => seen.into_iter().for_each(|what| *tally.entry(what).or_default() += 1),
+            Err(broken) => {
+                eprintln!("seed {seed}: {broken}");
+                failed.push(seed);
+            }
+        }
+        if failed.len() == MOST_FAILURES {
+            break;
         }
     }
+    assert!(failed.is_empty(), "these seeds failed: {failed:?}; the rest came to {tally:?}");
     tally
 }
 
@@ -198,7 +206,8 @@ impl DrainStorm {
             // A lost event is made up for by the next run of the schedule.
             let scaled_in = release.at - SignedDuration::from_secs_f64(release.seconds);
             let latest_deadline = scaled_in.max(last_fault) + LATENESS + seconds(self.max_drain);
-            // A table that is down does not hold a hook, so a kill at the wrong moment can cost the record.
+            ensure!(records.len() <= 1, "one departure of {instance} has {} records", records.len());
+            // A table that is down does not hold a hook, so a badly timed kill can cost the record or its end.
             let deadline = records.first().map_or(last_fault, |record| record.deadline);
             outcomes.extend(records.is_empty().then(|| "unrecorded".to_owned()));
             ensure!(deadline <= latest_deadline, "the deadline of {instance} slipped to {deadline}");
@@ -209,7 +218,7 @@ impl DrainStorm {
             for outcome in records.iter().map(|record| record.outcome) {
                 let early = outcome == Some(Outcome::Clean) && !release.still_serving.is_empty();
                 ensure!(!early, "{instance} was called clean while in {:?}", release.still_serving);
-                outcomes.push(outcome.ok_or("a record was left open")?.to_string());
+                outcomes.push(outcome.map_or("unfinished".to_owned(), |outcome| outcome.to_string()));
             }
         }
         let mut world = stack.world();

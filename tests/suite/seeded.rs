@@ -4,7 +4,7 @@ use offramp_tests::chaos;
 
 #[test]
 fn drain_keeps_its_promises_in_any_storm() {
-    let tally = chaos::run(0..300, chaos::drain);
+    let tally = chaos::run((0..300).chain([1694]), chaos::drain);
     assert!(tally["clean"] > 300 && tally["forced"] > 10, "{tally:?}");
 }
 

@@ -80,10 +80,9 @@ pub enum Trigger {
 
 impl Record {
     pub fn new(notice: Notice, after: Option<&str>, deadline: Timestamp) -> Self {
-        let id = format!("{:.3}", notice.at);
         Self {
             instance: notice.instance.clone(),
-            id: after.filter(|last| **last >= *id).map_or(id, |last| format!("{last}+")),
+            id: next_id(after.unwrap_or_default()),
             steps: [(Step::Noticed, notice.at)].into(),
             notices: vec![notice],
             deadline,
@@ -153,6 +152,17 @@ impl Record {
     }
 }
 
+/// Depends on the last id alone, so that two holders who begin one departure write to one key, and one loses.
+fn next_id(last: &str) -> String {
+    const DIGITS: usize = 8;
+    let counted = last.split_at_checked(last.len().saturating_sub(DIGITS)).and_then(|(stem, count)| {
+        let is_count = count.len() == DIGITS && count.bytes().all(|byte| byte.is_ascii_digit());
+        Some((stem, count.parse::<u32>().ok().filter(|_| is_count)?))
+    });
+    let (stem, count) = counted.unwrap_or((last, 0));
+    format!("{stem}{:0DIGITS$}", count + 1)
+}
+
 impl fmt::Display for Step {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
@@ -182,5 +192,16 @@ impl fmt::Display for Outcome {
 impl fmt::Display for Trigger {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_next_id_sorts_after_any_other() {
+        assert_eq!(["", "00000009"].map(super::next_id), ["00000001", "00000010"]);
+        for last in ["v2", "2026-12-01T10:00:00Z", "x00000041", "éééééééé", "+0000001"] {
+            assert!(super::next_id(last).as_str() > last, "{last}");
+        }
     }
 }

@@ -123,6 +123,8 @@ impl<'a> Hands<'a> {
 
     async fn admit(&self, instance: &InstanceId, notices: Vec<Notice>) -> Result<Arrival, Error> {
         let Offramp { settings, clock, .. } = self.offramp;
+        // The record first: if another holder has closed it, the heartbeats that follow find the action over.
+        let latest = self.offramp.table()?.latest(instance).await;
         let (mut live, mut dead, mut refusal) = (Vec::new(), Vec::new(), None);
         for notice in notices {
             match self.is_live(&notice).await {
@@ -137,9 +139,10 @@ impl<'a> Hands<'a> {
             return Err(error.into());
         }
         let waited = |limit| live.iter().any(|notice| clock.now() >= notice.at + limit);
-        let previous = match self.offramp.table()?.latest(instance).await {
+        let previous = match latest {
             Err(error) if waited(settings.max_drain) => {
-                Previous::Unreadable { id: String::new(), why: error.to_string() }
+                // Its id is unknown, and a time sorts after any count.
+                Previous::Unreadable { id: clock.now().to_string(), why: error.to_string() }
             }
             previous => previous?,
         };

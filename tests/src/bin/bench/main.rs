@@ -42,8 +42,12 @@ fn main() -> ExitCode {
 
 /// Panics with the seed if one fails.
 fn seeds(seeds: std::ops::Range<u64>) -> bool {
-    println!("drain, seeds {seeds:?}: {:?}", chaos::run(seeds.clone(), chaos::drain));
-    println!("sweep, seeds {seeds:?}: {:?}", chaos::run(seeds.clone(), chaos::sweep));
+    let run =
+        |name, simulation| println!("{name}, seeds {seeds:?}: {:?}", chaos::run(seeds.clone(), simulation));
+    std::thread::scope(|scope| {
+        scope.spawn(|| run("sweep", chaos::sweep as fn(_) -> _));
+        run("drain", chaos::drain);
+    });
     true
 }
 
