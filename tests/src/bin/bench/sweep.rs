@@ -35,7 +35,8 @@ pub fn table() -> bool {
 pub fn case(count: usize) {
     tokio::runtime::Runtime::new().expect("a runtime").block_on(async {
         let stack = Stack::of_binaries().await;
-        stack.set("SWEEP_GRACE_SECONDS", 0).set("SWEEP_MAX_DELETES", 40);
+        // Within the whole limit's burst, so that time is work and not waiting.
+        stack.set("SWEEP_GRACE_SECONDS", 0).set("SWEEP_MAX_DELETES", 40).set("API_SHARE_PERCENT", 100);
         for _ in 0..count / 10 {
             let mut world = stack.world();
             let node = world.launch();
