@@ -4,7 +4,8 @@ use offramp_tests::chaos;
 
 #[test]
 fn drain_keeps_its_promises_in_any_storm() {
-    let tally = chaos::run((0..300).chain([1694]), chaos::drain);
+    // The later seeds each hit a race that the first 300 do not.
+    let tally = chaos::run((0..300).chain([1694, 2803]), chaos::drain);
     assert!(tally["clean"] > 300 && tally["forced"] > 10, "{tally:?}");
 }
 

@@ -21,17 +21,31 @@ const PAUSE_BEFORE_RETAKING: SignedDuration = seconds(1);
 
 /// Works until nothing is left or `deadline` is near, unless another invocation is at it.
 pub(super) async fn work(offramp: &Offramp, deadline: Timestamp) -> Result<Vec<Finished>, Error> {
-    let (table, clock) = (offramp.table()?, &offramp.clock);
-    let closing = closing_time(clock.now(), deadline);
-    let holder = format!("{:016x}", fastrand::u64(..));
+    let closing = closing_time(offramp.clock.now(), deadline);
     let mut finished = Vec::new();
+    // A table that hangs must not run the invocation into its timeout. The lease then expires by itself.
+    let last_moment = deadline - deadline.duration_since(closing) / 8;
+    offramp
+        .clock
+        .before(last_moment, take_shifts(offramp, closing, deadline, &mut finished))
+        .await
+        .transpose()?;
+    Ok(finished)
+}
+
+async fn take_shifts(
+    offramp: &Offramp,
+    closing: Timestamp,
+    deadline: Timestamp,
+    finished: &mut Vec<Finished>,
+) -> Result<(), Error> {
+    let (table, clock) = (offramp.table()?, &offramp.clock);
+    let holder = format!("{:016x}", fastrand::u64(..));
     let mut notices = table.notices().await?;
     while !notices.is_empty() && clock.now() < closing && table.take_lease(&holder, TERM).await? {
         let shift = async {
             match offramp.settings.mode {
-                Mode::Act => {
-                    Worker::new(offramp, &holder)?.serve(notices, closing, deadline, &mut finished).await
-                }
+                Mode::Act => Worker::new(offramp, &holder)?.serve(notices, closing, deadline, finished).await,
                 Mode::Observe => {
                     clock.before(closing, preview::observe(offramp, notices)).await.unwrap_or(Ok(()))
                 }
@@ -45,7 +59,7 @@ pub(super) async fn work(offramp: &Offramp, deadline: Timestamp) -> Result<Vec<F
             }
             result = shift => result,
         };
-        if let Some(Err(error)) = clock.before(deadline, table.release_lease(&holder)).await {
+        if let Err(error) = table.release_lease(&holder).await {
             warn!(%error, "the lease is left to expire");
         }
         result?;
@@ -57,7 +71,7 @@ pub(super) async fn work(offramp: &Offramp, deadline: Timestamp) -> Result<Vec<F
             sleep(PAUSE_BEFORE_RETAKING).await;
         }
     }
-    Ok(finished)
+    Ok(())
 }
 
 /// Returns only when another holder has the lease. Not knowing is no reason to stop heartbeating hooks.
