@@ -95,9 +95,9 @@ pub fn table() -> bool {
 pub fn overload() -> bool {
     header(
         "Overload",
-        &["Nodes x groups", "Time", "Forced", "Hooks lost", "Largest item", "Memory", "CPU", "Target"],
+        &["Nodes x groups", "Time", "Forced", "Hooks lost", "Largest item", "Memory", "Run", "Target"],
     );
-    let (it, mebibytes, cpu): (Measured, f64, f64) = isolated("drain-case", 500);
+    let (it, mebibytes, run): (Measured, f64, f64) = isolated("drain-case", 500);
     let allowed = template::resource("drain", "Function")["MemorySize"].as_f64().unwrap_or(0.0);
     let met = (it.forced, it.lost) == (500, 0)
         && it.seconds <= 1800.0 + 90.0
@@ -105,7 +105,7 @@ pub fn overload() -> bool {
         && mebibytes < allowed;
     let Measured { seconds, forced, lost, largest_item, .. } = it;
     println!(
-        "| 500 x 3,000 | {seconds:.0} s | {forced} | {lost} | {} KB | {mebibytes:.0} MiB | {cpu:.0} s | {} |",
+        "| 500 x 3,000 | {seconds:.0} s | {forced} | {lost} | {} KB | {mebibytes:.0} MiB | {run:.0} s | {} |",
         largest_item / 1000,
         verdict(met)
     );
