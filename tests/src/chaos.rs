@@ -8,7 +8,7 @@ use offramp_core::{drain::Outcome, seconds};
 use serde_json::json;
 
 use crate::{
-    kubernetes::paused::Nodes,
+    kubernetes::paused::ApiServer,
     on_paused_clock,
     sim::{Fault, Hook, Kind, STACK, World},
     sleep,
@@ -70,7 +70,7 @@ pub fn drain(seed: u64) -> Result<Vec<String>, String> {
     on_paused_clock(async {
         let storm = DrainStorm::new(Rng::with_seed(seed));
         if seed.is_multiple_of(4) {
-            Nodes::serve(&storm.stack).start_controller(&storm.stack);
+            ApiServer::serve(&storm.stack).start_controller();
         }
         storm.run().await
     })
@@ -121,7 +121,7 @@ impl DrainStorm {
             kind,
             [0, 0, 15, 45, 120][rng.usize(..5)],
         );
-        group.by_ip = by_ip;
+        group.tagged().by_ip = by_ip;
         for id in ids {
             (0..rng.u16(0..3)).for_each(|port| _ = group.register(&id, 8000 + port));
         }

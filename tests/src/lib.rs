@@ -6,6 +6,7 @@ pub mod chaos;
 pub mod kubernetes;
 pub mod lambda;
 pub mod load;
+pub mod meter;
 pub mod moto;
 pub mod process;
 pub mod sample;

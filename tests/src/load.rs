@@ -11,13 +11,16 @@ use offramp_shared::{Offramp, aws::AwsError};
 use tokio::sync::Semaphore;
 
 use crate::{
-    kubernetes::paused::Nodes,
-    sim::{Call, Kind, World},
+    kubernetes::paused::{ApiServer, Budget, Pod},
+    sim::Kind,
     sleep,
     stack::Stack,
 };
 
 const DELAY: i64 = 300;
+/// How long a pod takes to stop, and a budget to yield once an eviction has met it.
+const POD_STOP: u32 = 30;
+const BUDGET_WAIT: u32 = 20;
 const RIVAL_GAP: f64 = 1.0 / 3.0;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -28,12 +31,15 @@ pub enum Cluster {
     WithController,
 }
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Load {
     pub nodes: usize,
     /// Those that the nodes are in.
     pub groups: usize,
     pub all_groups: usize,
+    pub kind: Kind,
+    /// On each node, a tenth of them under a budget.
+    pub pods: usize,
     /// Seconds from one notice to the next.
     pub gap: f64,
     /// Seconds from the first notice to the schedule's next run.
@@ -54,6 +60,9 @@ pub struct Measured {
     pub rival_throttled_percent: f64,
     /// The most target group calls in any minute.
     pub busiest_minute: usize,
+    /// To the API server: all of them, and the most in any second.
+    pub api_calls: usize,
+    pub busiest_api_second: usize,
     pub table_calls: usize,
     pub largest_item: usize,
 }
@@ -62,15 +71,25 @@ pub struct Run {
     pub stack: Stack,
     pub nodes: Vec<String>,
     load: Load,
+    cluster: Option<ApiServer>,
     rival: Arc<Mutex<Vec<bool>>>,
 }
 
 impl Load {
     pub fn new(nodes: usize, groups: usize, gap: f64) -> Self {
-        Self { nodes, groups, all_groups: groups, gap, phase: 30.0, cluster: Cluster::None }
+        Self {
+            nodes,
+            groups,
+            all_groups: groups,
+            kind: Kind::Alb,
+            pods: 0,
+            gap,
+            phase: 30.0,
+            cluster: Cluster::None,
+        }
     }
 
-    /// Two more nodes stay in every group.
+    /// Two more nodes stay in every group. In a cluster, the groups that the leaving nodes are in are tagged as its own.
     pub fn set_up(self) -> Run {
         let stack = Stack::in_process();
         let mut nodes: Vec<String> = (0..self.nodes + 2).map(|_| stack.world().launch()).collect();
@@ -82,7 +101,10 @@ impl Load {
             let name =
                 format!("k8s-{:08x}-{:08x}-{:010x}", names.u32(..), names.u32(..), names.u64(..1 << 40));
             let mut world = stack.world();
-            let group = world.add_balancer(&name, Kind::Alb, DELAY);
+            let group = world.add_balancer(&name, self.kind, DELAY);
+            if members.len() > 2 && self.cluster != Cluster::None {
+                group.tagged();
+            }
             members.iter().for_each(|node| _ = group.register(node, 30_000 + index as u16));
         }
         nodes.truncate(self.nodes);
@@ -95,14 +117,34 @@ impl Load {
                 sleep(RIVAL_GAP).await;
             }
         });
-        if self.cluster != Cluster::None {
-            let cluster = Nodes::serve(&stack);
+        let cluster = (self.cluster != Cluster::None).then(|| ApiServer::serve(&stack));
+        if let Some(cluster) = &cluster {
+            if self.pods > 0 {
+                add_pods(cluster, &nodes, self.pods);
+            }
             if self.cluster == Cluster::WithController {
-                cluster.start_controller(&stack);
+                cluster.start_controller();
             }
         }
-        Run { stack, nodes, load: self, rival }
+        Run { stack, nodes, load: self, cluster, rival }
     }
+}
+
+fn add_pods(cluster: &ApiServer, nodes: &[String], each: usize) {
+    for node in nodes {
+        cluster.state().budgets.push(Budget::over(node));
+        for index in 0..each {
+            let pod = Pod::slow(&format!("{node}-{index}"), POD_STOP);
+            cluster.add_pod(node, if index % 10 == 0 { Pod { app: node.clone(), ..pod } } else { pod });
+        }
+    }
+    cluster.state().intercept(|state, request| {
+        let yields_at = state.now() + f64::from(BUDGET_WAIT);
+        let met =
+            state.budgets.iter_mut().find(|it| request.is_eviction() && request.name.starts_with(&it.app))?;
+        met.yields_at = met.yields_at.min(yields_at);
+        None
+    });
 }
 
 impl Run {
@@ -123,6 +165,7 @@ impl Run {
 
     /// One worker for each node, as other tools do it. It is given every advantage: no Lambda timeout, no
     /// deadline, an equal part of our share with no call wasted on throttling, and only one confirming read.
+    /// Its pods cost it no call, only their time.
     pub async fn with_baseline(&self) -> Measured {
         let shared = Arc::new((self.stack.offramp("operator"), Semaphore::new(4)));
         self.stack
@@ -131,10 +174,12 @@ impl Run {
             .hooks
             .values_mut()
             .for_each(|hook| hook.heartbeat_seconds = i64::from(i32::MAX));
+        let pods = if self.load.pods > 0 { BUDGET_WAIT + POD_STOP } else { 0 };
         self.scale_in(|node| {
             let (stack, shared, node) = (self.stack.clone(), shared.clone(), node.to_owned());
             tokio::spawn(async move {
                 lone_worker(&shared.0, &shared.1, node.parse().expect("an id")).await.expect("no call fails");
+                sleep(pods.into()).await;
                 stack.world().complete_by_hand(&node);
             });
         })
@@ -156,14 +201,25 @@ impl Run {
         while self.stack.world().releases.len() < self.nodes.len() {
             sleep(1.0).await;
         }
+        let api_calls =
+            self.cluster.as_ref().map(|it| Vec::from_iter(it.state().requests.iter().map(|it| it.at)));
+        let api_calls = api_calls.unwrap_or_default();
         let (world, rival) = (self.stack.world(), self.rival.lock().expect("the answers"));
+        // Tags count against the target groups' limit too. No load has a Classic ELB, whose limit is apart.
+        let is_v2 =
+            |action: &str| action.starts_with("elasticloadbalancing:") && !action.ends_with("LoadBalancers");
+        let v2_calls = world.calls.iter().filter(|call| is_v2(&call.action));
+        let v2_calls =
+            Vec::from_iter(v2_calls.map(|call| call.at.duration_since(world.origin).as_secs_f64()));
         Measured {
             seconds: world.releases.iter().map(|release| release.seconds).fold(0.0, f64::max),
             elb_calls: world.count("elasticloadbalancing:"),
             lost: world.releases.iter().filter(|release| !release.completed).count(),
             rival_throttled_percent: 100.0 * rival.iter().filter(|passed| !**passed).count() as f64
                 / rival.len() as f64,
-            busiest_minute: busiest_minute(&world),
+            busiest_minute: busiest(&v2_calls, 60.0),
+            api_calls: api_calls.len(),
+            busiest_api_second: busiest(&api_calls, 1.0),
             table_calls: world.count("dynamodb:"),
             largest_item: world.largest_item,
             ..Measured::default()
@@ -171,12 +227,12 @@ impl Run {
     }
 }
 
-fn busiest_minute(world: &World) -> usize {
-    let calls: Vec<&Call> = world.calls.iter().filter(|call| call.action.contains("Target")).collect();
-    let within = |(index, first): (usize, &&Call)| {
-        calls[index..].partition_point(|call| call.at < first.at + offramp_core::seconds(60))
-    };
-    calls.iter().enumerate().map(within).max().unwrap_or(0)
+/// The most of these times, which are in order, that fall within any `window` seconds.
+fn busiest(times: &[f64], window: f64) -> usize {
+    // Keeps rounding from counting a call that is exactly a window later.
+    let within =
+        |(index, first): (usize, &f64)| times[index..].partition_point(|at| *at < first + window - 1e-6);
+    times.iter().enumerate().map(within).max().unwrap_or(0)
 }
 
 /// `turns` has the workers queue for the rate limit, group by group.

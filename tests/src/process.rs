@@ -59,3 +59,9 @@ pub fn memory(process: &str, field: &str) -> Option<f64> {
         status.lines().find(|line| line.starts_with(field))?.split_whitespace().nth(1)?.parse().ok()?;
     Some(kibibytes / 1024.0)
 }
+
+/// The CPU time that this thread has had, in seconds. Linux only.
+pub fn cpu_seconds() -> Option<f64> {
+    let counters = std::fs::read_to_string("/proc/thread-self/schedstat").ok()?;
+    Some(counters.split_whitespace().next()?.parse::<f64>().ok()? / 1e9)
+}

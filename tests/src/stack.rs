@@ -6,6 +6,9 @@ use std::{
     time::Duration,
 };
 
+use base64::{Engine, engine::general_purpose::STANDARD};
+use flate2::{Compression, read::GzDecoder, write::GzEncoder};
+use jiff::Timestamp;
 use offramp_core::{
     drain::{Previous, Record},
     seconds,
@@ -17,8 +20,8 @@ use tokio::task::{AbortHandle, JoinHandle};
 
 use crate::{
     lambda::{Environment, Log, Outcome},
-    process,
-    sim::{Release, STACK, Sim, VPC, World, dummy_env},
+    meter, process,
+    sim::{CLUSTER, Release, STACK, Sim, VPC, World, dummy_env},
     sleep, template,
 };
 
@@ -79,6 +82,11 @@ impl Stack {
         self.sim.world()
     }
 
+    /// A time, in seconds since the simulation began.
+    pub fn seconds(&self, at: Timestamp) -> f64 {
+        at.duration_since(self.world().origin).as_secs_f64()
+    }
+
     pub fn endpoint(&self) -> &str {
         self.endpoint.as_deref().expect("a stack of binaries")
     }
@@ -109,10 +117,11 @@ impl Stack {
     pub fn offramp(&self, role: &str) -> Offramp {
         let state = self.state();
         let settings = Settings::read(|name| state.settings.get(name).cloned()).expect("good settings");
-        let mut offramp = Offramp::new(settings, &self.sim.sdk(role));
+        let mut offramp = Offramp::new(settings, &meter::sdk(&self.sim, role));
         offramp
             .cluster
             .iter_mut()
+            .filter(|cluster| cluster.name() == CLUSTER)
             .zip(state.api_server.clone())
             .for_each(|(cluster, client)| cluster.connect_with(client));
         offramp
@@ -125,7 +134,7 @@ impl Stack {
             let timeout = stack.state().timeout.unwrap_or_else(|| template::timeout_seconds(function));
             let run = tokio::time::timeout(
                 Duration::from_secs(timeout.into()),
-                stack.run(function, payload, timeout),
+                meter::invocation(stack.run(function, payload, timeout)),
             );
             let outcome = run.await.unwrap_or_else(|_| {
                 stack.world().complaints.push(format!("{function} ran into its timeout"));
@@ -247,6 +256,35 @@ impl Stack {
         let readable =
             |(_, stored)| if let Previous::Record { record, .. } = stored { Some(*record) } else { None };
         history.expect("the table answers").into_iter().rev().filter_map(readable).collect()
+    }
+
+    /// The instance's latest record as it is stored, or `Null`.
+    pub fn stored_record(&self, instance: &str) -> Value {
+        let world = self.world();
+        let item = world.table.iter().rfind(|((pk, _), _)| pk == instance);
+        item.map_or(Value::Null, |(_, item)| {
+            let body = STANDARD.decode(item["body"]["B"].as_str().expect("a body")).expect("base64");
+            serde_json::from_reader(GzDecoder::new(&body[..])).expect("gzipped JSON")
+        })
+    }
+
+    /// Changes the instance's latest record where it is stored.
+    pub fn edit_record(&self, instance: &str, edit: impl FnOnce(&mut Value)) {
+        let (mut record, mut body) = (self.stored_record(instance), Vec::new());
+        edit(&mut record);
+        serde_json::to_writer(GzEncoder::new(&mut body, Compression::fast()), &record)
+            .expect("a Vec takes it");
+        let mut world = self.world();
+        let (_, item) = world.table.iter_mut().rfind(|((pk, _), _)| pk == instance).expect("a record");
+        item["body"] = json!({"B": STANDARD.encode(body)});
+    }
+
+    /// Drains the instance as `offramp drain` does. It runs whether or not the handle is awaited.
+    pub fn drain_by_hand(&self, instance: &str) -> JoinHandle<Result<Record, String>> {
+        let (offramp, instance) = (self.offramp("operator"), instance.parse().expect("an id"));
+        tokio::spawn(async move {
+            drain::manual::drain(&offramp, &instance, |_, _| {}).await.map_err(|error| error.to_string())
+        })
     }
 
     /// Waits for the end of the instance's wait in our hook, and of the work on it.

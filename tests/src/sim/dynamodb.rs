@@ -48,6 +48,13 @@ impl World {
                 }
                 self.table.insert(written, body["Item"].clone());
             }
+            "GetItem" => {
+                return Ok(self
+                    .table
+                    .get(&written)
+                    .map_or(json!({}), |item| json!({"Item": item}))
+                    .to_string());
+            }
             "DeleteItem" => _ = self.table.remove(&written),
             "Scan" => return Ok(page(self.table.values(), body)),
             "Query" if body["KeyConditionExpression"] == "pk = :pk" && body["ScanIndexForward"] == false => {
@@ -124,6 +131,9 @@ impl<'a> Condition<'a> {
         match comparison.as_str() {
             "=" => left.is_some() && left == right,
             "<=" => number(left).zip(number(right)).is_some_and(|(left, right)| left <= right),
+            "<" => number(left).zip(number(right)).is_some_and(|(left, right)| left < right),
+            ">" => number(left).zip(number(right)).is_some_and(|(left, right)| left > right),
+            ">=" => number(left).zip(number(right)).is_some_and(|(left, right)| left >= right),
             other => panic!("the comparison {other} is not simulated"),
         }
     }

@@ -1,14 +1,11 @@
 //! Target groups and Classic ELBs.
 
-use std::{
-    collections::BTreeMap,
-    hash::{DefaultHasher, Hash, Hasher},
-};
+use std::collections::BTreeMap;
 
 use jiff::{SignedDuration, Timestamp};
 
 use super::{
-    ACCOUNT, REGION, Request, VPC, World,
+    ACCOUNT, CLUSTER, REGION, Request, VPC, World,
     wire::{Answer, Refusal, each, maybe, node, page, refuse, text},
 };
 
@@ -27,6 +24,11 @@ pub struct Balancer {
     pub by_ip: bool,
     /// 0 is a Classic ELB with connection draining off.
     pub delay: i64,
+    /// A Classic ELB's instances have no port of their own: its listener names one.
+    pub instance_port: u16,
+    pub tags: BTreeMap<String, String>,
+    /// A paged listing can skip a group while others come and go. It is still found by its ARN.
+    pub listed: bool,
     /// By id and port. Those that have left stay here, as history.
     pub targets: BTreeMap<(String, u16), Target>,
 }
@@ -39,8 +41,9 @@ pub struct Target {
     pub removals: u8,
 }
 
-/// A Classic ELB's instances have no port of their own.
+/// Stands for the port in the key of a Classic ELB's instance.
 const CLASSIC_PORT: u16 = 80;
+const MOST_TAGGED: usize = 20;
 
 impl Balancer {
     pub fn register(&mut self, id: &str, port: u16) -> &mut Self {
@@ -57,6 +60,25 @@ impl Balancer {
 
     pub fn with(&mut self, ids: &[&str]) -> &mut Self {
         ids.iter().fold(self, |balancer, id| balancer.register(id, 80))
+    }
+
+    /// Tags it as the cluster's controllers do.
+    pub fn tagged(&mut self) -> &mut Self {
+        let (key, value) = self.cluster_tag();
+        self.tags.insert(key, value.into());
+        self
+    }
+
+    pub fn is_tagged(&self) -> bool {
+        let (key, value) = self.cluster_tag();
+        self.tags.get(&key).is_some_and(|it| it == value)
+    }
+
+    fn cluster_tag(&self) -> (String, &'static str) {
+        match self.kind {
+            Kind::Classic => (format!("kubernetes.io/cluster/{CLUSTER}"), "owned"),
+            _ => ("elbv2.k8s.aws/cluster".into(), CLUSTER),
+        }
     }
 
     pub fn of(&mut self, id: &str) -> impl Iterator<Item = &mut Target> {
@@ -86,13 +108,22 @@ impl Balancer {
         target.deregistered.is_none_or(|since| self.kind == Kind::Nlb && now < since + nlb_lag)
     }
 
+    /// Whether it could send traffic to the instance or address, or has some in flight. `None` is any port.
+    pub fn serves(&self, id: &str, port: Option<u16>, nlb_lag: SignedDuration, now: Timestamp) -> bool {
+        let reached = |keyed: u16| if self.kind == Kind::Classic { self.instance_port } else { keyed };
+        self.targets.range((id.to_owned(), 0)..=(id.to_owned(), u16::MAX)).any(|((_, keyed), it)| {
+            port.is_none_or(|port| port == reached(*keyed))
+                && (self.holds(it, now) || self.sends_to(it, nlb_lag, now))
+        })
+    }
+
     pub fn arn(&self) -> String {
-        let mut hasher = DefaultHasher::new();
-        self.name.hash(&mut hasher);
+        // FNV-1a. Fixtures hold ARNs, and the standard library's hash may change.
+        let mix = |hash: u64, byte: u8| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
         format!(
             "arn:aws:elasticloadbalancing:{REGION}:{ACCOUNT}:targetgroup/{}/{:016x}",
             self.name,
-            hasher.finish()
+            self.name.bytes().fold(0xcbf2_9ce4_8422_2325, mix)
         )
     }
 
@@ -108,8 +139,17 @@ impl Balancer {
 
 impl World {
     pub fn add_balancer(&mut self, name: &str, kind: Kind, delay: i64) -> &mut Balancer {
-        let balancer =
-            Balancer { name: name.into(), kind, vpc: VPC, by_ip: false, delay, targets: BTreeMap::new() };
+        let balancer = Balancer {
+            name: name.into(),
+            kind,
+            vpc: VPC,
+            by_ip: false,
+            delay,
+            instance_port: 80,
+            tags: BTreeMap::new(),
+            listed: true,
+            targets: BTreeMap::new(),
+        };
         self.balancers.entry(name.into()).insert_entry(balancer).into_mut()
     }
 
@@ -120,12 +160,7 @@ impl World {
     /// The balancers that could still send the instance traffic, or have some in flight to it.
     pub fn still_serving(&self, instance: &str) -> Vec<String> {
         let ids = [instance, &self.instances[instance].address];
-        let serves = |balancer: &&Balancer| {
-            let id = ids[usize::from(balancer.by_ip)];
-            let mut targets = balancer.targets.range((id.to_owned(), 0)..=(id.to_owned(), u16::MAX));
-            targets
-                .any(|(_, it)| balancer.holds(it, self.now) || balancer.sends_to(it, self.nlb_lag, self.now))
-        };
+        let serves = |it: &&Balancer| it.serves(ids[usize::from(it.by_ip)], None, self.nlb_lag, self.now);
         self.balancers.values().filter(serves).map(|balancer| balancer.name.clone()).collect()
     }
 
@@ -136,10 +171,46 @@ impl World {
         classic: bool,
         item: impl Fn(&Balancer) -> String,
     ) -> Answer {
+        let named =
+            self.named(request, if classic { "LoadBalancerNames" } else { "TargetGroupArns" }, classic)?;
+        if !named.is_empty() {
+            return Ok(each(list, "member", named.into_iter().map(item)));
+        }
         let size = request.page_size("PageSize", 1..=400)?.unwrap_or(400);
-        let (found, marker) =
-            page(&self.balancers, request.get("Marker"), size, |it| (it.kind == Kind::Classic) == classic);
+        let (found, marker) = page(&self.balancers, request.get("Marker"), size, |it| {
+            it.listed && (it.kind == Kind::Classic) == classic
+        });
         Ok(each(list, "member", found.into_iter().map(item)) + &maybe("NextMarker", marker))
+    }
+
+    /// Those that a list parameter names. One that does not exist fails the whole call.
+    fn named(&self, request: &Request, parameter: &str, classic: bool) -> Result<Vec<&Balancer>, Refusal> {
+        let find = |id: &str| {
+            let found = self.balancers.get(id.split('/').nth(1).unwrap_or(id));
+            let found =
+                found.filter(|it| (it.kind == Kind::Classic) == classic && (classic || it.arn() == id));
+            found.map_or_else(
+                || refuse(if classic { "LoadBalancerNotFound" } else { "TargetGroupNotFound" }, id),
+                Ok,
+            )
+        };
+        request.list(&format!("{parameter}.member"), "").into_iter().map(find).collect()
+    }
+
+    fn describe_tags(&self, request: &Request, classic: bool) -> Answer {
+        let parameter = if classic { "LoadBalancerNames" } else { "ResourceArns" };
+        if !(1..=MOST_TAGGED).contains(&request.list(&format!("{parameter}.member"), "").len()) {
+            return refuse("ValidationError", format!("1 to {MOST_TAGGED} resources"));
+        }
+        let item = |it: &Balancer| {
+            let id = if classic { text("LoadBalancerName", &it.name) } else { text("ResourceArn", it.arn()) };
+            id + &each(
+                "Tags",
+                "member",
+                it.tags.iter().map(|(key, value)| text("Key", key) + &text("Value", value)),
+            )
+        };
+        Ok(each("TagDescriptions", "member", self.named(request, parameter, classic)?.into_iter().map(item)))
     }
 
     /// An instance that does not exist, or is terminated, fails the whole call.
@@ -151,9 +222,13 @@ impl World {
     }
 
     pub(super) fn elb(&mut self, request: &Request) -> Answer {
+        if request.operation == "DescribeTags" {
+            return self.describe_tags(request, false);
+        }
         if request.operation == "DescribeTargetGroups" {
             return self.listing(request, "TargetGroups", false, |it| {
                 text("TargetGroupArn", it.arn())
+                    + &text("TargetGroupName", &it.name)
                     + &text("VpcId", it.vpc)
                     + &text("Protocol", if it.kind == Kind::Alb { "HTTP" } else { "TCP" })
                     + &text("TargetType", if it.by_ip { "ip" } else { "instance" })
@@ -205,9 +280,17 @@ impl World {
     }
 
     pub(super) fn classic(&mut self, request: &Request) -> Answer {
+        if request.operation == "DescribeTags" {
+            return self.describe_tags(request, true);
+        }
         if request.operation == "DescribeLoadBalancers" {
             return self.listing(request, "LoadBalancerDescriptions", true, |it| {
-                text("LoadBalancerName", &it.name) + &text("VPCId", it.vpc)
+                let listener = text("Protocol", "TCP")
+                    + &text("LoadBalancerPort", 80)
+                    + &text("InstancePort", it.instance_port);
+                text("LoadBalancerName", &it.name)
+                    + &text("VPCId", it.vpc)
+                    + &each("ListenerDescriptions", "member", [node("Listener", listener)])
             });
         }
         let (now, name, ids) =

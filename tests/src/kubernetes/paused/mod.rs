@@ -1,0 +1,135 @@
+//! A stand-in for the API server, its kubelets and its controllers, served in this process. A real one cannot
+//! follow the paused clock.
+//!
+//! It models the requests that we make, and complains of any other. Every time here is in seconds since the
+//! simulation began, as [`Stack::seconds`] gives them.
+
+mod controllers;
+mod eviction;
+mod pod;
+mod routes;
+mod state;
+mod status;
+
+use std::{
+    convert::Infallible,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+};
+
+use kube::client::Body;
+use tokio::time::Instant;
+
+use self::status::Answer;
+pub use self::{
+    eviction::{Budget, Webhook},
+    pod::{How, Owner, Pod, Stop},
+    routes::Request,
+    state::{Service, State},
+};
+use crate::{
+    sim::{CLUSTER, EksCluster, Fault, Sim},
+    sleep,
+    stack::Stack,
+};
+
+const LATENCY: f64 = 0.05;
+
+#[derive(Clone)]
+pub struct ApiServer {
+    state: Arc<Mutex<State>>,
+    sim: Sim,
+    /// When the simulation began.
+    began: Instant,
+}
+
+impl ApiServer {
+    /// Joins every instance, and makes this the stack's cluster.
+    pub fn serve(stack: &Stack) -> Self {
+        let origin = stack.world().origin;
+        let began = Instant::now() - stack.world().now.duration_since(origin).unsigned_abs();
+        let server = Self { state: Arc::new(Mutex::new(State::new(origin))), sim: stack.sim.clone(), began };
+        let instances = Vec::from_iter(stack.world().instances.values().cloned());
+        instances.iter().for_each(|instance| server.state().join(instance));
+
+        let served = server.clone();
+        let service = tower::service_fn(move |sent: http::Request<Body>| {
+            let server = served.clone();
+            async move { Ok::<_, Infallible>(server.answer(Request::read(sent).await).await.into_response()) }
+        });
+        // EKS knows the cluster, so a client that was given up does not read as a cluster that was deleted.
+        stack.world().cluster = Some(EksCluster::default());
+        stack.set("CLUSTER_NAME", CLUSTER).set_api_server(kube::Client::new(service, "default"));
+        server
+    }
+
+    /// The cluster as it is now.
+    pub fn state(&self) -> MutexGuard<'_, State> {
+        let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
+        state.advance(self.began.elapsed().as_secs_f64());
+        state
+    }
+
+    /// Runs the pod on the instance's Node, and gives its address.
+    pub fn add_pod(&self, instance: &str, pod: Pod) -> String {
+        let mut world = self.sim.world();
+        let address = if pod.host_network {
+            world.instance(instance).address.clone()
+        } else {
+            let address = world.next_address();
+            world.primary_eni(instance).addresses.push(address);
+            address.to_string()
+        };
+        self.state().start(Pod { instance: instance.into(), address: address.clone(), ..pod });
+        address
+    }
+
+    /// The latest pod of this name, even if it has ended.
+    pub fn pod(&self, name: &str) -> Pod {
+        self.state().pods().iter().rfind(|pod| pod.name == name).expect("such a pod").clone()
+    }
+
+    /// The instances whose Nodes have the exclusion label.
+    pub fn excluded(&self) -> Vec<String> {
+        self.state().excluded()
+    }
+
+    /// A stand-in for the load balancer controller, which takes labelled Nodes out of the groups that it manages.
+    pub fn start_controller(&self) {
+        tokio::spawn(controllers::exclude_nodes(self.clone(), self.sim.clone()));
+    }
+
+    /// A stand-in for the controller of an `ip` group, which keeps the live pods of `app` in it.
+    pub fn start_ip_controller(&self, group: &str, app: &str) {
+        let arn = self.sim.world().balancer(group).arn();
+        self.state().bind(&arn);
+        tokio::spawn(controllers::follow_pods(self.clone(), self.sim.clone(), group.into(), app.into()));
+    }
+
+    async fn answer(&self, request: Request) -> Answer {
+        sleep(LATENCY).await;
+        let (entry, fault) = self.state().receive(&request);
+        let answer = match fault {
+            None | Some(Fault::HangAfter) => self.carry_out(&request).await,
+            Some(Fault::ServerErrorAfter) => (self.carry_out(&request).await, status::unavailable()).1,
+            Some(Fault::ServerError | Fault::Hang) => status::unavailable(),
+            Some(Fault::Throttled) => status::load_shed(),
+            Some(Fault::Denied) => status::failure(403, "Forbidden", "forbidden: no RBAC rule allows it"),
+            Some(Fault::Refused(why)) => status::failure(400, "BadRequest", why),
+        };
+        if matches!(fault, Some(Fault::Hang | Fault::HangAfter)) {
+            return std::future::pending().await;
+        }
+        self.state().requests[entry].code = Some(answer.code());
+        answer
+    }
+
+    /// Admission comes first, as it does in the real server.
+    async fn carry_out(&self, request: &Request) -> Answer {
+        let webhook = routes::webhook_for(&self.state(), request);
+        if let Some(webhook) = webhook {
+            sleep(webhook.takes).await;
+            return webhook.refusal();
+        }
+        routes::route(&mut self.state(), &mut self.sim.world(), request)
+    }
+}

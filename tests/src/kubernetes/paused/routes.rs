@@ -1,0 +1,218 @@
+//! The API's paths.
+
+use std::collections::BTreeMap;
+
+use kube::client::Body;
+use serde_json::{Value, json};
+
+use super::{
+    How, State, Webhook, eviction,
+    status::{self, Answer},
+};
+use crate::sim::World;
+
+#[derive(Debug, Clone, Default)]
+pub struct Request {
+    pub method: String,
+    /// With its subresource, as in `pods/eviction`.
+    pub resource: String,
+    /// Empty for a listing.
+    pub name: String,
+    /// In the log: when it arrived, and the answer's code if there was one.
+    pub at: f64,
+    pub code: Option<u16>,
+    namespace: String,
+    query: BTreeMap<String, String>,
+    body: Value,
+}
+
+impl Request {
+    pub(super) async fn read(sent: http::Request<Body>) -> Self {
+        let (head, body) = sent.into_parts();
+        let path = Vec::from_iter(head.uri.path().split('/').skip(1));
+        let after_version = path.get(if path[0] == "api" { 2 } else { 3 }..).unwrap_or_default();
+        let (namespace, rest) = match after_version {
+            ["namespaces", namespace, rest @ ..] if !rest.is_empty() => (*namespace, rest),
+            rest => ("", rest),
+        };
+        let (resource, name) = match rest {
+            [resource] => ((*resource).to_owned(), ""),
+            [resource, name] => ((*resource).to_owned(), *name),
+            [resource, name, part] => (format!("{resource}/{part}"), *name),
+            _ => (head.uri.path().to_owned(), ""),
+        };
+        Self {
+            method: head.method.to_string(),
+            resource,
+            name: name.into(),
+            namespace: namespace.into(),
+            query: form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes())
+                .into_owned()
+                .collect(),
+            body: serde_json::from_slice(&body.collect_bytes().await.expect("a body")).unwrap_or_default(),
+            ..Self::default()
+        }
+    }
+
+    pub fn is_eviction(&self) -> bool {
+        self.resource == "pods/eviction"
+    }
+
+    pub fn deletes_a_pod(&self) -> bool {
+        self.method == "DELETE" && self.resource == "pods"
+    }
+
+    pub(super) fn logged_at(&self, at: f64) -> Self {
+        let (method, resource, name) = (self.method.clone(), self.resource.clone(), self.name.clone());
+        Self { method, resource, name, at, ..Self::default() }
+    }
+
+    fn get(&self, parameter: &str) -> Option<&str> {
+        self.query.get(parameter).map(String::as_str).filter(|value| !value.is_empty())
+    }
+}
+
+/// The webhook that will refuse the request.
+pub(super) fn webhook_for(state: &State, request: &Request) -> Option<Webhook> {
+    let webhook = match (request.method.as_str(), request.resource.as_str()) {
+        ("PATCH", "nodes") => &state.node_webhook,
+        (_, "pods/eviction") => &state.pods()[state.find(&request.namespace, &request.name)?].webhook,
+        _ => &None,
+    };
+    webhook.clone().filter(|webhook| state.now() < webhook.until)
+}
+
+pub(super) fn route(state: &mut State, world: &mut World, request: &Request) -> Answer {
+    let (name, now) = (request.name.as_str(), state.now());
+    match (request.method.as_str(), request.resource.as_str(), name) {
+        ("GET", "nodes", "") => {
+            let selected = state.nodes().iter().filter(|(_, node)| selects(request, node));
+            page(request, selected.collect(), Value::to_string)
+        }
+        ("GET" | "PATCH" | "DELETE", "nodes", _) => node(state, request),
+        ("GET", "pods", "") => {
+            let node = request.get("fieldSelector").and_then(|it| it.strip_prefix("spec.nodeName="));
+            let keyed = state.present(node).into_iter().map(|index| (format!("{index:08}"), index));
+            page(request, keyed.collect(), |index| state.render(index).to_owned())
+        }
+        ("GET" | "DELETE", "pods", _) | ("POST", "pods/eviction", _) => pod(state, world, request),
+        ("GET", "poddisruptionbudgets", "") => list(request, state.budgets.iter().map(|it| it.object(now))),
+        ("GET", "services", "") => list(request, state.services.iter().map(|it| {
+            let ports = json!([{"port": 80, "targetPort": 8080, "nodePort": it.node_port}]);
+            let spec = json!({"type": "LoadBalancer", "externalTrafficPolicy": "Local", "selector": {"app": it.app}, "ports": ports});
+            json!({"metadata": {"name": it.app, "namespace": "default"}, "spec": spec})
+        })),
+        ("GET", "volumeattachments", "") => list(request, state.pods().iter().filter_map(|pod| {
+            let detached = pod.detaches_in? + pod.ended.unwrap_or(f64::INFINITY);
+            (now < detached).then(|| {
+                let spec = json!({"attacher": "ebs.csi.aws.com", "nodeName": state.node_name(&pod.instance), "source": {"persistentVolumeName": pod.name}});
+                json!({"metadata": {"name": pod.uid}, "spec": spec})
+            })
+        })),
+        ("GET", "persistentvolumeclaims", _) => {
+            Answer::new(200, json!({"metadata": {"name": name}, "spec": {"volumeName": name}}))
+        }
+        ("GET", "targetgroupbindings", "") => match &state.bindings {
+            None => Answer::new(404, "404 page not found\n"),
+            Some(arns) => list(request, arns.iter().map(|arn| {
+                let metadata = json!({"name": arn.split('/').nth(1), "namespace": "default"});
+                json!({"apiVersion": "elbv2.k8s.aws/v1beta1", "kind": "TargetGroupBinding", "metadata": metadata, "spec": {"targetGroupARN": arn}})
+            })),
+        },
+        ("POST", "events", "") => {
+            state.events.push(request.body.clone());
+            Answer::new(201, &request.body)
+        }
+        ("POST", "selfsubjectaccessreviews", "") => {
+            Answer::new(201, json!({"metadata": {}, "spec": request.body["spec"], "status": {"allowed": true}}))
+        }
+        (method, resource, _) => {
+            world.complaints.push(format!("the stand-in API server does not serve {method} {resource}"));
+            status::failure(404, "NotFound", "the server could not find the requested resource")
+        }
+    }
+}
+
+fn node(state: &mut State, request: &Request) -> Answer {
+    let name = &request.name;
+    let Some(node) = state.nodes().get(name) else { return status::not_found("nodes", name) };
+    let (metadata, version) = (&node["metadata"], &request.body["metadata"]["resourceVersion"]);
+    if let Some(refusal) =
+        precondition(&request.body, "Node", name, metadata["uid"].as_str().unwrap_or_default())
+    {
+        return refusal;
+    }
+    match request.method.as_str() {
+        "PATCH" if !version.is_null() && *version != metadata["resourceVersion"] => {
+            return status::modified("", "nodes", name);
+        }
+        "PATCH" => state.patch_named(name, request.body.clone()),
+        "DELETE" => {
+            state.remove_node(name);
+            return status::success(200);
+        }
+        _ => {}
+    }
+    Answer::new(200, &state.nodes()[name])
+}
+
+fn pod(state: &mut State, world: &World, request: &Request) -> Answer {
+    let (namespace, name, evicts) = (&request.namespace, &request.name, request.is_eviction());
+    if let Some(refusal) = eviction::namespace_refusal(state, namespace, name).filter(|_| evicts) {
+        return refusal;
+    }
+    let Some(index) = state.find(namespace, name) else { return status::not_found("pods", name) };
+    if request.method == "GET" {
+        return Answer::new(200, state.render(index));
+    }
+    let (pod, options) =
+        (&state.pods()[index], if evicts { &request.body["deleteOptions"] } else { &request.body });
+    let how = match eviction::budget_refusal(state, pod) {
+        Some(refusal) if evicts => return refusal,
+        None if evicts => How::Evicted,
+        None if pod.webhook.as_ref().is_none_or(|webhook| state.now() >= webhook.until) => How::Deleted,
+        _ => How::Overridden,
+    };
+    if let Some(refusal) = precondition(options, "Pod", name, &pod.uid) {
+        return refusal;
+    }
+    let answer = if evicts { status::success(201) } else { Answer::new(200, state.render(index)) };
+    let grace = options["gracePeriodSeconds"].as_u64().and_then(|it| it.try_into().ok());
+    state.stop(index, how, grace, world);
+    answer
+}
+
+fn precondition(options: &Value, kind: &str, name: &str, uid: &str) -> Option<Answer> {
+    let wanted = options["preconditions"]["uid"].as_str()?;
+    (wanted != uid).then(|| status::namesake(kind, name, wanted, uid))
+}
+
+/// Selectors of the forms `key`, `!key` and `key=value`.
+fn selects(request: &Request, object: &Value) -> bool {
+    let labels = &object["metadata"]["labels"];
+    let holds = |term: &str| match (term.split_once('='), term.strip_prefix('!')) {
+        (Some((key, value)), _) => labels[key] == value,
+        (None, Some(key)) => labels[key].is_null(),
+        (None, None) => !labels[term].is_null(),
+    };
+    request.get("labelSelector").is_none_or(|selector| selector.split(',').all(holds))
+}
+
+fn list(request: &Request, objects: impl Iterator<Item = Value>) -> Answer {
+    let key = |it: &Value| format!("{}{}", it["metadata"]["name"], it["spec"]);
+    page(request, objects.map(|it| (key(&it), it)).collect(), |it| it.to_string())
+}
+
+/// The page that `limit` and `continue` ask for. The token is the last key of the page before.
+fn page<K: AsRef<str>, T>(
+    request: &Request,
+    all: BTreeMap<K, T>,
+    mut render: impl FnMut(T) -> String,
+) -> Answer {
+    let limit = request.get("limit").and_then(|it| it.parse().ok()).unwrap_or(usize::MAX);
+    let mut rest = all.into_iter().filter(|(key, _)| Some(key.as_ref()) > request.get("continue"));
+    let (keys, items): (Vec<K>, Vec<String>) =
+        rest.by_ref().take(limit).map(|(key, it)| (key, render(it))).unzip();
+    let metadata = json!({"continue": rest.next().and(keys.last()).map_or("", K::as_ref)});
+    Answer::new(200, format!(r#"{{"metadata":{metadata},"items":[{}]}}"#, items.join(",")))
+}

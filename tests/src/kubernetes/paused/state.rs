@@ -1,0 +1,272 @@
+//! The cluster's objects, and what its kubelets and workload controllers do as time passes.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use jiff::Timestamp;
+use serde_json::{Value, json};
+
+use super::{Budget, How, Owner, Pod, Request, Stop, Webhook};
+use crate::{
+    kubernetes::{is_excluded, merge, node_object},
+    sim::{Balancer, Fault, Instance, World},
+};
+
+/// How long a controller takes to replace a pod that was asked to stop.
+const REPLACEMENT: f64 = 1.0;
+
+/// A Service of type `LoadBalancer` with `externalTrafficPolicy: Local`.
+#[derive(Debug, Clone)]
+pub struct Service {
+    pub app: String,
+    pub node_port: u16,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Due {
+    End,
+    Copy,
+}
+
+/// Sees each request first. It may change the cluster, as a race would, or fail the request.
+type Interceptor = Box<dyn FnMut(&mut State, &Request) -> Option<Fault> + Send>;
+
+#[derive(Default)]
+pub struct State {
+    pub budgets: Vec<Budget>,
+    pub services: Vec<Service>,
+    /// The ARNs that TargetGroupBindings name. `None` if there is no such resource.
+    pub bindings: Option<BTreeSet<String>>,
+    /// Sees every update of a Node.
+    pub node_webhook: Option<Webhook>,
+    pub terminating_namespaces: Vec<&'static str>,
+
+    pub requests: Vec<Request>,
+    pub events: Vec<Value>,
+
+    origin: Timestamp,
+    now: f64,
+    version: u64,
+    nodes: BTreeMap<String, Value>,
+    /// By instance.
+    node_names: BTreeMap<String, String>,
+    /// Those that have ended stay here, as history. The other fields point into it.
+    pods: Vec<Pod>,
+    by_name: HashMap<String, usize>,
+    by_node: BTreeMap<String, BTreeSet<usize>>,
+    /// Listings are most of a large run's work.
+    rendered: HashMap<usize, String>,
+    /// By the millisecond.
+    agenda: BTreeSet<(u64, Due, usize)>,
+    interceptors: Vec<Interceptor>,
+}
+
+impl State {
+    pub(super) fn new(origin: Timestamp) -> Self {
+        Self { origin, ..Self::default() }
+    }
+
+    pub fn now(&self) -> f64 {
+        self.now
+    }
+
+    pub fn intercept(
+        &mut self,
+        interceptor: impl FnMut(&mut Self, &Request) -> Option<Fault> + Send + 'static,
+    ) {
+        self.interceptors.push(Box::new(interceptor));
+    }
+
+    pub fn heal(&mut self) {
+        self.interceptors.clear();
+    }
+
+    /// Logs the request. Gives its place in the log, and the fault that it meets.
+    pub(super) fn receive(&mut self, request: &Request) -> (usize, Option<Fault>) {
+        let mut interceptors = std::mem::take(&mut self.interceptors);
+        let fault = interceptors.iter_mut().fold(None, |fault, it| fault.or(it(self, request)));
+        self.interceptors.extend(interceptors);
+        self.requests.push(request.logged_at(self.now));
+        (self.requests.len() - 1, fault)
+    }
+
+    pub fn add_service(&mut self, app: &str, node_port: u16) {
+        self.services.push(Service { app: app.into(), node_port });
+    }
+
+    pub fn bind(&mut self, arn: &str) {
+        self.bindings.get_or_insert_default().insert(arn.into());
+    }
+
+    pub fn manages(&self, balancer: &Balancer) -> bool {
+        balancer.is_tagged() || self.bindings.as_ref().is_some_and(|arns| arns.contains(&balancer.arn()))
+    }
+
+    pub fn join(&mut self, instance: &Instance) {
+        let name = instance.dns_name();
+        let uid = json!({"metadata": {"uid": format!("node-of-{}", instance.id)}});
+        self.nodes.insert(name.clone(), merge(node_object(instance), uid));
+        self.node_names.insert(instance.id.clone(), name);
+        self.patch_node(&instance.id, json!({}));
+    }
+
+    /// The instance's Node, or `Null`.
+    pub fn node(&self, instance: &str) -> &Value {
+        self.nodes.get(&self.node_names[instance]).unwrap_or(&Value::Null)
+    }
+
+    /// A merge patch, as another client would send it.
+    pub fn patch_node(&mut self, instance: &str, patch: Value) {
+        self.patch_named(&self.node_names[instance].clone(), patch);
+    }
+
+    /// Its kubelet stops answering, so no pod on it ever ends.
+    pub fn lose_kubelet(&mut self, instance: &str) {
+        self.patch_node(
+            instance,
+            json!({"status": {"conditions": [{"type": "Ready", "status": "Unknown"}]}}),
+        );
+    }
+
+    pub fn has_kubelet(&self, instance: &str) -> bool {
+        self.node(instance)["status"]["conditions"][0]["status"] == "True"
+    }
+
+    pub(super) fn nodes(&self) -> &BTreeMap<String, Value> {
+        &self.nodes
+    }
+
+    pub(super) fn node_name(&self, instance: &str) -> &str {
+        &self.node_names[instance]
+    }
+
+    pub(super) fn patch_named(&mut self, name: &str, patch: Value) {
+        self.version += 1;
+        let node = self.nodes.get_mut(name).expect("the Node exists");
+        *node = merge(node.take(), patch);
+        node["metadata"]["resourceVersion"] = json!(self.version.to_string());
+    }
+
+    pub(super) fn remove_node(&mut self, name: &str) {
+        self.nodes.remove(name);
+    }
+
+    pub(super) fn excluded(&self) -> Vec<String> {
+        self.node_names.keys().filter(|instance| is_excluded(self.node(instance))).cloned().collect()
+    }
+
+    /// Every pod that there has been, oldest first.
+    pub fn pods(&self) -> &[Pod] {
+        &self.pods
+    }
+
+    pub(super) fn find(&self, namespace: &str, name: &str) -> Option<usize> {
+        self.by_name.get(name).copied().filter(|index| self.pods[*index].namespace == namespace)
+    }
+
+    /// Those that the server still has, on one Node or on all.
+    pub(super) fn present(&self, node: Option<&str>) -> Vec<usize> {
+        let asked = self.by_node.iter().filter(|(name, _)| node.is_none_or(|node| node == *name));
+        asked.flat_map(|(_, pods)| pods).copied().collect()
+    }
+
+    pub(super) fn render(&mut self, index: usize) -> &str {
+        let pod = &self.pods[index];
+        let object = || pod.object(&self.node_names[&pod.instance], self.origin).to_string();
+        self.rendered.entry(index).or_insert_with(object)
+    }
+
+    pub(super) fn start(&mut self, pod: Pod) {
+        let index = self.pods.len();
+        self.by_name.insert(pod.name.clone(), index);
+        self.by_node.entry(self.node_names[&pod.instance].clone()).or_default().insert(index);
+        self.pods.push(Pod {
+            uid: format!("pod-{index}"),
+            created: self.now,
+            stop: None,
+            ended: None,
+            ..pod
+        });
+    }
+
+    /// The pod ends at once, and a namesake starts on another instance, as a StatefulSet's would.
+    pub fn move_pod(&mut self, name: &str, instance: &str) {
+        let index = self.by_name[name];
+        self.end(index);
+        self.start(Pod { instance: instance.into(), is_copy: true, ..self.pods[index].clone() });
+    }
+
+    /// Asks a pod to stop. A grace period of 0 removes it at once, whatever its containers do.
+    pub(super) fn stop(&mut self, index: usize, how: How, grace: Option<u32>, world: &World) {
+        let pod = &self.pods[index];
+        let grace = grace.unwrap_or(pod.grace);
+        let (stops_in, owner) = (grace.min(pod.stops_in), pod.owner);
+        if pod.stop.is_none() {
+            let in_traffic = self.in_traffic(pod, world);
+            self.pods[index].stop = Some(Stop { at: self.now, how, grace, in_traffic });
+            self.rendered.remove(&index);
+            if owner == Owner::Pinning {
+                self.plan(REPLACEMENT, Due::Copy, index);
+            }
+        }
+        if grace == 0 {
+            self.end(index);
+        } else if self.has_kubelet(&self.pods[index].instance) {
+            self.plan(stops_in.into(), Due::End, index);
+        }
+    }
+
+    fn in_traffic(&self, pod: &Pod, world: &World) -> Vec<String> {
+        let node_ports = self.services.iter().filter(|it| it.app == pod.app).map(|it| it.node_port);
+        let ports = Vec::from_iter(node_ports.chain(pod.host_port));
+        let leads_here = |balancer: &&Balancer| {
+            let serves = |id, port| balancer.serves(id, port, world.nlb_lag, world.now);
+            match balancer.by_ip {
+                true => serves(&pod.address, None),
+                false => ports.iter().any(|port| serves(&pod.instance, Some(*port))),
+            }
+        };
+        world.balancers.values().filter(leads_here).map(|balancer| balancer.name.clone()).collect()
+    }
+
+    fn plan(&mut self, wait: f64, what: Due, pod: usize) {
+        self.agenda.insert((((self.now + wait) * 1000.0).round() as u64, what, pod));
+    }
+
+    pub(super) fn advance(&mut self, now: f64) {
+        while let Some(&(millis, what, index)) =
+            self.agenda.first().filter(|due| due.0 as f64 / 1000.0 <= now)
+        {
+            self.agenda.pop_first();
+            self.now = millis as f64 / 1000.0;
+            match what {
+                Due::End => self.end(index),
+                Due::Copy => self.copy(index),
+            }
+        }
+        self.now = now;
+    }
+
+    fn end(&mut self, index: usize) {
+        let pod = &mut self.pods[index];
+        if pod.ended.is_some() {
+            return;
+        }
+        pod.ended = Some(self.now);
+        self.by_name.remove(&pod.name);
+        self.by_node.entry(self.node_names[&pod.instance].clone()).or_default().remove(&index);
+        self.rendered.remove(&index);
+
+        let pod = &self.pods[index];
+        let mut taints = self.node(&pod.instance)["spec"]["taints"].as_array().into_iter().flatten();
+        let repelled = !pod.tolerates_everything && taints.any(|taint| taint["effect"] == "NoSchedule");
+        if pod.owner == Owner::DaemonSet && !repelled {
+            self.copy(index);
+        }
+    }
+
+    /// The CNI gives the copy the same address.
+    fn copy(&mut self, index: usize) {
+        let name = format!("{}-copy-{}", self.pods[index].app, self.pods.len());
+        self.start(Pod { name, is_copy: true, ..self.pods[index].clone() });
+    }
+}
