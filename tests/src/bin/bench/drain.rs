@@ -2,8 +2,9 @@
 
 use offramp_tests::{
     load::{Cluster, Load, Measured},
-    on_paused_clock,
-    process::memory,
+    meter, on_paused_clock,
+    process::{cpu_seconds, memory},
+    sim::Kind,
     template,
 };
 
@@ -13,21 +14,63 @@ use crate::{header, isolated, verdict};
 const SHARE_A_MINUTE: usize = 20 + 5 * 60 + 20;
 /// When the schedule runs decides how long a handover takes, so each case is run at these and the worst is kept.
 const PHASES: [f64; 3] = [5.0, 30.0, 39.0];
+const MOST_API_CALLS_A_SECOND: usize = 200;
+const MOST_RIVAL_THROTTLED_PERCENT: f64 = 1.0;
+const MOST_OWN_CPU_SECONDS: f64 = 60.0;
 
-/// A name, the load, and the targets for time and calls.
-fn cases() -> Vec<(&'static str, Load, f64, Option<usize>)> {
-    vec![
-        ("1 x 3", Load::new(1, 3, 0.0), 310.0, Some(20)),
-        ("50 x 300, at once", Load::new(50, 300, 0.0), 540.0, Some(1600)),
-        ("50 x 300, over 60 s", Load::new(50, 300, 60.0 / 49.0), 540.0, Some(2000)),
-        ("One every 30 s for 3 h, 300 groups", Load::new(360, 300, 30.0), 700.0, None),
-        (
-            "50 in 300 of 3,000 groups",
-            Load { all_groups: 3000, ..Load::new(50, 300, 0.0) },
-            1200.0,
-            Some(4500),
-        ),
-    ]
+/// A load, and its targets for time and calls. Every row must also be clean, keep to our share, and spare the
+/// second client.
+struct Row {
+    /// Picks it on the command line, after its table's key.
+    key: &'static str,
+    name: &'static str,
+    load: Load,
+    seconds: Option<f64>,
+    calls: Option<usize>,
+}
+
+fn rows(cluster: Cluster) -> Vec<Row> {
+    let (at_once, over_a_minute) = (Load::new(50, 300, 0.0), Load::new(50, 300, 60.0 / 49.0));
+    let loads = [
+        ("small", "1 x 3", Load::new(1, 3, 0.0)),
+        ("at-once", "50 x 300, at once", at_once),
+        ("minute", "50 x 300, over 60 s", over_a_minute),
+        ("nlb", "50 x 300 NLB groups, over 60 s", Load { kind: Kind::Nlb, ..over_a_minute }),
+        ("stream", "One every 30 s for 3 h, 300 groups", Load::new(360, 300, 30.0)),
+        ("sparse", "50 in 300 of 3,000 groups", Load { all_groups: 3000, ..at_once }),
+        ("pods", "50 x 300 with 100 pods each", Load { pods: 100, ..at_once }),
+    ];
+    let row = |(key, name, load): (&'static str, &'static str, Load)| {
+        let (seconds, calls) = match (cluster, key) {
+            (Cluster::None, "small") => (Some(310.0), Some(20)),
+            (Cluster::None, "at-once") => (Some(540.0), Some(1600)),
+            (Cluster::None, "minute") => (Some(540.0), Some(2000)),
+            (Cluster::None | Cluster::Nodes, "stream") => (Some(700.0), None),
+            (Cluster::None, "sparse") => (Some(1200.0), Some(4500)),
+            (Cluster::None, _) => return None,
+            (Cluster::Nodes, "small") => (Some(310.0), Some(20)),
+            (Cluster::Nodes, "at-once") => (Some(512.0), Some(1466)),
+            (Cluster::Nodes, "minute") => (Some(518.0), Some(1666)),
+            (Cluster::Nodes, "nlb") => (Some(600.0), Some(2100)),
+            (Cluster::Nodes, "sparse") => (Some(900.0), Some(4400)),
+            (Cluster::Nodes, "pods") => (Some(512.0 + 90.0), Some(1466)),
+            (Cluster::WithController, "stream") => (Some(600.0), None),
+            _ => (None, None),
+        };
+        Some(Row { key, name, load: Load { cluster, ..load }, seconds, calls })
+    };
+    loads.into_iter().filter_map(row).collect()
+}
+
+impl Row {
+    fn is_met_by(&self, it: &Measured) -> bool {
+        self.seconds.is_none_or(|most| it.seconds.round() <= most)
+            && self.calls.is_none_or(|most| it.elb_calls <= most)
+            && (it.clean, it.lost) == (self.load.nodes, 0)
+            && it.busiest_minute <= SHARE_A_MINUTE
+            && it.busiest_api_second <= MOST_API_CALLS_A_SECOND
+            && it.rival_throttled_percent < MOST_RIVAL_THROTTLED_PERCENT
+    }
 }
 
 fn worst(load: Load) -> Measured {
@@ -39,6 +82,8 @@ fn worst(load: Load) -> Measured {
         lost: a.lost.max(b.lost),
         rival_throttled_percent: a.rival_throttled_percent.max(b.rival_throttled_percent),
         busiest_minute: a.busiest_minute.max(b.busiest_minute),
+        api_calls: a.api_calls.max(b.api_calls),
+        busiest_api_second: a.busiest_api_second.max(b.busiest_api_second),
         ..a
     };
     // A run of hours has a dozen handovers of its own.
@@ -46,82 +91,117 @@ fn worst(load: Load) -> Measured {
     phases.iter().copied().map(run).reduce(worse).unwrap_or_default()
 }
 
-pub fn table() -> bool {
-    let mut all_met = true;
-    let columns =
-        ["Nodes x groups", "Time", "ELB calls", "Busiest minute", "Clean", "Rival throttled", "Target"];
-    for (title, cluster) in [
-        ("Drain", Cluster::None),
-        ("Drain, with Nodes", Cluster::Nodes),
-        (
-            "Drain, with a controller that deregisters too (to be clean and within our share)",
-            Cluster::WithController,
-        ),
+/// `only` is a table (`plain`, `nodes`, `controller`), a row of one (`nodes/pods`), or empty for all. A row that is
+/// run alone leaves out its baseline, which takes far longer than it does.
+pub fn table(only: &str) -> bool {
+    let columns = [
+        "Nodes x groups",
+        "Time (target)",
+        "ELB calls (target)",
+        "Busiest minute",
+        "API server calls",
+        "Busiest second",
+        "Clean",
+        "Rival throttled",
+        "Targets",
+        "Baseline time",
+        "Baseline calls",
+    ];
+    let (mut verdicts, mut keys, mut baselines) = (Vec::new(), Vec::new(), Vec::new());
+    for (table, title, cluster) in [
+        ("plain", "Drain", Cluster::None),
+        ("nodes", "Drain, with Nodes", Cluster::Nodes),
+        ("controller", "Drain, with a controller that deregisters too", Cluster::WithController),
     ] {
-        let baseline: &[&str] =
-            if cluster == Cluster::None { &["Baseline time", "Baseline calls"] } else { &[] };
-        header(title, &[&columns[..], baseline].concat());
-        for (name, load, seconds, calls) in cases() {
-            let it = worst(Load { cluster, ..load });
-            let on_target = it.seconds <= seconds
-                && calls.is_none_or(|calls| it.elb_calls <= calls)
-                && it.rival_throttled_percent < 1.0;
-            let sound = it.busiest_minute <= SHARE_A_MINUTE && (it.clean, it.lost) == (load.nodes, 0);
-            // With the controller, the three clients ask for more than AWS's limit, which no target allows for.
-            let met = sound && (on_target || cluster == Cluster::WithController);
-            all_met &= met;
-            let Measured {
-                seconds, elb_calls, busiest_minute, clean, rival_throttled_percent: rival, ..
-            } = it;
-            print!(
-                "| {name} | {seconds:.0} s | {elb_calls} | {busiest_minute} | {clean} of {} | {rival:.1}% | {} |",
-                load.nodes,
-                verdict(met)
-            );
-            if cluster == Cluster::None {
-                let lone = on_paused_clock(async { load.set_up().with_baseline().await });
-                let calls = lone.elb_calls as f64 / elb_calls as f64;
-                print!(
-                    " {:.0} s ({:.1}x) | {} ({calls:.1}x) |",
-                    lone.seconds,
-                    lone.seconds / seconds,
-                    lone.elb_calls
-                );
-            }
-            println!();
+        let (mut rows, whole) = (rows(cluster), only.is_empty() || only == table);
+        keys.extend(rows.iter().map(|row| format!("{table}/{}", row.key)));
+        rows.retain(|row| whole || only.split_once('/') == Some((table, row.key)));
+        if !rows.is_empty() {
+            header(title, &columns);
+        }
+        for row in rows {
+            let it = worst(row.load);
+            verdicts.push(row.is_met_by(&it));
+            print_row(&row, &it, whole.then(|| baseline(row.load, &mut baselines)));
         }
     }
+    if verdicts.is_empty() {
+        eprintln!("there is no table or row {only:?}; the rows are {}", keys.join(", "));
+    }
+    !verdicts.is_empty() && verdicts.iter().all(|met| *met)
+}
 
-    all_met
+/// It has no use for a cluster, so the three tables share each one.
+fn baseline(load: Load, known: &mut Vec<(Load, Measured)>) -> Measured {
+    let load = Load { cluster: Cluster::None, ..load };
+    known.iter().find(|(it, _)| *it == load).map(|(_, measured)| measured.clone()).unwrap_or_else(|| {
+        let measured = on_paused_clock(async { load.set_up().with_baseline().await });
+        known.push((load, measured.clone()));
+        measured
+    })
+}
+
+fn print_row(row: &Row, it: &Measured, lone: Option<Measured>) {
+    let target = |most: Option<String>| most.map(|most| format!(" ({most})")).unwrap_or_default();
+    let cells = [
+        row.name.to_owned(),
+        format!("{:.0} s{}", it.seconds, target(row.seconds.map(|it| it.to_string()))),
+        format!("{}{}", it.elb_calls, target(row.calls.map(|it| it.to_string()))),
+        it.busiest_minute.to_string(),
+        it.api_calls.to_string(),
+        it.busiest_api_second.to_string(),
+        format!("{} of {}", it.clean, row.load.nodes),
+        format!("{:.1}%", it.rival_throttled_percent),
+        verdict(row.is_met_by(it)).to_owned(),
+    ];
+    let baseline = lone.map(|lone| {
+        let (time, calls) = (lone.seconds / it.seconds, lone.elb_calls as f64 / it.elb_calls as f64);
+        [format!("{:.0} s ({time:.1}x)", lone.seconds), format!("{} ({calls:.1}x)", lone.elb_calls)]
+    });
+    println!("| {} | {} |", cells.join(" | "), baseline.unwrap_or_default().join(" | "));
 }
 
 pub fn overload() -> bool {
     header(
         "Overload",
-        &["Nodes x groups", "Time", "Forced", "Hooks lost", "Largest item", "Memory", "Run", "Target"],
+        &[
+            "Nodes x groups",
+            "Time",
+            "Forced",
+            "Hooks lost",
+            "Largest item",
+            "Memory",
+            "Drain's CPU",
+            "All CPU",
+            "Target",
+        ],
     );
-    let (it, mebibytes, run): (Measured, f64, f64) = isolated("drain-case", 500);
+    let (it, mebibytes, own, run): (Measured, f64, f64, f64) = isolated("drain-case", 500);
     let allowed = template::resource("drain", "Function")["MemorySize"].as_f64().unwrap_or(0.0);
     let met = (it.forced, it.lost) == (500, 0)
         && it.seconds <= 1800.0 + 90.0
         && it.largest_item <= 400 * 1024
-        && mebibytes < allowed;
+        && mebibytes < allowed
+        && own <= MOST_OWN_CPU_SECONDS;
     let Measured { seconds, forced, lost, largest_item, .. } = it;
     println!(
-        "| 500 x 3,000 | {seconds:.0} s | {forced} | {lost} | {} KB | {mebibytes:.0} MiB | {run:.0} s | {} |",
+        "| 500 x 3,000 | {seconds:.0} s | {forced} | {lost} | {} KB | {mebibytes:.0} MiB | {own:.0} s | {run:.0} s | {} |",
         largest_item / 1000,
         verdict(met)
     );
     met
 }
 
-/// Memory is the process's peak, less what the simulated AWS held before the first notice.
+/// Memory is the process's peak, less what the simulated AWS held before the first notice. Drain's CPU time is
+/// the run's, times the share of the run that was spent in its code and the SDK.
 pub fn case(nodes: usize) {
     on_paused_clock(async {
         let run = Load::new(nodes, 3000, 0.0).set_up();
         let (before, started) = (memory("self", "VmRSS").unwrap_or(0.0), std::time::Instant::now());
         let measured = run.with_offramp().await;
         let grown = memory("self", "VmHWM").unwrap_or(f64::MAX) - before;
-        println!("{}", serde_json::json!((measured, grown, started.elapsed().as_secs_f64())));
+        let cpu = cpu_seconds().unwrap_or(f64::MAX);
+        let own = cpu * meter::own_work().div_duration_f64(started.elapsed());
+        println!("{}", serde_json::json!((measured, grown, own, cpu)));
     });
 }

@@ -18,12 +18,13 @@ fn main() -> ExitCode {
     let in_real_time = || tokio::runtime::Runtime::new().expect("a runtime");
     let met = match Vec::from_iter(arguments.iter().map(String::as_str))[..] {
         [] => {
-            drain::table()
+            drain::table("")
                 & drain::overload()
                 & sweep::table()
                 & in_real_time().block_on(async { binaries::table().await & reap::table().await })
         }
-        ["drain"] => drain::table(),
+        ["drain"] => drain::table(""),
+        ["drain", only] => drain::table(only),
         ["overload"] => drain::overload(),
         ["sweep"] => sweep::table(),
         ["binaries"] => in_real_time().block_on(binaries::table()),
@@ -33,7 +34,9 @@ fn main() -> ExitCode {
         ["drain-case", index] => index.parse().map(drain::case).is_ok(),
         ["sweep-case", count] => count.parse().map(sweep::case).is_ok(),
         _ => {
-            eprintln!("usage: bench [drain | overload | sweep | binaries | reap | seeds [SEED]]");
+            eprintln!(
+                "usage: bench [drain [TABLE[/ROW]] | overload | sweep | binaries | reap | seeds [SEED]]"
+            );
             return ExitCode::from(2);
         }
     };
