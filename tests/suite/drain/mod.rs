@@ -7,6 +7,7 @@ mod marks;
 mod nodes;
 mod pods;
 mod traffic;
+mod upgrade;
 
 use offramp_core::drain::{Outcome, Record};
 use offramp_tests::{sim::Release, stack::Stack};

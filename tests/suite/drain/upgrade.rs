@@ -1,0 +1,61 @@
+//! A drain that an earlier release began.
+
+use offramp_core::drain::Step;
+use offramp_tests::{
+    kubernetes::paused::{ApiServer, Pod},
+    sim::Kind,
+    sleep,
+    stack::Stack,
+};
+use serde_json::{Value, json};
+
+use super::left_clean;
+use crate::assert_within;
+
+/// Never edit this file: it is the table and the Node as 0.1.0 left them, when killed 20 s into the drain below.
+const HALF_DONE: &str = include_str!("../../fixtures/half-done-format-1.json");
+
+/// An instance with a pod, in three load balancers, that has just been scaled in to a warm pool.
+fn leaving() -> (Stack, ApiServer, String) {
+    let stack = Stack::in_process();
+    let [node, other] = [(); 2].map(|()| stack.world().launch());
+    let cluster = ApiServer::serve(&stack);
+    cluster.add_pod(&node, Pod::new("web"));
+    cluster.state().add_service("web", 80);
+    for (name, kind, delay) in [("web", Kind::Alb, 60), ("tcp", Kind::Nlb, 0), ("legacy", Kind::Classic, 40)]
+    {
+        stack.world().add_balancer(name, kind, delay).tagged().with(&[&node, &other]);
+    }
+    stack.world().workers().reuses_instances = true;
+    stack.world().scale_in(&node);
+    (stack, cluster, node)
+}
+
+#[tokio::test(start_paused = true)]
+async fn finishes_a_drain_of_format_1_and_undoes_its_marks() {
+    let (stack, cluster, node) = leaving();
+    let began = stack.world().now;
+    stack.world().balancers.values_mut().for_each(|it| it.deregister(&node, began));
+    sleep(20.0).await;
+    let left: Value = serde_json::from_str(HALF_DONE).unwrap();
+    cluster.state().patch_node(&node, left["node"].clone());
+    for item in left["table"].as_array().unwrap() {
+        let [pk, sk] = ["pk", "sk"].map(|part| item[part]["S"].as_str().unwrap().to_owned());
+        stack.world().table.insert((pk, sk), item.clone());
+    }
+    stack.run_schedule(30.0);
+
+    // The NLB's target is long gone, so only the record knows of its settle time.
+    let (release, record) = left_clean(&stack, &node).await;
+    assert_within(release.seconds, 122.0..135.0);
+    assert_eq!((record.noticed(), record.balancers.len(), stack.records(&node).await.len()), (began, 3, 1));
+    assert_within(stack.seconds(record.at(Step::Deregistered).unwrap()), 0.0..5.0);
+    assert_eq!(cluster.pod("web").stop.unwrap().in_traffic, [""; 0]);
+    assert_eq!((stack.world().count("Deregister"), stack.errors()), (0, vec![]));
+
+    stack.world().return_from_warm_pool(&node);
+    sleep(65.0).await;
+    let returned = cluster.state().node(&node).clone();
+    assert_eq!((&returned["metadata"]["annotations"], cluster.excluded().len()), (&json!({}), 0));
+    assert_ne!(returned["spec"]["unschedulable"], true);
+}
