@@ -76,8 +76,16 @@ async fn awaits_a_target_that_is_already_draining_without_a_second_call() {
 #[tokio::test(start_paused = true)]
 async fn does_not_wait_for_an_alb_target_that_is_already_gone() {
     let (stack, node, other) = two_nodes();
-    stack.world().add_balancer("web", Kind::Alb, 300).with(&[&other]);
-    assert_within(drains_clean(&stack, &node).await.0.seconds, 0.0..5.0);
+    stack.world().add_balancer("web", Kind::Alb, 300).with(&[&node, &other]);
+    let (leaving, long_ago) = (node.clone(), stack.world().now - offramp_core::seconds(300));
+    stack.world().intercept(move |world, request| {
+        (request.operation == "DeregisterTargets")
+            .then(|| world.balancer("web").deregister(&leaving, long_ago))
+            .map(|()| Fault::ServerError)
+    });
+    let (release, record) = drains_clean(&stack, &node).await;
+    assert_eq!(record.balancers.len(), 1, "it was seen there");
+    assert_within(release.seconds, 0.0..10.0);
 }
 
 #[tokio::test(start_paused = true)]
@@ -112,6 +120,7 @@ async fn deregisters_only_once_the_membership_is_stored() {
     stack.world().fail("PutItem", "revision", Fault::ServerError);
     stack.world().scale_in(&node);
     sleep(100.0).await;
+    assert!(stack.world().count("DescribeTargetHealth") > 0, "it was found");
     assert_eq!(stack.world().count("DeregisterTargets"), 0);
     stack.world().heal();
     left_clean(&stack, &node).await;

@@ -1,6 +1,6 @@
 //! Deadlines, handovers, crashes and damaged records.
 
-use offramp_core::drain::Outcome;
+use offramp_core::drain::{Outcome, Trigger};
 use offramp_tests::{
     sim::{Fault, Hook, Kind, STACK},
     sleep,
@@ -19,7 +19,7 @@ async fn carries_an_hours_delay_across_invocations_with_heartbeats_unbroken() {
     let world = stack.world();
     let beats: Vec<_> =
         world.calls.iter().filter(|call| call.action.ends_with("Heartbeat")).map(|call| call.at).collect();
-    assert!(beats.windows(2).all(|pair| pair[1].duration_since(pair[0]).as_secs() < 65));
+    assert!(beats.len() > 55 && beats.windows(2).all(|pair| pair[1].duration_since(pair[0]).as_secs() < 65));
     assert_eq!(world.count("DeregisterTargets"), 1);
 }
 
@@ -84,7 +84,7 @@ fn another_invocation_finishes_the_drain_whichever_call_it_is_killed_at() {
 #[tokio::test(start_paused = true)]
 async fn drains_afresh_when_the_record_is_newer_or_broken_and_leaves_it_as_it_was() {
     for (attribute, value) in
-        [("format", json!({"N": "2"})), ("body", json!({"B": "anVuaw=="})), ("revision", json!({"S": "x"}))]
+        [("format", json!({"N": "99"})), ("body", json!({"B": "anVuaw=="})), ("revision", json!({"S": "x"}))]
     {
         let (stack, node, other) = two_nodes();
         stack.world().add_balancer("tcp", Kind::Nlb, 0).with(&[&node, &other]);
@@ -110,9 +110,10 @@ async fn an_unreadable_notice_does_not_hold_the_hook() {
         .table
         .iter_mut()
         .filter(|((pk, _), _)| pk == "notice")
-        .for_each(|(_, item)| item["format"] = json!({"N": "2"}));
+        .for_each(|(_, item)| item["format"] = json!({"N": "99"}));
     sleep(45.0).await;
-    assert_eq!(stack.records(&node).await[0].outcome, Some(Outcome::Clean));
+    let record = stack.records(&node).await.remove(0);
+    assert_eq!((record.trigger(), record.outcome), (Trigger::Adopted, Some(Outcome::Clean)));
     assert!(!stack.world().is_held(&node));
 }
 

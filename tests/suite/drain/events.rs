@@ -33,7 +33,7 @@ async fn repeats_of_an_event_and_a_spot_warning_make_one_drain() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_hook_that_follows_a_finished_spot_drain_is_completed_at_once() {
+async fn a_hook_within_a_finished_spot_drains_two_minutes_is_completed_at_once() {
     let (stack, node, other) = two_nodes();
     stack.world().add_balancer("web", Kind::Alb, 10).with(&[&node, &other]);
     let warning = stack.world().warn_of_spot_interruption(&node);

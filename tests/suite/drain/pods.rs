@@ -132,6 +132,7 @@ async fn deletes_pods_whose_budgets_never_yield_in_time_for_their_grace_and_name
             "pod default/twice was deleted although it is under more than one budget (default/first, default/second)",
         ]
     );
+    assert_eq!(cluster.requests("delete", "pods").len(), 2);
     for deletion in cluster.requests("delete", "pods") {
         let at: jiff::Timestamp = deletion["requestReceivedTimestamp"].as_str().unwrap().parse().unwrap();
         crate::assert_within(record.deadline.duration_since(at).as_secs_f64(), 5.0..7.6);
