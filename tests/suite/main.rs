@@ -1,6 +1,8 @@
 //! One binary for the whole suite, since each links the AWS SDK. A test on the paused clock runs the functions'
 //! code in this process; any other runs their real binaries.
 
+mod account;
+mod api_server;
 mod audit;
 mod cli;
 mod doctor;

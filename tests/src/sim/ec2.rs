@@ -3,8 +3,9 @@
 use std::collections::{BTreeMap, HashSet};
 
 use super::{
-    Eni, Instance, Request, VPC, World,
+    Eni, Fault, Instance, OTHER_VPC, Request, VPC, World,
     wire::{Answer, Refusal, each, maybe, node, page, refuse, text},
+    world::refusal,
 };
 
 /// A name, ENIs, addresses on each, vCPUs and a hypervisor.
@@ -52,10 +53,14 @@ impl<'a> Filters<'a> {
 
 impl World {
     pub(super) fn ec2(&mut self, request: &Request) -> Answer {
+        if request.get("DryRun") == Some("true") {
+            return self.dry_run(request);
+        }
         match request.operation.as_str() {
             "DescribeVpcs" => {
-                let found = Filters::of(request, &["vpc-id"])?.admit(|_| Some(VPC.into()));
-                Ok(each("vpcSet", "item", found.then(|| text("vpcId", VPC))))
+                let filters = Filters::of(request, &["vpc-id"])?;
+                let found = [VPC, OTHER_VPC].into_iter().filter(|vpc| filters.admit(|_| Some((*vpc).into())));
+                Ok(each("vpcSet", "item", found.map(|vpc| text("vpcId", vpc))))
             }
             "DescribeNetworkInterfaces" => self.describe_enis(request),
             "DescribeInstances" => self.describe_instances(request),
@@ -66,6 +71,7 @@ impl World {
                     text("subnetId", &it.id)
                         + &text("cidrBlock", it.cidr)
                         + &text("availabilityZone", &it.zone)
+                        + &tags(&it.tags)
                         + &text("availableIpAddressCount", self.free_addresses(it))
                 });
                 Ok(each("subnetSet", "item", items) + &token)
@@ -97,10 +103,7 @@ impl World {
                 Some(eni) if !eni.is_available() => {
                     refuse("InvalidParameterValue", format!("{} is currently in use.", eni.id))
                 }
-                // The condition in sweep's role.
-                Some(eni) if request.role == "sweep" && !eni.tags.contains_key("offramp/orphaned-since") => {
-                    refuse("UnauthorizedOperation", "")
-                }
+                Some(eni) if !may_delete(request, eni) => Err(refusal(Fault::Denied, request)),
                 Some(_) => {
                     self.deleted_enis.extend(self.enis.remove(request.need("NetworkInterfaceId")?));
                     Ok(text("return", true))
@@ -108,6 +111,19 @@ impl World {
             },
             _ => request.unknown(),
         }
+    }
+
+    /// An ENI that does not exist is refused as such, which says nothing of the right.
+    fn dry_run(&self, request: &Request) -> Answer {
+        for id in request.list("ResourceId", "").into_iter().chain(request.get("NetworkInterfaceId")) {
+            let Some(eni) = self.enis.get(id) else {
+                return refuse("InvalidNetworkInterfaceID.NotFound", id);
+            };
+            if request.operation == "DeleteNetworkInterface" && !may_delete(request, eni) {
+                return Err(refusal(Fault::Denied, request));
+            }
+        }
+        Err(Refusal { status: 412, code: "DryRunOperation", message: "it would have succeeded".into() })
     }
 
     /// Refuses a call that does not page, as a large account would.
@@ -142,18 +158,23 @@ impl World {
     }
 
     fn describe_instances(&self, request: &Request) -> Answer {
-        let filters = Filters::of(request, &["instance-id", "private-ip-address", "private-dns-name"])?;
+        let filters =
+            Filters::of(request, &["instance-id", "vpc-id", "private-ip-address", "private-dns-name"])?;
         let with_managed = request.get("IncludeManagedResources") == Some("true");
         let (instances, token) = self.page(&self.instances, request, |it| {
             let value_of = |name: &str| match name {
                 "instance-id" => Some(it.id.clone()),
                 _ if it.state == "terminated" => None,
+                "vpc-id" => Some(it.vpc.clone()),
                 "private-ip-address" => Some(it.address.clone()),
                 _ => Some(it.dns_name()),
             };
             it.shown_from <= self.now && (with_managed || !it.managed) && filters.admit(value_of)
         })?;
-        let reservations = instances.into_iter().map(|it| each("instancesSet", "item", [instance(it)]));
+        let state =
+            |it: &Instance| it.stale.filter(|(_, until)| self.now < *until).map_or(it.state, |(old, _)| old);
+        let reservations =
+            instances.into_iter().map(|it| each("instancesSet", "item", [instance(it, state(it))]));
         Ok(each("reservationSet", "item", reservations) + &token)
     }
 
@@ -180,6 +201,11 @@ impl World {
         }
         Ok(text("return", true))
     }
+}
+
+/// The condition in sweep's role.
+fn may_delete(request: &Request, eni: &Eni) -> bool {
+    request.role != "sweep" || eni.tags.contains_key("offramp/orphaned-since")
 }
 
 fn tags(tags: &BTreeMap<String, String>) -> String {
@@ -219,14 +245,14 @@ fn eni(it: &Eni) -> String {
     .concat()
 }
 
-fn instance(it: &Instance) -> String {
+fn instance(it: &Instance, state: &str) -> String {
     let network = text("vpcId", &it.vpc)
         + &text("privateIpAddress", &it.address)
         + &text("privateDnsName", it.dns_name());
     text("instanceId", &it.id)
-        + &node("instanceState", text("name", it.state))
+        + &node("instanceState", text("name", state))
         + &tags(&it.tags)
-        + if it.state == "terminated" { "" } else { &network }
+        + if state == "terminated" { "" } else { &network }
 }
 
 fn instance_type((name, enis, addresses, vcpus, hypervisor): (&str, u32, u32, u32, Option<&str>)) -> String {

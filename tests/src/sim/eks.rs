@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
 use super::{
-    CLUSTER, REGION, Request, SECRET, World,
+    CLUSTER, REGION, Request, SECRET, VPC, World,
     wire::{Answer, Refusal},
 };
 
@@ -37,7 +37,7 @@ impl World {
         let cluster =
             self.cluster.as_ref().filter(|_| request.get("name") == Some(CLUSTER)).ok_or_else(missing)?;
         let authority = json!({"data": STANDARD.encode(&cluster.authority)});
-        Ok(json!({"cluster": {"name": CLUSTER, "status": "ACTIVE", "endpoint": cluster.endpoint, "certificateAuthority": authority}}).to_string())
+        Ok(json!({"cluster": {"name": CLUSTER, "status": "ACTIVE", "endpoint": cluster.endpoint, "certificateAuthority": authority, "resourcesVpcConfig": {"vpcId": VPC}}}).to_string())
     }
 
     pub fn review_token(&mut self, review: &Value) -> Value {

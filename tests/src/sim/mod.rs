@@ -4,6 +4,7 @@
 //! takes the reading that is harder on us. A call with a function's credentials is checked against that
 //! function's role in `template.yaml`.
 
+mod api_server;
 mod dynamodb;
 mod ec2;
 mod eks;
@@ -18,6 +19,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
+pub use api_server::{ApiFault, ApiServer};
 use aws_config::{BehaviorVersion, Region, SdkConfig};
 use aws_credential_types::{Credentials, provider::SharedCredentialsProvider};
 use aws_smithy_async::{rt::sleep::TokioSleep, time::TimeSource};
@@ -39,6 +41,8 @@ pub use world::{Call, Fault, World};
 pub const ACCOUNT: &str = "111122223333";
 pub const REGION: &str = "us-east-1";
 pub const VPC: &str = "vpc-0123456789abcdef0";
+/// It exists, and holds nothing until a test moves something there.
+pub const OTHER_VPC: &str = "vpc-0fedcba9876543210";
 /// The stack's name, and so the hook's and the table's.
 pub const STACK: &str = "offramp";
 pub const CLUSTER: &str = "prod";

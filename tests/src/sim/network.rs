@@ -21,6 +21,8 @@ pub struct Instance {
     pub group: Option<(String, &'static str)>,
     /// A new instance may not show yet.
     pub shown_from: Timestamp,
+    /// The state that reads still show, and until when.
+    pub stale: Option<(&'static str, Timestamp)>,
     /// Shown only with `IncludeManagedResources`.
     pub managed: bool,
 }
@@ -73,6 +75,7 @@ pub struct Subnet {
     pub zone: String,
     /// Each with its type: `prefix` or `explicit`.
     pub reservations: Vec<(Ipv4Net, &'static str)>,
+    pub tags: BTreeMap<String, String>,
     next: u32,
 }
 
@@ -85,6 +88,7 @@ impl World {
             cidr: cidr.parse().expect("a CIDR"),
             zone: zone.into(),
             reservations: Vec::new(),
+            tags: BTreeMap::new(),
             next: 4,
         };
         self.subnets.insert(id.clone(), subnet);
@@ -164,7 +168,9 @@ impl World {
     }
 
     pub fn set_state(&mut self, id: &str, state: &'static str) {
-        self.instance(id).state = state;
+        let shown_from = self.now + self.read_lag;
+        let instance = self.instance(id);
+        instance.stale = Some((std::mem::replace(&mut instance.state, state), shown_from));
         self.emit(
             "aws.ec2",
             "EC2 Instance State-change Notification",

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::{
     Request, STACK, World,
-    wire::{Answer, each, maybe, page, refuse, text},
+    wire::{Answer, each, maybe, node, page, refuse, text},
 };
 
 const TERMINATING: &str = "autoscaling:EC2_INSTANCE_TERMINATING";
@@ -19,6 +19,18 @@ pub struct Group {
     pub hooks: BTreeMap<String, Hook>,
     /// Scaling in returns an instance to the warm pool.
     pub reuses_instances: bool,
+    /// The service that alone may change the group.
+    pub operator: Option<&'static str>,
+}
+
+impl Group {
+    fn matches(&self, filter: &str, values: &[&str]) -> bool {
+        self.tags.iter().any(|(key, value)| match filter {
+            "tag-key" => values.contains(&key.as_str()),
+            "tag-value" => values.contains(&value.as_str()),
+            _ => filter.strip_prefix("tag:") == Some(key) && values.contains(&value.as_str()),
+        })
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -163,11 +175,14 @@ impl World {
             _ => {}
         }
         let group = request.need("AutoScalingGroupName")?;
-        let Some(Group { hooks, .. }) = self.groups.get_mut(group) else {
+        let Some(Group { hooks, operator, .. }) = self.groups.get_mut(group) else {
             return refuse("ValidationError", format!("Group {group} not found"));
         };
         if request.operation == "DescribeLifecycleHooks" {
             return Ok(each("LifecycleHooks", "member", hooks.iter().map(|(name, it)| hook(name, it))));
+        }
+        if let Some(operator) = operator {
+            return refuse("AccessDenied", format!("only {operator} may change {group}"));
         }
         let name = request.need("LifecycleHookName")?;
         if name != STACK {
@@ -232,21 +247,28 @@ impl World {
             request.list("AutoScalingGroupNames.member", ""),
             request.page_size("MaxRecords", 1..=100)?.unwrap_or(50),
         );
+        let values = |index: usize| request.list(&format!("Filters.member.{index}.Values.member"), "");
+        let filters =
+            Vec::from_iter(request.list("Filters.member", ".Name").into_iter().zip((1..).map(values)));
         let (found, token) = page(&self.groups, request.get("NextToken"), size, |it| {
-            names.is_empty() || names.contains(&it.name.as_str())
+            (names.is_empty() || names.contains(&it.name.as_str()))
+                && filters.iter().all(|(name, values)| it.matches(name, values))
         });
         let items = found.into_iter().map(|group| {
-            let members = self
-                .instances
-                .values()
-                .filter(|it| it.group.as_ref().is_some_and(|(name, _)| *name == group.name));
+            // A warm pool's instances are not listed with the group's.
+            let members = self.instances.values().filter_map(|it| {
+                let (name, state) = it.group.as_ref()?;
+                (*name == group.name && !state.starts_with("Warmed:"))
+                    .then(|| text("InstanceId", &it.id) + &text("LifecycleState", state))
+            });
             text("AutoScalingGroupName", &group.name)
                 + &each(
                     "Tags",
                     "member",
                     group.tags.iter().map(|(key, value)| text("Key", key) + &text("Value", value)),
                 )
-                + &each("Instances", "member", members.map(|it| text("InstanceId", &it.id)))
+                + &each("Instances", "member", members)
+                + &group.operator.map(|it| node("Operator", text("Principal", it))).unwrap_or_default()
         });
         Ok(each("AutoScalingGroups", "member", items) + &maybe("NextToken", token))
     }

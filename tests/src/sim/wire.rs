@@ -121,6 +121,22 @@ impl Request {
         refuse("InvalidAction", format!("{} is not simulated", self.action))
     }
 
+    /// The page, with a token that never changes in place of its own.
+    pub(super) fn with_stuck_token(&self, page: String) -> String {
+        let element = match self.service {
+            Service::DynamoDb => {
+                let mut page: Value = serde_json::from_str(&page).expect("JSON");
+                let pk = self.json["ExpressionAttributeValues"].get(":pk").cloned();
+                page["LastEvaluatedKey"] = json!({"pk": pk.unwrap_or(json!({"S": "0"})), "sk": {"S": "0"}});
+                return page.to_string();
+            }
+            Service::Ec2 => "nextToken",
+            Service::ElbV2 | Service::Classic => "NextMarker",
+            _ => "NextToken",
+        };
+        without(element, &page) + &text(element, "0")
+    }
+
     pub(super) fn frame(&self, answer: Answer) -> (u16, String) {
         let operation = &self.operation;
         match (answer, self.service) {
@@ -150,6 +166,11 @@ pub(super) fn node(name: &str, inner: impl Display) -> String {
 
 pub(super) fn text(name: &str, value: impl Display) -> String {
     node(name, value.to_string().replace('&', "&amp;").replace('<', "&lt;"))
+}
+
+pub(super) fn without(element: &str, xml: &str) -> String {
+    let whole = regex_lite::Regex::new(&node(element, ".*?")).expect("a plain name");
+    whole.replace_all(xml, "").into_owned()
 }
 
 pub(super) fn maybe(name: &str, value: Option<impl Display>) -> String {

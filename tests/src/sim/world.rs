@@ -13,13 +13,16 @@ use super::{
     ACCOUNT, Balancer, EksCluster, Eni, Group, Instance, REGION, Release, Request, Subnet,
     dynamodb::Item,
     scaling::Wait,
-    wire::{Answer, Refusal, Service, text},
+    wire::{Answer, Refusal, Service, text, without},
 };
 use crate::template;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Fault {
+    /// For want of a right in the caller's own policies.
     Denied,
+    /// By an explicit deny in, say, "a service control policy".
+    DeniedBy(&'static str),
     Throttled,
     ServerError,
     /// The call has its effect, and then fails.
@@ -28,6 +31,10 @@ pub enum Fault {
     Hang,
     HangAfter,
     Refused(&'static str),
+    /// The page ends with the same token as every other.
+    RepeatsToken,
+    /// The answer lacks every XML element of this name.
+    Omits(&'static str),
 }
 
 #[derive(Debug, Clone)]
@@ -56,6 +63,8 @@ pub struct World {
     pub cluster: Option<EksCluster>,
     /// EC2 starts each listing with an empty page.
     pub empty_pages: bool,
+    /// How long `DescribeInstances` goes on showing the state before a change.
+    pub read_lag: SignedDuration,
     /// How long an NLB goes on sending new connections to a target that was deregistered.
     pub nlb_lag: SignedDuration,
 
@@ -148,6 +157,8 @@ impl World {
             Some(Fault::ServerErrorAfter) => {
                 self.admit(request).and(Err(refusal(Fault::ServerError, request)))
             }
+            Some(Fault::RepeatsToken) => self.admit(request).map(|page| request.with_stuck_token(page)),
+            Some(Fault::Omits(element)) => self.admit(request).map(|body| without(element, &body)),
             Some(fault) => Err(refusal(fault, request)),
         };
         let error = answer.as_ref().err().map(|refusal| refusal.code);
@@ -205,6 +216,8 @@ impl World {
             (Service::Ec2, "DeleteNetworkInterface") => vec![(operation.to_owned(), 100.0, 5.0)],
             (Service::Ec2, "CreateTags" | "DeleteTags") => vec![(operation.to_owned(), 100.0, 10.0)],
             (Service::Ec2, _) => vec![(operation.to_owned(), 100.0, 20.0)],
+            // One limit for the whole API. AWS does not publish it, so the figures are an assumption.
+            (Service::Scaling, _) => vec![(format!("{service:?}"), 100.0, 20.0)],
             _ => Vec::new(),
         };
         let level = |(name, burst, refill): &(String, f64, f64)| match self.buckets.get(name) {
@@ -222,16 +235,29 @@ impl World {
     }
 }
 
-fn refusal(fault: Fault, request: &Request) -> Refusal {
+pub(super) fn refusal(fault: Fault, request: &Request) -> Refusal {
     let (status, code) = match (fault, request.service) {
-        (Fault::Denied, Service::Ec2) => (403, "UnauthorizedOperation"),
-        (Fault::Denied, Service::DynamoDb | Service::Eks) => (403, "AccessDeniedException"),
-        (Fault::Denied, _) => (403, "AccessDenied"),
+        (Fault::Denied | Fault::DeniedBy(_), Service::Ec2) => (403, "UnauthorizedOperation"),
+        (Fault::Denied | Fault::DeniedBy(_), Service::DynamoDb | Service::Eks) => {
+            (403, "AccessDeniedException")
+        }
+        (Fault::Denied | Fault::DeniedBy(_), _) => (403, "AccessDenied"),
         (Fault::Throttled, Service::Ec2) => (503, "RequestLimitExceeded"),
         (Fault::Throttled, Service::DynamoDb | Service::Eks) => (400, "ThrottlingException"),
         (Fault::Throttled, _) => (400, "Throttling"),
         (Fault::Refused(code), _) => (400, code),
         _ => (500, "InternalFailure"),
     };
-    Refusal { status, code, message: "simulated".into() }
+    let Request { role, action, .. } = request;
+    let denial =
+        format!("User: arn:aws:sts::{ACCOUNT}:assumed-role/{role}/it is not authorized to perform: {action}");
+    let mut message = match fault {
+        Fault::Denied => format!("{denial} because no identity-based policy allows the {action} action"),
+        Fault::DeniedBy(policy) => format!("{denial} with an explicit deny in {policy}"),
+        _ => "simulated".into(),
+    };
+    if code == "UnauthorizedOperation" {
+        message += &format!(". Encoded authorization failure message: {}", "x".repeat(900));
+    }
+    Refusal { status, code, message }
 }
