@@ -41,7 +41,7 @@ macro_rules! id {
                 if is_id(text, $prefix) {
                     Ok(Self(text.into()))
                 } else {
-                    Err(BadId { text: text.to_owned(), what: $what, prefix: $prefix })
+                    Err(BadId { text: crate::text::clip(text), what: $what, prefix: $prefix })
                 }
             }
         }

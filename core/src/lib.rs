@@ -7,6 +7,7 @@ pub mod audit;
 pub mod doctor;
 pub mod drain;
 pub mod ec2;
+mod eni_kind;
 pub mod ids;
 pub mod marks;
 pub mod node;
@@ -14,7 +15,9 @@ pub mod rate;
 pub mod reap;
 pub mod scaling;
 pub mod settings;
+pub mod setup;
 pub mod sweep;
+pub mod text;
 
 use jiff::SignedDuration;
 

@@ -21,6 +21,8 @@ impl Quota {
     pub const EC2_DESCRIBE: Self = Self { burst: 100.0, per_second: 20.0 };
     pub const EC2_DELETE: Self = Self { burst: 100.0, per_second: 5.0 };
     pub const EC2_TAG: Self = Self { burst: 100.0, per_second: 10.0 };
+    /// AWS does not publish it. This assumes that of EC2's describes, and throttling slows us further.
+    pub const AUTO_SCALING: Self = Self { burst: 100.0, per_second: 20.0 };
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -32,7 +34,7 @@ pub enum Call {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Urgency {
-    /// For a spot interruption.
+    /// For a spot interruption, or a call on which a hook depends.
     Urgent,
     Ordinary,
     /// Worth making only while half of our burst is unspent.

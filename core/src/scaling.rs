@@ -1,6 +1,8 @@
 //! What we read from Auto Scaling, and which groups should have our hook.
 
-use jiff::SignedDuration;
+use std::collections::BTreeSet;
+
+use jiff::{SignedDuration, Timestamp};
 use serde::Serialize;
 
 use crate::{
@@ -79,12 +81,84 @@ impl Lifecycle {
     pub fn parse(state: &str) -> Self {
         match state {
             "InService" => Self::InService,
+            // Terminate hooks also hold an instance whose root volume is to be replaced. It then comes back.
+            "ReplacingRootVolume" => Self::Leaving,
+            "ReplacingRootVolume:Wait" => Self::Waiting,
+            "ReplacingRootVolume:Proceed" => Self::Released,
             "Terminating" | "Warmed:Terminating" | "Warmed:Pending" => Self::Leaving,
             "Terminating:Wait" | "Warmed:Terminating:Wait" | "Warmed:Pending:Wait" => Self::Waiting,
             "Terminating:Proceed" | "Terminated" | "Warmed:Terminating:Proceed" | "Warmed:Terminated" => {
                 Self::Released
             }
             _ => Self::Other,
+        }
+    }
+}
+
+/// How much of Auto Scaling the minute's run reads. Its rate limit is the whole account's, so four runs in five
+/// read only the groups whose tags are ours, and only the hooks of groups that are new.
+#[derive(Debug, Clone, Default)]
+pub struct ReadPlan {
+    round_began: Option<Timestamp>,
+    /// How many instances the account had, if they were listed in this round.
+    instances: Option<usize>,
+    /// The groups whose hook was found sound, or written, in this round.
+    hooked: BTreeSet<String>,
+}
+
+impl ReadPlan {
+    /// Ends between the fourth run after its first and the fifth, however they are jittered.
+    const ROUND: SignedDuration = seconds(270);
+    /// Two pages, which cost no more than the two listings by tag.
+    const SMALL_ACCOUNT: usize = 100;
+
+    /// Forgets all that a round which has ended knew.
+    pub fn advance(&mut self, now: Timestamp) -> &mut Self {
+        if self.round_began.is_none_or(|began| !(began..began + Self::ROUND).contains(&now)) {
+            *self = Self { round_began: Some(now), ..Self::default() };
+        }
+        self
+    }
+
+    /// Only this finds an instance that waits in an untagged group, or in a warm pool.
+    pub fn lists_whole_account(&self) -> bool {
+        self.instances.is_none_or(|instances| instances <= Self::SMALL_ACCOUNT)
+    }
+
+    pub fn listed(&mut self, instances: usize) {
+        self.instances = Some(instances);
+    }
+
+    pub fn reads_hook_of(&self, group: &str) -> bool {
+        !self.hooked.contains(group)
+    }
+
+    pub fn found_hooked(&mut self, group: &str) {
+        self.hooked.insert(group.to_owned());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_root_volume_replacement_is_held_like_a_termination() {
+        let states =
+            ["", ":Wait", ":Proceed"].map(|step| Lifecycle::parse(&format!("ReplacingRootVolume{step}")));
+        assert_eq!(states, [Lifecycle::Leaving, Lifecycle::Waiting, Lifecycle::Released]);
+    }
+
+    #[test]
+    fn a_large_account_is_listed_every_fifth_minute_and_a_small_one_every_minute() {
+        for (instances, expected) in [(101, vec![0, 5]), (100, Vec::from_iter(0..7))] {
+            let mut plan = ReadPlan::default();
+            let lists = |minute: &u32| {
+                let whole = plan.advance(Timestamp::UNIX_EPOCH + seconds(minute * 60)).lists_whole_account();
+                plan.listed(instances);
+                whole
+            };
+            assert_eq!(Vec::from_iter((0..7).filter(lists)), expected);
         }
     }
 }

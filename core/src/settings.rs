@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use jiff::SignedDuration;
 
-use crate::{ids::VpcId, seconds, sweep::Kind};
+use crate::{eni_kind::Kind, ids::VpcId, seconds};
 
 pub const VPC_ID: &str = "OFFRAMP_VPC_ID";
 pub const CLUSTER_NAME: &str = "OFFRAMP_CLUSTER_NAME";

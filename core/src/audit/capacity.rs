@@ -49,17 +49,29 @@ pub struct Capacity {
 
 impl Capacity {
     pub fn of(kind: &InstanceType, networking: Networking, takes_trunk: bool) -> Self {
+        Self::work_out(kind, networking, takes_trunk, networking.custom.then_some("custom networking"))
+    }
+
+    /// For a node whose own subnet is kept free of pods. That costs the primary ENI, as custom networking does.
+    pub fn in_excluded_subnet(kind: &InstanceType, networking: Networking, takes_trunk: bool) -> Self {
+        Self::work_out(kind, networking, takes_trunk, Some("a subnet tagged kubernetes.io/role/cni=0"))
+    }
+
+    /// `no_primary` is the reason, if there is one, why the primary ENI gives pods no address.
+    fn work_out(
+        kind: &InstanceType,
+        networking: Networking,
+        takes_trunk: bool,
+        no_primary: Option<&str>,
+    ) -> Self {
         let (mut enis, mut sum) = match networking.max_eni.filter(|most| (1..kind.enis).contains(most)) {
             Some(most) => (most, format!("{most} ENIs by MAX_ENI")),
             None => (kind.enis, format!("{} ENIs", kind.enis)),
         };
-        for (reserved, reason) in
-            [(networking.custom, "custom networking"), (networking.pod_eni && takes_trunk, "the trunk")]
+        for reason in no_primary.into_iter().chain((networking.pod_eni && takes_trunk).then_some("the trunk"))
         {
-            if reserved {
-                enis = enis.saturating_sub(1);
-                sum += &format!(" - 1 for {reason}");
-            }
+            enis = enis.saturating_sub(1);
+            sum += &format!(" - 1 for {reason}");
         }
         let (per_slot, times) = match networking.prefixes && kind.takes_prefixes {
             true => (ADDRESSES_PER_PREFIX, " x 16 a prefix"),

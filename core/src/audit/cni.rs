@@ -1,11 +1,16 @@
 //! The VPC CNI's settings, read from `aws-node`'s environment as the CNI itself reads them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use super::Networking;
-use crate::node::Node;
+use super::{Networking, Placement};
+use crate::{ec2::Tags, ids::SubnetId, node::Node};
 
 const EXTERNAL_CONFIG_LABEL: &str = "vpc.amazonaws.com/externalEniConfig";
+const DISCOVERY: &str = "ENABLE_SUBNET_DISCOVERY";
+pub(super) const ROLE_TAG: &str = "kubernetes.io/role/cni";
+/// Followed by a cluster's name. A subnet with such tags is discovered only by those clusters.
+const CLUSTER_TAG: &str = "cni.networking.k8s.aws/cluster/";
+const OS_LABEL: &str = "kubernetes.io/os";
 const DEFAULT_CONFIG_KEY: &str = "k8s.amazonaws.com/eniConfig";
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -15,10 +20,15 @@ pub struct Cni {
     pub ipv6: bool,
     config_annotation: String,
     config_label: String,
+    placement: Placement,
+    discovers: bool,
+    /// The subnets that discovery adds for the nodes of their zone, and those that it keeps pods out of.
+    discovered: BTreeSet<SubnetId>,
+    excluded: BTreeSet<SubnetId>,
 }
 
 impl Cni {
-    /// The variables that [`Self::from_env`] reads.
+    /// The variables for addresses and ENIConfigs. [`Self::reads`] knows them all.
     pub const VARIABLES: [&str; 7] = [
         "AWS_VPC_K8S_CNI_CUSTOM_NETWORK_CFG",
         "ENABLE_PREFIX_DELEGATION",
@@ -34,6 +44,7 @@ impl Cni {
             Self::VARIABLES.map(|name| env.get(name).map_or("", String::as_str));
         // Go's `strconv.ParseBool`.
         let on = |value: &str| matches!(value, "1" | "t" | "T" | "true" | "True" | "TRUE");
+        let off = |value: &str| matches!(value, "0" | "f" | "F" | "false" | "False" | "FALSE");
         let key = |value: &str| if value.is_empty() { DEFAULT_CONFIG_KEY } else { value }.to_owned();
         Self {
             networking: Networking {
@@ -45,7 +56,49 @@ impl Cni {
             ipv6: on(ipv6),
             config_annotation: key(annotation),
             config_label: key(label),
+            placement: Placement::default(),
+            discovers: !env.get(DISCOVERY).is_some_and(|value| off(value)),
+            discovered: BTreeSet::new(),
+            excluded: BTreeSet::new(),
         }
+    }
+
+    /// Whether [`Self::from_env`] reads this variable.
+    pub fn reads(variable: &str) -> bool {
+        variable == DISCOVERY || Self::VARIABLES.contains(&variable)
+    }
+
+    pub fn placed(self, placement: Placement) -> Self {
+        Self { placement, ..self }
+    }
+
+    /// Applies subnet discovery, if that is on, to the tags of the VPC's subnets.
+    pub fn discovering(mut self, cluster: &str, subnets: &BTreeMap<SubnetId, Tags>) -> Self {
+        for (id, tags) in subnets.iter().filter(|_| self.discovers) {
+            let clusters = Vec::from_iter(tags.keys().filter_map(|key| key.strip_prefix(CLUSTER_TAG)));
+            match tags.get(ROLE_TAG).map(String::as_str) {
+                Some("0") => self.excluded.insert(id.clone()),
+                Some(_) if clusters.is_empty() || clusters.contains(&cluster) => {
+                    self.discovered.insert(id.clone())
+                }
+                _ => false,
+            };
+        }
+        self
+    }
+
+    /// A node in one of these gives pods no address from its primary ENI.
+    pub fn excluded_subnets(&self) -> &BTreeSet<SubnetId> {
+        &self.excluded
+    }
+
+    pub(super) fn discovered_subnets(&self) -> &BTreeSet<SubnetId> {
+        &self.discovered
+    }
+
+    /// Its settings say nothing of any other node.
+    pub(super) fn runs_on(&self, node: &Node) -> bool {
+        node.labels.get(OS_LABEL).is_none_or(|os| os == "linux") && self.placement.includes(node)
     }
 
     /// The name of the ENIConfig that a node uses under custom networking.

@@ -4,11 +4,15 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use serde::Serialize;
 
-use super::{Capacity, Cni, InstanceType, Networking, Subnet, SubnetReport, capacity::ADDRESSES_PER_PREFIX};
+use super::{
+    Capacity, Cni, InstanceType, Networking, Subnet, SubnetReport, capacity::ADDRESSES_PER_PREFIX,
+    cni::ROLE_TAG,
+};
 use crate::{
     ec2::Eni,
     ids::{EniId, InstanceId, SubnetId},
     node::Node,
+    sweep::{KEEP_TAG, OWNERLESS_TRUNK, is_ownerless_trunk},
 };
 
 const TYPE_LABEL: &str = "node.kubernetes.io/instance-type";
@@ -110,6 +114,8 @@ pub fn audit(inventory: &Inventory) -> Report {
     report.subnets.sort_by(|a, b| (&a.zone, a.cidr).cmp(&(&b.zone, b.cidr)));
 
     let mut pod_subnets: BTreeMap<&str, BTreeSet<SubnetId>> = BTreeMap::new();
+    // The sets of subnets that some node's pods can take addresses from.
+    let mut choices: BTreeSet<BTreeSet<SubnetId>> = BTreeSet::new();
     let mut zones: BTreeMap<&str, (u32, u32)> = BTreeMap::new();
     let mut delegates = false;
     if let Some(cluster) = &inventory.cluster {
@@ -122,12 +128,19 @@ pub fn audit(inventory: &Inventory) -> Report {
             let Some(instance) = &node.instance else { continue };
             let enis = by_instance.get(instance).map_or(&[][..], Vec::as_slice);
             report.findings.extend(leaking_primary(node, enis, cluster.launch_templates.get(instance)));
+            if cluster.cni.as_ref().is_some_and(|cni| !cni.runs_on(node)) {
+                continue;
+            }
             report.findings.extend(capacity(node, enis, cluster));
             report.findings.extend(eni_config(node, cluster, inventory.subnets.as_deref()));
 
             let zone = node.labels.get(ZONE_LABEL).map_or("unknown", String::as_str);
-            let own = || enis.iter().find(|eni| eni.is_primary())?.subnet.clone();
-            pod_subnets.entry(zone).or_default().extend(configured_subnet(node, cluster).or_else(own));
+            let usable = subnets_for_pods(node, enis, cluster, &report.subnets);
+            report
+                .findings
+                .extend(usable.as_ref().filter(|it| it.is_empty()).map(|_| no_pod_subnet(node, zone)));
+            pod_subnets.entry(zone).or_default().extend(usable.iter().flatten().cloned());
+            choices.extend(usable);
             if let Some(pods) = &cluster.pods {
                 let pods = pods.get(&node.name).copied().unwrap_or(0);
                 let held = enis.iter().flat_map(|eni| &eni.prefixes).count() as u32;
@@ -143,10 +156,15 @@ pub fn audit(inventory: &Inventory) -> Report {
         let fits = prefixes_needed <= prefixes_free;
         report.zones.push(ZoneFit { zone: zone.to_owned(), pods, prefixes_needed, prefixes_free, fits });
     }
+    let roomy: BTreeSet<SubnetId> =
+        report.subnets.iter().filter(|it| !is_low_on_prefixes(it)).map(|it| it.subnet_id.clone()).collect();
     for subnet in &report.subnets {
-        let holds_pods = pod_subnets.values().any(|subnets| subnets.contains(&subnet.subnet_id));
-        report.findings.extend(shortage(subnet, delegates && holds_pods && inventory.enis.is_some()));
+        let choices = Vec::from_iter(choices.iter().filter(|choice| choice.contains(&subnet.subnet_id)));
+        let needs_prefixes = delegates && !choices.is_empty() && inventory.enis.is_some();
+        let has_alternative = choices.iter().all(|choice| !choice.is_disjoint(&roomy));
+        report.findings.extend(shortage(subnet, needs_prefixes, has_alternative));
     }
+    report.findings.extend(inventory.enis.iter().flatten().filter_map(ownerless_trunk));
     report.findings.sort();
     report.findings.dedup();
     report
@@ -181,13 +199,15 @@ fn capacity(node: &Node, enis: &[&Eni], cluster: &Cluster) -> Option<Finding> {
     let cni = cluster.cni.as_ref().filter(|cni| !cni.ipv6)?;
     let (kind, advertised) = (cluster.types.get(node.instance_type()?)?, node.allocatable_pods?);
     let takes_trunk = kind.likely_takes_trunk() || enis.iter().any(|eni| eni.interface_type == "trunk");
-    let Capacity { max_pods, recommended, arithmetic, .. } = Capacity::of(kind, cni.networking, takes_trunk);
+    let excluded = own_subnet(enis).is_some_and(|own| cni.excluded_subnets().contains(own));
+    let of = if excluded { Capacity::in_excluded_subnet } else { Capacity::of };
+    let Capacity { max_pods, recommended, arithmetic, .. } = of(kind, cni.networking, takes_trunk);
     let name = &kind.name;
     if advertised > max_pods {
         let over = advertised - max_pods;
         let detail =
             format!("{name} advertises {advertised} pods, {over} over; {max_pods} is right: {arithmetic}");
-        let fix = max_pods_fix(recommended, cni.networking, takes_trunk);
+        let fix = max_pods_fix(recommended, cni.networking, excluded, takes_trunk);
         return Some(Finding::problem(Finding::OVERCOMMITTED, &node.name, detail, fix));
     }
     // By type, since this is AWS's default and a whole fleet would repeat it.
@@ -198,8 +218,8 @@ fn capacity(node: &Node, enis: &[&Eni], cluster: &Cluster) -> Option<Finding> {
     (advertised > recommended).then(|| Finding::problem("above-recommendation", name, detail, fix).note())
 }
 
-fn max_pods_fix(pods: u32, networking: Networking, takes_trunk: bool) -> String {
-    let reserved = u32::from(networking.custom) + u32::from(networking.pod_eni && takes_trunk);
+fn max_pods_fix(pods: u32, networking: Networking, excluded: bool, takes_trunk: bool) -> String {
+    let reserved = u32::from(networking.custom || excluded) + u32::from(networking.pod_eni && takes_trunk);
     let fix = format!("set `maxPods: {pods}` in kubelet's configuration (Karpenter: spec.kubelet.maxPods)");
     if reserved == 0 || networking.prefixes || networking.max_eni.is_some() {
         return fix;
@@ -208,6 +228,46 @@ fn max_pods_fix(pods: u32, networking: Networking, takes_trunk: bool) -> String 
         "{fix}; or for every type, Karpenter's `RESERVED_ENIS={reserved}` or nodeadm's \
          `maxPodsExpression: \"(default_enis - {reserved}) * (ips_per_eni - 1) + 2\"`"
     )
+}
+
+fn ownerless_trunk(eni: &Eni) -> Option<Finding> {
+    let id = &Some(eni).filter(|eni| is_ownerless_trunk(eni) && eni.tag(KEEP_TAG).is_none())?.id;
+    let detail = format!("it is unattached, and sweep keeps it: {OWNERLESS_TRUNK}");
+    let fix = format!(
+        "if it stays unattached, run `aws ec2 delete-network-interface --network-interface-id {id}`; \
+         sweep then takes its branches"
+    );
+    Some(Finding::problem("trunk-without-owner", id, detail, fix).note())
+}
+
+fn own_subnet<'a>(enis: &[&'a Eni]) -> Option<&'a SubnetId> {
+    enis.iter().find(|eni| eni.is_primary())?.subnet.as_ref()
+}
+
+/// `None` if the node's own subnet is unknown.
+fn subnets_for_pods(
+    node: &Node,
+    enis: &[&Eni],
+    cluster: &Cluster,
+    subnets: &[SubnetReport],
+) -> Option<BTreeSet<SubnetId>> {
+    if let Some(configured) = configured_subnet(node, cluster) {
+        return Some([configured].into());
+    }
+    let own = subnets.iter().find(|it| Some(&it.subnet_id) == own_subnet(enis))?;
+    let Some(cni) = cluster.cni.as_ref().filter(|cni| !cni.networking.custom) else {
+        return Some([own.subnet_id.clone()].into());
+    };
+    let in_zone = subnets.iter().filter(|it| it.zone == own.zone).map(|it| &it.subnet_id);
+    let usable = in_zone.filter(|id| **id == own.subnet_id || cni.discovered_subnets().contains(id));
+    Some(usable.filter(|id| !cni.excluded_subnets().contains(id)).cloned().collect())
+}
+
+fn no_pod_subnet(node: &Node, zone: &str) -> Finding {
+    let detail = format!(
+        "its subnet is tagged {ROLE_TAG}=0 and no other in {zone} is tagged 1, so its pods get no address"
+    );
+    Finding::problem("no-pod-subnet", &node.name, detail, format!("tag a subnet in {zone} {ROLE_TAG}=1"))
 }
 
 fn configured_subnet(node: &Node, cluster: &Cluster) -> Option<SubnetId> {
@@ -250,10 +310,18 @@ fn eni_config(node: &Node, cluster: &Cluster, subnets: Option<&[Subnet]>) -> Opt
     }
 }
 
-fn shortage(subnet: &SubnetReport, needs_prefixes: bool) -> Vec<Finding> {
+fn low(free: u32, size: u32) -> bool {
+    free * 100 < size * LOW_PERCENT
+}
+
+fn is_low_on_prefixes(subnet: &SubnetReport) -> bool {
+    low(subnet.free_prefixes_at_least, subnet.blocks.len() as u32)
+}
+
+/// With `has_alternative`, every node that uses the subnet can discover another that has prefixes.
+fn shortage(subnet: &SubnetReport, needs_prefixes: bool, has_alternative: bool) -> Vec<Finding> {
     let SubnetReport { subnet_id, free_addresses, free_prefixes, free_prefixes_at_least, .. } = subnet;
     let blocks = subnet.blocks.len() as u32;
-    let low = |free: u32, size: u32| free * 100 < size * LOW_PERCENT;
     let mut findings = Vec::new();
     // A prefix reservation can lower EC2's count while it is still empty.
     let usable = if needs_prefixes { free_prefixes_at_least * ADDRESSES_PER_PREFIX } else { 0 };
@@ -262,7 +330,7 @@ fn shortage(subnet: &SubnetReport, needs_prefixes: bool) -> Vec<Finding> {
         let fix = "run `offramp sweep` for leaked ENIs, lower WARM_ENI_TARGET, or add a subnet";
         findings.push(Finding::problem(Finding::LOW_ADDRESSES, subnet_id, detail, fix));
     }
-    if needs_prefixes && low(*free_prefixes_at_least, blocks) {
+    if needs_prefixes && is_low_on_prefixes(subnet) {
         let count = match subnet.hidden_addresses {
             0 => free_prefixes.to_string(),
             hidden => {
@@ -275,7 +343,8 @@ fn shortage(subnet: &SubnetReport, needs_prefixes: bool) -> Vec<Finding> {
             worst.join(", ")
         );
         let fix = "remove the ENIs that `offramp subnets` names, add a prefix reservation, or give pods a subnet of their own";
-        findings.push(Finding::problem(Finding::LOW_PREFIXES, subnet_id, detail, fix));
+        let finding = Finding::problem(Finding::LOW_PREFIXES, subnet_id, detail, fix);
+        findings.push(if has_alternative { finding.note() } else { finding });
     }
     findings
 }

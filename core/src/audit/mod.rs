@@ -3,9 +3,11 @@
 mod capacity;
 mod cni;
 mod finding;
+mod placement;
 mod subnet;
 
 pub use capacity::{Capacity, InstanceType, Networking};
 pub use cni::Cni;
 pub use finding::{Cluster, Finding, Inventory, Report, Severity, ZoneFit, audit};
+pub use placement::{Placement, Requirement};
 pub use subnet::{Block, Blocking, Reservation, Subnet, SubnetReport};

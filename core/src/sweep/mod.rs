@@ -4,6 +4,10 @@
 //! an earlier run marked at least the grace ago. Whatever is unknown keeps it. It says `Unmark` only on
 //! proof of life, so stacks with different settings never undo each other's marks.
 
+#[cfg(test)]
+mod cases;
+mod teardown;
+
 use std::{
     collections::{BTreeSet, HashMap, HashSet},
     fmt,
@@ -11,7 +15,9 @@ use std::{
 
 use jiff::Timestamp;
 use serde::Serialize;
+pub use teardown::{Blocker, Outlook, outlook};
 
+pub use crate::eni_kind::Kind;
 use crate::{
     ec2::{Eni, EniStatus, InstanceState},
     ids::{EniId, InstanceId},
@@ -22,29 +28,8 @@ pub const MARK_TAG: &str = "offramp/orphaned-since";
 pub const KEEP_TAG: &str = "offramp/keep";
 const NO_MANAGE_TAG: &str = "node.k8s.amazonaws.com/no_manage";
 const INSTANCE_TAG: &str = "node.k8s.amazonaws.com/instance_id";
+const TRUNK_DESCRIPTION: &str = "aws-k8s-trunk-eni";
 const TRUNK_TAG: &str = "vpcresources.k8s.aws/trunk-eni-id";
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Kind {
-    Cni,
-    Trunk,
-    Branch,
-    Primary,
-}
-
-impl Kind {
-    pub const ALL: [Self; 4] = [Self::Cni, Self::Trunk, Self::Branch, Self::Primary];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Cni => "cni",
-            Self::Trunk => "trunk",
-            Self::Branch => "branch",
-            Self::Primary => "primary",
-        }
-    }
-}
 
 /// Who an ENI was made for. All that are named must be dead.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -62,7 +47,7 @@ pub fn owner(eni: &Eni) -> Result<Owner, Reason> {
     let described = eni.description.strip_prefix("aws-K8S-").and_then(|id| id.parse::<InstanceId>().ok());
     let kind = match eni.description.as_str() {
         _ if described.is_some() => Kind::Cni,
-        "aws-k8s-trunk-eni" => Kind::Trunk,
+        TRUNK_DESCRIPTION => Kind::Trunk,
         "aws-k8s-branch-eni" => Kind::Branch,
         "" if eni.tag(INSTANCE_TAG).is_some() => Kind::Primary,
         _ => return Err(Reason::NotTheCnis),
@@ -75,6 +60,15 @@ pub fn owner(eni: &Eni) -> Result<Owner, Reason> {
         (Kind::Branch, ..) | (_, None, None, _) => Err(Reason::NoOwnerNamed),
         (_, described, tagged, _) => Ok(Owner { kind, instance: described.or(tagged), trunk: None }),
     }
+}
+
+pub(crate) const OWNERLESS_TRUNK: &str = "it is a trunk with no instance tag, as those made before April 2025 are, so its owner cannot be proved dead";
+
+/// Nothing records which instance such a trunk was detached from. It is kept, and so are its branches.
+pub(crate) fn is_ownerless_trunk(eni: &Eni) -> bool {
+    eni.status == EniStatus::Available
+        && eni.description == TRUNK_DESCRIPTION
+        && eni.tag(INSTANCE_TAG).is_none()
 }
 
 /// The instances to look up before these ENIs can be judged.
@@ -252,6 +246,9 @@ pub fn judge(eni: &Eni, evidence: &Evidence, settings: &Settings, now: Timestamp
     let owner = match (eni.status, owner(eni)) {
         (EniStatus::InUse, _) => return alive(Reason::InUse),
         (EniStatus::Other, _) => return keep(Reason::InUse),
+        (EniStatus::Available, Err(_)) if is_ownerless_trunk(eni) => {
+            return keep(Reason::Owner(OWNERLESS_TRUNK.into()));
+        }
         (EniStatus::Available, Err(reason)) => return keep(reason),
         (EniStatus::Available, Ok(owner)) => owner,
     };
