@@ -14,6 +14,10 @@ rules:
   - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get]}
   # For doctor, to find load-balanced pods.
   - {apiGroups: [""], resources: [services], verbs: [list]}
+  # To tell each step of a drain in `kubectl describe node`.
+  - {apiGroups: [""], resources: [events], verbs: [create]}
+  # To learn which target groups the load balancer controller manages.
+  - {apiGroups: [elbv2.k8s.aws], resources: [targetgroupbindings], verbs: [list]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

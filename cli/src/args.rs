@@ -2,6 +2,7 @@
 
 use clap::{ArgGroup, Args, Parser, Subcommand};
 use offramp_core::{
+    doctor::CHECKS,
     ids::{EniId, InstanceId},
     settings::{self, SettingError, Settings},
 };
@@ -135,13 +136,15 @@ pub enum Command {
         /// Mark orphans, and delete those whose grace has passed
         #[arg(long)]
         apply: bool,
-        /// Stay through the grace, until every orphan is deleted
+        /// Stay until every orphan is deleted, and list what else would block a teardown
         #[arg(long, requires = "apply")]
         wait: bool,
         #[command(flatten)]
         settings: SweepSettings,
     },
     /// Work out how many pods an instance type has addresses for
+    ///
+    /// With --cluster, the flags are added to its live CNI settings.
     #[command(after_help = "Example:\n  offramp max-pods m5.large c5.4xlarge --custom-networking")]
     MaxPods {
         #[arg(required = true, value_name = "TYPE")]
@@ -165,11 +168,14 @@ pub enum Command {
     /// Find wrong max-pods, ENIs that will leak, bad ENIConfigs and subnets that are running out
     #[command(after_help = "Example:\n  offramp audit --vpc vpc-0123abcd --cluster prod")]
     Audit,
-    /// Check your own rights, and all in the set-up that would defeat a drain
+    /// Check your own rights for every job, and all in the set-up that would defeat a drain
     ///
-    /// To check the function's role and network instead, invoke it with {"action": "doctor"}.
+    /// To check a function's role and network instead, invoke it with {"action": "doctor"}.
     #[command(after_help = "Example:\n  offramp doctor --stack offramp --vpc vpc-0123abcd --cluster prod")]
     Doctor {
+        /// Leave out these checks' findings, from the output and the exit status
+        #[arg(long, value_name = "CHECK", value_delimiter = ',', value_parser = check)]
+        ignore: Vec<&'static str>,
         #[command(flatten)]
         settings: DrainSettings,
     },
@@ -188,6 +194,11 @@ pub enum Hooks {
     Remove,
 }
 
+fn check(text: &str) -> Result<&'static str, String> {
+    let known = CHECKS.iter().find(|name| text.trim().eq_ignore_ascii_case(name));
+    known.copied().ok_or_else(|| format!("the checks are {}", CHECKS.join(", ")))
+}
+
 impl Cli {
     /// Flags first, then the environment.
     pub fn settings(&self) -> Result<Settings, SettingError> {
@@ -195,7 +206,7 @@ impl Cli {
         let (drain, sweep): (&DrainSettings, &SweepSettings) = match &self.command {
             Command::Plan { settings, .. }
             | Command::Drain { settings, .. }
-            | Command::Doctor { settings } => (settings, &no_sweep),
+            | Command::Doctor { settings, .. } => (settings, &no_sweep),
             Command::Sweep { settings, .. } => (&no_drain, settings),
             _ => (&no_drain, &no_sweep),
         };

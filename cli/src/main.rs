@@ -25,11 +25,24 @@ const BAD_USAGE: u8 = 2;
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
-    let cli = Cli::parse();
+    let status = match Cli::try_parse() {
+        Ok(cli) => execute(cli).await,
+        Err(usage) if usage.use_stderr() => usage.exit(),
+        Err(help) => {
+            output::wrote(help.print());
+            ExitCode::SUCCESS
+        }
+    };
+    let Some(error) = output::failure() else { return status };
+    output::error(format!("cannot write the output: {error}"));
+    ExitCode::FAILURE
+}
+
+async fn execute(cli: Cli) -> ExitCode {
     if let Command::Completions { shell } = cli.command {
         let mut script = Vec::new();
         clap_complete::generate(shell, &mut Cli::command(), "offramp", &mut script);
-        anstream::print!("{}", String::from_utf8_lossy(&script));
+        output::to_stdout(format_args!("{}", String::from_utf8_lossy(&script).trim_end()));
         return ExitCode::SUCCESS;
     }
     let settings = match settings(&cli) {
@@ -107,7 +120,7 @@ async fn run(cli: Cli, settings: Settings) -> Result<bool, Error> {
         }
         Command::Subnets => audit::subnets(offramp, out).await,
         Command::Audit => audit::audit(offramp, out).await,
-        Command::Doctor { .. } => audit::doctor(offramp, out).await,
+        Command::Doctor { ignore, .. } => audit::doctor(offramp, out, &ignore).await,
         Command::Completions { .. } => Ok(true),
     }
 }

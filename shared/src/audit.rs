@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use jiff::Timestamp;
 use offramp_core::{
-    audit::{self, Finding, Inventory, Report, Severity},
+    audit::{self, Cni, Finding, Inventory, Report, Severity},
     ec2::Eni,
     ids::InstanceId,
 };
@@ -13,7 +13,15 @@ use serde_json::{Value, json};
 use tracing::info;
 
 use crate::{
-    Error, Offramp, aws::AwsError, cluster::Cluster, cluster::unless_gone, error::note, sweep, telemetry,
+    Error, Offramp,
+    aws::AwsError,
+    cluster::{Cluster, ClusterError},
+    deadline::within,
+    doctor::{self, Job},
+    error::note,
+    events::Event,
+    lambda::last_answer_time,
+    setup, sweep, telemetry,
 };
 
 #[derive(Debug, Serialize)]
@@ -24,10 +32,15 @@ pub struct Audit {
     pub failures: Vec<String>,
 }
 
-/// Takes any payload.
-pub async fn handle(offramp: &Offramp, _payload: Value, _deadline: Timestamp) -> Result<Value, Error> {
-    telemetry::count(offramp.clock.now(), "ScheduledRuns");
-    let Audit { report, failures } = run(offramp, false).await?;
+/// Audits on any payload but the doctor's.
+pub async fn handle(offramp: &Offramp, payload: Value, deadline: Timestamp) -> Result<Value, Error> {
+    if matches!(Event::parse(payload), Ok(Event::Doctor)) {
+        return doctor::handle(offramp, Job::Audit, deadline).await;
+    }
+    let now = offramp.clock.now();
+    telemetry::count(now, "ScheduledRuns");
+    let Audit { report, failures } =
+        within(&offramp.clock, last_answer_time(now, deadline), run(offramp, false)).await?;
     for Finding { severity, check, subject, detail, fix } in &report.findings {
         info!(problem = *severity == Severity::Problem, check, subject, detail, fix, "found");
     }
@@ -62,16 +75,45 @@ pub async fn run(offramp: &Offramp, count_pods: bool) -> Result<Audit, Error> {
         Err(Error::Aws(error)) => failures.push(error.to_string()),
         Err(other) => return Err(other),
     }
-    inventory.subnets = note(&mut failures, ec2.subnets(vpc).await);
+    let (subnets, subnet_tags) = note(&mut failures, ec2.subnets_and_tags(vpc).await).unzip();
+    inventory.subnets = subnets;
     for subnet in inventory.subnets.iter_mut().flatten() {
         subnet.reservations = note(&mut failures, ec2.reservations(&subnet.id).await);
     }
     if let Some(cluster) = &offramp.cluster {
         let enis = inventory.enis.as_deref().unwrap_or_default();
-        inventory.cluster = read_cluster(offramp, cluster, enis, count_pods, &mut failures).await;
+        inventory.cluster = match setup::require_cluster_in(cluster, vpc).await {
+            Ok(()) => read_cluster(offramp, cluster, enis, count_pods, &mut failures).await,
+            Err(Error::Cluster(ClusterError::Gone(_))) => {
+                note(&mut failures, setup::require_deleted(cluster, vpc, ec2).await);
+                None
+            }
+            Err(error) => {
+                failures.push(error.to_string());
+                None
+            }
+        };
+        if let (Some(read), Some(tags)) = (&mut inventory.cluster, subnet_tags) {
+            read.cni = read.cni.take().map(|cni| cni.discovering(cluster.name(), &tags));
+        }
     }
     failures.dedup();
     Ok(Audit { report: audit::audit(&inventory), failures })
+}
+
+/// The CNI's settings as they are now. `None` in a cluster that does not run the VPC CNI.
+pub(crate) async fn live_cni(cluster: &Cluster) -> Result<Option<Cni>, Error> {
+    cluster.aws_node().await?.transpose().map_err(|indirect| Error::Refused(indirect.to_string()))
+}
+
+/// The CNI's settings as they are now, with what subnet discovery makes of the cluster's VPC.
+pub async fn cni(offramp: &Offramp, cluster: &Cluster) -> Result<Cni, Error> {
+    let absent = || {
+        Error::Refused(format!("{} does not run the VPC CNI: it has no DaemonSet aws-node", cluster.name()))
+    };
+    let cni = live_cni(cluster).await?.ok_or_else(absent)?;
+    let Some(vpc) = cluster.vpc().await? else { return Ok(cni) };
+    Ok(cni.discovering(cluster.name(), &offramp.ec2.subnets_and_tags(&vpc).await?.1))
 }
 
 async fn read_cluster(
@@ -81,9 +123,12 @@ async fn read_cluster(
     count_pods: bool,
     failures: &mut Vec<String>,
 ) -> Option<audit::Cluster> {
-    let nodes = note(failures, unless_gone(cluster.nodes().await))??;
-    let mut read =
-        audit::Cluster { nodes, cni: note(failures, cluster.cni().await).flatten(), ..Default::default() };
+    let nodes = note(failures, cluster.nodes().await)?;
+    let mut read = audit::Cluster {
+        nodes,
+        cni: note(failures, live_cni(cluster).await).flatten(),
+        ..Default::default()
+    };
     if read.cni.as_ref().is_some_and(|cni| cni.networking.custom) {
         read.eni_configs = note(failures, cluster.eni_configs().await);
     }

@@ -1,6 +1,6 @@
 //! Why a job failed.
 
-use offramp_core::settings::SettingError;
+use offramp_core::{settings::SettingError, setup::WrongSetUp};
 
 use crate::{aws::AwsError, cluster::ClusterError, events::BadPayload};
 
@@ -20,6 +20,12 @@ pub enum Error {
     /// All that could safely be done was done.
     #[error("{}", first_of(.0))]
     Partial(Vec<String>),
+}
+
+impl From<WrongSetUp> for Error {
+    fn from(wrong: WrongSetUp) -> Self {
+        Self::Refused(wrong.to_string())
+    }
 }
 
 impl Error {
@@ -46,11 +52,6 @@ fn first_of(failures: &[String]) -> String {
         [only] => only.clone(),
         [first, rest @ ..] => format!("{first} (and {} more failures)", rest.len()),
     }
-}
-
-/// An error's innermost cause, which is usually the only informative one.
-pub(crate) fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
-    std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error).to_string()
 }
 
 /// Keeps a failure for the report, so that the work can go on without the value.

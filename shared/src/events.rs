@@ -2,7 +2,7 @@
 
 use aws_lambda_events::eventbridge::EventBridgeEvent;
 use jiff::Timestamp;
-use offramp_core::{drain::HookAction, ids::InstanceId};
+use offramp_core::{drain::HookAction, ec2::InstanceState, ids::InstanceId, text::clip};
 use serde_json::Value;
 
 #[derive(Debug, thiserror::Error)]
@@ -36,11 +36,13 @@ impl Event {
         }
         match payload.get("action") {
             Some(action) if action == "doctor" => return Ok(Self::Doctor),
-            Some(action) => return Err(BadPayload(format!("the action is {action}; allowed: \"doctor\""))),
+            Some(action) => {
+                return Err(BadPayload::new(format!("allowed: the action \"doctor\", not {action}")));
+            }
             None => {}
         }
         let event: EventBridgeEvent<Value> = serde_json::from_value(payload)
-            .map_err(|error| BadPayload(format!("it is not an EventBridge event: {error}")))?;
+            .map_err(|error| BadPayload::new(format!("it is not an EventBridge event: {error}")))?;
         let detail = Detail(&event.detail);
         match (event.source.as_str(), event.detail_type.as_str()) {
             ("aws.autoscaling", "EC2 Instance-terminate Lifecycle Action") => Ok(Self::Terminating {
@@ -61,13 +63,27 @@ impl Event {
             }
             ("aws.events" | "aws.scheduler", "Scheduled Event") => Ok(Self::Scheduled),
             (source, kind) => {
-                Err(BadPayload(format!("unknown detail-type {kind:?} from the source {source:?}")))
+                Err(BadPayload::new(format!("unknown detail-type {kind:?} from the source {source:?}")))
             }
         }
     }
 }
 
+/// The state that a state change tells of. It is a reason to look again, and never a proof.
+pub(crate) fn state_told(payload: &Value) -> InstanceState {
+    match payload["detail"]["state"].as_str() {
+        Some("terminated") => InstanceState::Terminated,
+        Some("shutting-down") => InstanceState::ShuttingDown,
+        _ => InstanceState::Alive,
+    }
+}
+
 impl BadPayload {
+    /// For a message that quotes the payload.
+    fn new(message: String) -> Self {
+        Self(clip(&message))
+    }
+
     pub(crate) fn expected(what: &str) -> Self {
         Self(format!("this function takes {what}"))
     }

@@ -70,6 +70,11 @@ fn deadline(millis: u64, now: Timestamp) -> Timestamp {
     now + jiff::SignedDuration::from_millis(left.min(LONGEST_TIMEOUT))
 }
 
+/// When a call that has not answered fails, so that the invocation can say which it was.
+pub(crate) fn last_answer_time(now: Timestamp, deadline: Timestamp) -> Timestamp {
+    deadline - deadline.duration_since(closing_time(now, deadline)) / 2
+}
+
 /// When to stop starting new work, so that what is under way ends before the invocation does.
 pub(crate) fn closing_time(now: Timestamp, deadline: Timestamp) -> Timestamp {
     deadline - (deadline.duration_since(now) / 5).min(offramp_core::seconds(20))

@@ -5,8 +5,11 @@
 
 pub mod audit;
 pub mod aws;
+mod cause;
 mod clock;
 pub mod cluster;
+mod compat;
+mod deadline;
 pub mod doctor;
 pub mod drain;
 mod error;
@@ -14,6 +17,7 @@ pub mod events;
 pub mod hooks;
 pub mod lambda;
 pub mod reap;
+mod setup;
 pub mod sweep;
 pub mod telemetry;
 
@@ -36,7 +40,7 @@ pub struct Offramp {
     pub scaling: Scaling,
     pub cluster: Option<Cluster>,
     dynamodb: aws_sdk_dynamodb::Client,
-    node_index: reap::NodeIndex,
+    reap: reap::Memory,
 }
 
 impl Offramp {
@@ -47,10 +51,10 @@ impl Offramp {
         Self {
             ec2: Ec2::new(sdk, share, &clock),
             elb: Elb::new(sdk, share, &clock),
-            scaling: Scaling::new(sdk, settings.hook.clone()),
+            scaling: Scaling::new(sdk, settings.hook.clone(), share, &clock),
             cluster: settings.cluster.clone().map(|name| Cluster::new(name, sdk, &clock)),
             dynamodb: aws_sdk_dynamodb::Client::new(&aws::configure(sdk, aws::QUICK)),
-            node_index: reap::NodeIndex::default(),
+            reap: reap::Memory::default(),
             settings,
             clock,
         }

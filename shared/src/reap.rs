@@ -1,39 +1,67 @@
 //! The reaper: removes the stale pods of a node that died without our hook.
 
-use std::collections::BTreeMap;
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError},
+};
 
 use futures::{StreamExt, stream};
 use jiff::{SignedDuration, Timestamp};
 use offramp_core::{
-    ec2::{Instance, InstanceState},
+    ec2::{self, Instance, InstanceState},
     ids::InstanceId,
     marks::{Mark, Why},
     node::Pod,
-    reap::{AddressBook, Conflict, Kinship, Reason, Verdict, judge, kinship},
+    reap::{AddressBook, Conflict, Kinship, Reason, Verdict, judge, kinship, lags},
     seconds,
     settings::Mode,
+    setup::check_vpc,
 };
 use serde::Serialize;
 use serde_json::{Value, json};
-use tokio::sync::Mutex;
 use tracing::{info, warn};
 
 use crate::{
     Error, Offramp,
+    aws::Ec2,
     cluster::{Cluster, ClusterError},
+    deadline::within,
+    doctor::{self, Job},
     error::note,
-    events::{BadPayload, Event},
-    lambda::closing_time,
-    telemetry,
+    events::{BadPayload, Event, state_told},
+    lambda::{closing_time, last_answer_time},
+    setup, telemetry,
 };
 
 /// Instances that may be anybody's cost one listing of Nodes in this time, however many die.
 const INDEX_LIFE: SignedDuration = seconds(60);
 const PODS_AT_ONCE: usize = 16;
 
-/// The latest listing's Node names, kept between invocations. It only says which Node to read.
+/// The waits between looks at an instance whose state EC2 is slow to show. After them, the schedule covers it.
+const LOOK_AGAIN: [SignedDuration; 4] = [seconds(1), seconds(2), seconds(4), seconds(8)];
+/// The function's reserved concurrency. Each invocation is a process with limiters of its own, so each takes
+/// this fraction of our share of EC2's limit.
+pub const MOST_AT_ONCE: u32 = 5;
+
+/// What a process keeps between invocations.
 #[derive(Default)]
-pub(crate) struct NodeIndex(Mutex<(Timestamp, BTreeMap<InstanceId, String>)>);
+pub(crate) struct Memory {
+    index: Mutex<Arc<NodeIndex>>,
+    ec2: OnceLock<Ec2>,
+}
+
+impl Memory {
+    fn index(&self) -> MutexGuard<'_, Arc<NodeIndex>> {
+        self.index.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// The latest listing's Node names. It only says which Node to read.
+#[derive(Default)]
+struct NodeIndex {
+    listed: Timestamp,
+    names: BTreeMap<InstanceId, String>,
+}
 
 /// In observe mode, what would have been deleted.
 #[derive(Debug, Default, Serialize)]
@@ -46,83 +74,136 @@ struct Response {
 }
 
 pub async fn handle(offramp: &Offramp, payload: Value, deadline: Timestamp) -> Result<Value, Error> {
-    let now = offramp.clock.now();
+    let Offramp { settings, clock, .. } = offramp;
+    let (now, told) = (clock.now(), state_told(&payload));
     let instance = match Event::parse(payload)? {
         Event::StateChange { instance } => Some(instance),
         Event::Scheduled => None,
+        Event::Doctor => return doctor::handle(offramp, Job::Reap, deadline).await,
         _ => return Err(BadPayload::expected("an instance state change or a scheduled event").into()),
     };
-    if instance.is_none() {
+    let scheduled = instance.is_none();
+    if scheduled {
         telemetry::count(now, "ScheduledRuns");
     }
     let Some(cluster) = &offramp.cluster else {
         return Ok(json!(Response { left_alone: Some("no cluster is named".into()), ..Response::default() }));
     };
-    let mut reaper = Reaper { offramp, cluster, response: Response::default(), failures: Vec::new() };
-    let result = match instance {
-        Some(instance) => reaper.on_event(instance).await,
-        None => reaper.on_schedule(closing_time(now, deadline)).await,
-    };
-    let Reaper { mut response, failures, .. } = reaper;
-    if offramp.settings.mode == Mode::Act
-        && !(response.nodes_deleted.is_empty() && response.pods_deleted.is_empty())
-    {
-        let (nodes, pods) = (response.nodes_deleted.len() as f64, response.pods_deleted.len() as f64);
-        telemetry::metrics(offramp.clock.now(), &[("NodesDeleted", nodes), ("PodsDeleted", pods)]);
+    let share = (settings.api_share_percent / MOST_AT_ONCE).max(1);
+    let ec2 = offramp.reap.ec2.get_or_init(|| offramp.ec2.with_share(share, clock));
+    let closing = closing_time(now, deadline);
+    let mut reaper =
+        Reaper { offramp, ec2, cluster, closing, response: Response::default(), failures: Vec::new() };
+    let result = within(clock, last_answer_time(now, deadline), reaper.run(instance, told)).await;
+
+    let Reaper { response, mut failures, .. } = reaper;
+    let (nodes, pods) = (response.nodes_deleted.len(), response.pods_deleted.len());
+    if settings.mode == Mode::Act && (scheduled || nodes + pods > 0) {
+        telemetry::metrics(clock.now(), &[("NodesDeleted", nodes as f64), ("PodsDeleted", pods as f64)]);
     }
     match result {
-        Err(gone @ Error::Cluster(ClusterError::Gone(_))) => response.left_alone = Some(gone.to_string()),
-        other => other?,
-    }
+        Err(error) if failures.is_empty() => return Err(error),
+        result => note(&mut failures, result),
+    };
     Error::if_any(failures).map(|()| json!(response))
 }
 
 struct Reaper<'a> {
     offramp: &'a Offramp,
+    ec2: &'a Ec2,
     cluster: &'a Cluster,
+    /// Nothing new is started after this.
+    closing: Timestamp,
     response: Response,
     failures: Vec<String>,
 }
 
 impl Reaper<'_> {
-    async fn on_event(&mut self, id: InstanceId) -> Result<(), Error> {
-        let left = match self.offramp.ec2.instances_by_id(std::slice::from_ref(&id)).await?.pop() {
-            None => Some(Reason::NotShown),
-            Some(instance) if instance.state == InstanceState::Alive => Some(Reason::Alive),
-            Some(instance) => match self.node_name(&instance).await? {
-                Some(name) => self.reap(&instance, &name).await?,
-                None => Some(Reason::NoNode),
-            },
+    async fn run(&mut self, instance: Option<InstanceId>, told: InstanceState) -> Result<(), Error> {
+        let result = match instance {
+            Some(id) => self.on_event(&id, told).await,
+            None => self.on_schedule().await.map(|()| None),
         };
-        self.response.left_alone = left.map(|reason| reason.to_string());
+        self.response.left_alone = match result {
+            Err(gone @ Error::Cluster(ClusterError::Gone(_))) => {
+                setup::require_deleted(self.cluster, self.offramp.settings.vpc()?, self.ec2).await?;
+                Some(gone.to_string())
+            }
+            other => other?.map(|reason| reason.to_string()),
+        };
         Ok(())
     }
 
-    async fn node_name(&self, instance: &Instance) -> Result<Option<String>, Error> {
-        let kinship = kinship(instance, self.offramp.settings.vpc()?, self.cluster.name());
-        if kinship == Kinship::Stranger {
-            return Ok(None);
+    /// Acts on what EC2 shows, and again as that catches up with the event. Gives the reason if it does nothing.
+    async fn on_event(&mut self, id: &InstanceId, told: InstanceState) -> Result<Option<Reason>, Error> {
+        let clock = &self.offramp.clock;
+        let (mut waits, mut handled, mut left) =
+            (LOOK_AGAIN.into_iter(), InstanceState::Alive, Some(Reason::Alive));
+        loop {
+            let Some(instance) = self.ec2.instances_by_id(std::slice::from_ref(id)).await?.pop() else {
+                return Ok(left.map(|_| Reason::NotShown));
+            };
+            let Some(name) = self.node_name(&instance).await? else {
+                return Ok(left.map(|_| Reason::NoNode));
+            };
+            if lags(handled, instance.state) {
+                (handled, left) = (instance.state, self.reap(&instance, &name).await?);
+            }
+            match waits.next().map(|wait| clock.now() + wait) {
+                Some(next) if lags(handled, told) && next < self.closing => clock.sleep_until(next).await,
+                _ => return Ok(left),
+            }
         }
-        let now = self.offramp.clock.now();
-        let (listed, names) = &mut *self.offramp.node_index.0.lock().await;
-        if !names.contains_key(&instance.id) && (kinship == Kinship::Tagged || now >= *listed + INDEX_LIFE) {
-            (*listed, *names) = (now, self.cluster.node_names().await?);
-        }
-        Ok(names.get(&instance.id).cloned())
     }
 
-    async fn on_schedule(&mut self, closing: Timestamp) -> Result<(), Error> {
-        let Offramp { ec2, clock, node_index, .. } = self.offramp;
-        let (listed, names) = (clock.now(), self.cluster.node_names().await?);
-        let instances =
-            note(&mut self.failures, ec2.instances_by_id(&Vec::from_iter(names.keys().cloned())).await);
-        for instance in instances.iter().flatten().filter(|it| it.state != InstanceState::Alive) {
-            if let Some(name) = names.get(&instance.id).filter(|_| clock.now() < closing) {
+    async fn node_name(&self, instance: &Instance) -> Result<Option<String>, Error> {
+        let (vpc, cluster) = (self.offramp.settings.vpc()?, self.cluster.name());
+        if ec2::clusters(&instance.tags).any(|name| name == cluster) {
+            check_vpc(format!("{}, of the cluster {cluster},", instance.id), instance.vpc.as_ref(), vpc)?;
+        }
+        let kinship = kinship(instance, vpc, cluster);
+        if kinship == Kinship::Stranger {
+            if instance.vpc.as_ref() == Some(vpc) {
+                // Another cluster shares the VPC, unless it is our own name that is wrong.
+                self.cluster.reach().await?;
+            }
+            return Ok(None);
+        }
+        let mut index = self.offramp.reap.index().clone();
+        let may_be_new = kinship == Kinship::Tagged || self.offramp.clock.now() >= index.listed + INDEX_LIFE;
+        if may_be_new && !index.names.contains_key(&instance.id) {
+            index = self.list_nodes().await?;
+        }
+        Ok(index.names.get(&instance.id).cloned())
+    }
+
+    async fn list_nodes(&self) -> Result<Arc<NodeIndex>, Error> {
+        // In the wrong VPC, no successor would ever be seen.
+        setup::require_cluster_in(self.cluster, self.offramp.settings.vpc()?).await?;
+        let index =
+            Arc::new(NodeIndex { listed: self.offramp.clock.now(), names: self.cluster.node_names().await? });
+        *self.offramp.reap.index() = index.clone();
+        Ok(index)
+    }
+
+    async fn on_schedule(&mut self) -> Result<(), Error> {
+        let (clock, index) = (&self.offramp.clock, self.list_nodes().await?);
+        let instances = self.ec2.instances_by_id(&Vec::from_iter(index.names.keys().cloned())).await;
+        let mut dead = note(&mut self.failures, instances).unwrap_or_default();
+        dead.retain(|instance| instance.state != InstanceState::Alive);
+        for (done, instance) in dead.iter().enumerate() {
+            if clock.now() >= self.closing {
+                self.failures.push(format!(
+                    "ran out of time: {} dead nodes are left for the next run",
+                    dead.len() - done
+                ));
+                break;
+            }
+            if let Some(name) = index.names.get(&instance.id) {
                 let result = self.reap(instance, name).await;
                 note(&mut self.failures, result);
             }
         }
-        *node_index.0.lock().await = (listed, names);
 
         let mut addresses = AddressBook::default();
         self.cluster.each_pod(|pod| addresses.add(&pod)).await?;
@@ -136,7 +217,7 @@ impl Reaper<'_> {
 
     /// Gives the reason if it leaves the Node alone.
     async fn reap(&mut self, instance: &Instance, name: &str) -> Result<Option<Reason>, Error> {
-        let (Offramp { ec2, clock, settings, .. }, cluster) = (self.offramp, self.cluster);
+        let (Offramp { clock, settings, .. }, ec2, cluster) = (self.offramp, self.ec2, self.cluster);
         // Pods first and EC2 last: whatever a successor has made by then, it is seen to exist.
         let pods = cluster.pods_on(name).await?;
         let Some(node) = cluster.node(name).await? else { return Ok(Some(Reason::NoNode)) };

@@ -7,7 +7,7 @@ use offramp_core::{
     ec2::{Eni, EniStatus},
     ids::{EniId, InstanceId},
     settings::Mode,
-    sweep::{Evidence, Judgement, Lookups, Verdict, instances_named, judge, owner},
+    sweep::{Evidence, Judgement, Lookups, Outlook, Verdict, instances_named, judge, owner},
 };
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -16,8 +16,11 @@ use tracing::{info, warn};
 use crate::{
     Error, Offramp,
     aws::{AwsError, Ec2, Fault},
+    deadline::within,
+    doctor::{self, Job},
     error::note,
-    lambda::closing_time,
+    events::Event,
+    lambda::{closing_time, last_answer_time},
     telemetry,
 };
 
@@ -72,11 +75,15 @@ pub struct Report {
     pub entries: Vec<Entry>,
 }
 
-/// Takes any payload.
-pub async fn handle(offramp: &Offramp, _payload: Value, deadline: Timestamp) -> Result<Value, Error> {
+/// Sweeps on any payload but the doctor's.
+pub async fn handle(offramp: &Offramp, payload: Value, deadline: Timestamp) -> Result<Value, Error> {
+    if matches!(Event::parse(payload), Ok(Event::Doctor)) {
+        return doctor::handle(offramp, Job::Sweep, deadline).await;
+    }
     let now = offramp.clock.now();
     telemetry::count(now, "ScheduledRuns");
-    let report = run(offramp, offramp.settings.mode, None, closing_time(now, deadline)).await?;
+    let sweep = run(offramp, offramp.settings.mode, None, closing_time(now, deadline));
+    let report = within(&offramp.clock, last_answer_time(now, deadline), sweep).await?;
     let count = |effect| report.effects.get(&effect).copied().unwrap_or(0) as f64;
     telemetry::metrics(
         offramp.clock.now(),
@@ -106,6 +113,17 @@ pub async fn survey(offramp: &Offramp) -> Result<Survey, Error> {
         judged.filter(|(eni, it)| eni.status == EniStatus::Available || it.verdict != Verdict::Keep);
     let judgements = of_interest.map(|(eni, judgement)| (eni.id.clone(), judgement)).collect();
     Ok(Survey { enis, judgements, failures })
+}
+
+/// What is left to delete in the VPC, and what else would block its teardown.
+pub async fn outlook(offramp: &Offramp) -> Result<Outlook, Error> {
+    let Offramp { ec2, settings, clock, .. } = offramp;
+    let (account, enis) = (ec2.account().await?, ec2.enis_in(settings.vpc()?).await?);
+    let (mut instances, mut failures) = (instances_named(&enis), Vec::new());
+    instances.extend(enis.iter().filter_map(Eni::instance).cloned());
+    let lookups = look_up(ec2, instances, &mut failures).await;
+    Error::if_any(failures)?;
+    Ok(offramp_core::sweep::outlook(account, &enis, &lookups, settings, clock.now()))
 }
 
 /// A batch that fails is left out, so its instances are unknown.
@@ -285,7 +303,12 @@ impl Sweeper<'_> {
                 .is_ok_and(|found| !found.iter().any(matters));
         if !raced {
             warn!(eni = %id, %error, "refused");
-            self.failures.extend((error.fault == Fault::Denied).then(|| error.to_string()));
+            // A refusal that is about the ENI itself counts as stuck, which has an alarm of its own.
+            let failed = matches!(
+                error.fault,
+                Fault::Denied | Fault::NoCredentials | Fault::Throttled | Fault::Transient
+            );
+            self.failures.extend(failed.then(|| error.to_string()));
         }
         self.effects.insert(id.clone(), if raced { Effect::Skipped } else { Effect::Refused });
     }

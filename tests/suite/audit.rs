@@ -1,9 +1,32 @@
-use offramp_tests::{sim::Fault, stack::Stack};
+use offramp_tests::{
+    kubernetes::{Kubernetes, merge},
+    sim::{Fault, VPC},
+    stack::Stack,
+};
 use serde_json::{Value, json};
 
 use crate::{assert_has, stack_with_cluster};
 
 const CUSTOM: (&str, &str) = ("AWS_VPC_K8S_CNI_CUSTOM_NETWORK_CFG", "true");
+
+const ROLE_TAG: &str = "kubernetes.io/role/cni";
+
+/// `aws-node` with these settings, on the nodes that `placement` selects.
+async fn run_cni_on(cluster: &Kubernetes, env: &[(&str, &str)], placement: Value) {
+    cluster.set_cni(env).await;
+    let mut pod = merge(json!({}), placement);
+    pod["nodeSelector"]["none"] = Value::Null;
+    let path = "/apis/apps/v1/namespaces/kube-system/daemonsets/aws-node";
+    cluster.send("PATCH", path, json!({"spec": {"template": {"spec": pod}}})).await;
+}
+
+async fn run_cni(cluster: &Kubernetes, env: &[(&str, &str)]) {
+    run_cni_on(cluster, env, json!({})).await;
+}
+
+fn tag_subnet(stack: &Stack, subnet: &str, key: &str, value: &str) {
+    stack.world().subnets.get_mut(subnet).unwrap().tags.insert(key.into(), value.into());
+}
 
 async fn findings(stack: &Stack) -> Vec<Value> {
     stack.invoke("audit", json!({})).await.unwrap()["findings"].as_array().unwrap().clone()
@@ -32,10 +55,10 @@ async fn finds_nodes_that_advertise_too_many_pods_and_shows_the_recommendation_a
     let subnet = stack.world().subnets.keys().next().unwrap().clone();
     cluster.add_eni_config("default", &subnet).await;
     cluster.add_eni_config("unused", "subnet-0000dead").await;
-    cluster.set_cni(&[]).await;
+    run_cni(&cluster, &[]).await;
     assert_eq!(findings(&stack).await, [json!(null); 0]);
 
-    cluster.set_cni(&[CUSTOM]).await;
+    run_cni(&cluster, &[CUSTOM]).await;
     let found = findings(&stack).await;
     assert_eq!((checks(&found), &found[0]["subject"]), (vec!["overcommitted"], &json!(node)));
     assert_eq!(
@@ -45,10 +68,10 @@ async fn finds_nodes_that_advertise_too_many_pods_and_shows_the_recommendation_a
     assert_has(&found[0]["fix"], "maxPods: 20");
     assert!(stack.log().iter().any(|line| line["OvercommittedNodes"] == 1.0));
 
-    cluster.set_cni(&[("MAX_ENI", "1"), ("ENABLE_IPv6", "t")]).await;
+    run_cni(&cluster, &[("MAX_ENI", "1"), ("ENABLE_IPv6", "t")]).await;
     assert_eq!(findings(&stack).await.len(), 0);
 
-    cluster.set_cni(&[]).await;
+    run_cni(&cluster, &[]).await;
     cluster.add_node_with(json!({"metadata": {"labels": {"node.kubernetes.io/instance-type": "c5.4xlarge"}}, "status": {"allocatable": {"pods": "234"}}})).await;
     let found = findings(&stack).await;
     assert_eq!((checks(&found), &found[0]["severity"]), (vec!["above-recommendation"], &json!("note")));
@@ -59,7 +82,7 @@ async fn finds_nodes_that_advertise_too_many_pods_and_shows_the_recommendation_a
 #[tokio::test]
 async fn finds_bad_eni_configs_primary_enis_that_will_leak_and_subnets_out_of_prefixes() {
     let (stack, cluster) = stack_with_cluster().await;
-    cluster.set_cni(&[CUSTOM, ("ENABLE_PREFIX_DELEGATION", "1")]).await;
+    run_cni(&cluster, &[CUSTOM, ("ENABLE_PREFIX_DELEGATION", "1")]).await;
     let mut instances = Vec::new();
     for config in ["missing", "far", "gone", "fragmented"] {
         instances.push(
@@ -163,4 +186,89 @@ async fn a_failed_read_fails_the_run_and_clears_no_alarm() {
         Vec::from_iter(stack.log().iter().filter_map(|line| line["SubnetsLowOnAddresses"].as_f64())),
         [1.0]
     );
+}
+
+#[tokio::test]
+async fn judges_only_the_nodes_that_aws_node_runs_on() {
+    let (stack, cluster) = stack_with_cluster().await;
+    let crowded = async |labels| {
+        cluster
+            .add_node_with(
+                json!({"metadata": {"labels": labels}, "status": {"allocatable": {"pods": "110"}}}),
+            )
+            .await
+            .1
+    };
+    crowded(json!({"kubernetes.io/os": "windows", "pool": "a"})).await;
+    crowded(json!({"cni": "cilium", "pool": "a"})).await;
+    crowded(json!({"pool": "b"})).await;
+    let judged = crowded(json!({"pool": "a"})).await;
+    let terms = json!([{"matchExpressions": [{"key": "cni", "operator": "NotIn", "values": ["cilium"]}]}]);
+    let affinity = json!({"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}});
+    run_cni_on(&cluster, &[], json!({"nodeSelector": {"pool": "a"}, "affinity": affinity})).await;
+    assert_eq!(Vec::from_iter(findings(&stack).await.iter().map(|it| it["subject"].clone())), [judged]);
+}
+
+#[tokio::test]
+async fn knows_subnet_discovery_for_max_pods_and_for_free_prefixes() {
+    let (stack, cluster) = stack_with_cluster().await;
+    cluster.add_node().await;
+    run_cni(&cluster, &[]).await;
+    let own = stack.world().subnets.keys().next().unwrap().clone();
+    tag_subnet(&stack, &own, ROLE_TAG, "0");
+    assert_eq!(checks(&findings(&stack).await), ["no-pod-subnet", "overcommitted"]);
+
+    fragment(&stack);
+    let fragmented = stack.world().subnets.keys().last().unwrap().clone();
+    tag_subnet(&stack, &fragmented, ROLE_TAG, "1");
+    let found = findings(&stack).await;
+    assert_eq!(checks(&found), ["overcommitted"]);
+    assert_has(&found[0]["detail"], "20 is right");
+    let printed = stack.cli("max-pods m5.large --cluster prod").await;
+    assert!(
+        printed.out.contains("= 29") && printed.err.contains(&own) && printed.err.contains("m5.large 20"),
+        "{printed:?}"
+    );
+
+    run_cni(&cluster, &[("ENABLE_PREFIX_DELEGATION", "true")]).await;
+    let found = findings(&stack).await;
+    assert_eq!(
+        json!([checks(&found), found[0]["subject"], found[0]["severity"]]),
+        json!([["low-prefixes"], fragmented, "problem"])
+    );
+    for (cidr, zone, owner) in [
+        ("10.2.0.0/24", "us-east-1a", "prod"),
+        ("10.3.0.0/24", "us-east-1b", "prod"),
+        ("10.4.0.0/24", "us-east-1a", "test"),
+    ] {
+        let subnet = stack.world().add_subnet(cidr, zone);
+        tag_subnet(&stack, &subnet, ROLE_TAG, "1");
+        tag_subnet(&stack, &subnet, &format!("cni.networking.k8s.aws/cluster/{owner}"), "shared");
+    }
+    assert_eq!(findings(&stack).await[0]["severity"], "note");
+    let subnets = stack.cli(&format!("subnets --vpc {VPC} --cluster prod --json")).await.json();
+    assert_eq!(subnets[0]["zone_fit"]["prefixes_free"], 14);
+
+    run_cni(&cluster, &[("ENABLE_SUBNET_DISCOVERY", "false")]).await;
+    assert_eq!(findings(&stack).await.len(), 0);
+}
+
+#[tokio::test]
+async fn max_pods_takes_the_clusters_live_settings_and_adds_the_flags() {
+    let (stack, cluster) = stack_with_cluster().await;
+    assert_has(stack.cli("max-pods m5.large --cluster prod").await.err, "does not run the VPC CNI");
+    run_cni(&cluster, &[CUSTOM]).await;
+    for (flags, pods) in [("", 29), ("--cluster prod", 20), ("--cluster prod --prefix-delegation", 290)] {
+        assert_eq!(stack.cli(&format!("max-pods m5.large --json {flags}")).await.json()[0]["max_pods"], pods);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn names_an_old_trunk_that_sweep_must_keep_because_it_names_no_instance() {
+    let stack = Stack::in_process();
+    let trunk = stack.world().add_trunk("").id.clone();
+    stack.world().eni(&trunk).tags.clear();
+    let found = findings(&stack).await;
+    assert_eq!(checks(&found), ["trunk-without-owner"]);
+    assert_has(&found[0]["fix"], &format!("--network-interface-id {trunk}"));
 }

@@ -1,6 +1,7 @@
 //! The `offramp` command, as a real process.
 
 use offramp_tests::{
+    process,
     sim::{Fault, Kind, STACK, VPC, dummy_env},
     stack::{Printed, Stack, scheduled},
     until,
@@ -232,5 +233,63 @@ async fn every_command_has_an_example_and_a_completion_with_no_aws_settings() {
             &format!("  offramp {command}"),
         );
         assert!(completions.contains(command));
+    }
+}
+
+#[tokio::test]
+async fn sweep_waits_for_an_owner_that_is_shutting_down_and_lists_what_else_blocks_a_teardown() {
+    let stack = Stack::of_binaries().await;
+    let node = stack.world().launch();
+    stack.world().add_cni_eni(&node);
+    stack.world().add_cni_eni(&node).attached = Some((node.clone(), 1));
+    let theirs = stack.world().add_eni("database standby").id.clone();
+    stack.world().set_state(&node, "shutting-down");
+    let mut listings = 0;
+    stack.world().intercept(move |world, request| {
+        listings += usize::from(request.operation == "DescribeNetworkInterfaces");
+        (listings == 3 && world.instance(&node).state != "terminated")
+            .then(|| world.set_state(&node, "terminated"));
+        None
+    });
+    let printed =
+        stack.cli(&format!("sweep --vpc {VPC} --sweep-grace-seconds 0 --apply --wait --json")).await;
+    assert_eq!((printed.code, stack.world().deleted_enis.len()), (0, 2), "{printed:#?}");
+    assert_eq!(
+        Vec::from_iter(printed.json()["blockers"].as_array().unwrap().iter().map(|it| it["eni"].clone())),
+        [theirs]
+    );
+}
+
+#[tokio::test]
+async fn says_when_kubernetes_was_left_out() {
+    let stack = Stack::of_binaries().await;
+    for command in ["audit", "doctor", "audit --json"] {
+        let printed = stack.cli(&format!("{command} --vpc {VPC}")).await;
+        assert!(
+            printed.code == 0 && printed.err.contains("Kubernetes was not checked: pass --cluster"),
+            "{printed:?}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_full_disk_is_a_message_and_a_closed_pipe_is_quiet() {
+    let stack = Stack::of_binaries().await;
+    for arguments in ["max-pods m5.large", "max-pods m5.large --json", "completions bash", "--help"] {
+        let run = async |stdout: std::process::Stdio| {
+            let mut command =
+                process::command(process::built("offramp"), &dummy_env("operator", stack.endpoint()));
+            command.args(arguments.split(' ')).stdout(stdout).stderr(std::process::Stdio::piped());
+            let output = command.spawn().unwrap().wait_with_output().await.unwrap();
+            Printed {
+                code: output.status.code().unwrap(),
+                out: String::new(),
+                err: String::from_utf8(output.stderr).unwrap(),
+            }
+        };
+        let full = std::fs::File::options().write(true).open("/dev/full").unwrap();
+        assert_one_error(&run(full.into()).await, 1, "cannot write the output: No space left");
+        let closed = std::io::pipe().unwrap().1;
+        assert_eq!(run(closed.into()).await.err, "");
     }
 }

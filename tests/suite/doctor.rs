@@ -1,7 +1,7 @@
 //! Each check, broken in turn, with its fix printed.
 
 use offramp_tests::{
-    sim::{Fault, Hook, Kind, STACK, VPC, World},
+    sim::{ApiServer, Fault, Hook, Kind, OTHER_VPC, STACK, VPC, World},
     stack::Stack,
     template,
 };
@@ -52,12 +52,15 @@ async fn finds_each_fault_in_hooks_and_load_balancers() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn in_the_function_finds_any_right_that_its_role_lacks_and_changes_nothing() {
-    for action in template::actions("drain").unwrap() {
+async fn in_each_function_finds_any_right_that_its_role_lacks_and_changes_nothing() {
+    let rights = |function| template::actions(function).unwrap().iter().map(move |action| (function, action));
+    for (function, action) in template::FUNCTIONS.into_iter().flat_map(rights) {
         let stack = Stack::in_process();
+        let orphan = stack.world().leak();
+        stack.world().eni(&orphan).tag("offramp/orphaned-since", "2020-01-01T00:00:00Z");
         stack.set("INSTALL_HOOKS", true).set("CLUSTER_NAME", "prod");
         stack.world().intercept(move |_, request| (request.action == *action).then_some(Fault::Denied));
-        let response = stack.invoke("drain", sample("doctor")).await.unwrap();
+        let response = stack.invoke(function, sample("doctor")).await.unwrap();
         assert_has(&response["findings"], &format!("allow {action}"));
         assert_eq!(response["failures"], json!([]));
         let world = stack.world();
@@ -78,7 +81,15 @@ async fn finds_each_fault_in_the_cluster() {
     let hasty = cluster.add_pod("hasty", &node, json!({})).await;
     cluster.add_pod("web", &node, json!({})).await;
     stack.world().add_balancer("ip", Kind::Alb, 30).with(&[&careful]);
-    assert_eq!(in_function().await, json!({"findings": [], "failures": []}));
+    for function in template::FUNCTIONS {
+        let response = stack.invoke(function, sample("doctor")).await.unwrap();
+        assert_eq!(json!([response["findings"], response["failures"]]), json!([[], []]), "{function}");
+    }
+    for function in ["drain", "reap", "audit"] {
+        let response = stack.set("VPC_ID", OTHER_VPC).invoke(function, sample("doctor")).await.unwrap();
+        assert_has(&response["findings"], "the cluster prod is in vpc-0123456789abcdef0, but VpcId");
+    }
+    stack.set("VPC_ID", VPC);
 
     stack.world().balancer("ip").with(&[&hasty]);
     let service = json!({"metadata": {"name": "web"}, "spec": {"type": "NodePort", "selector": {"app": "web"}, "ports": [{"port": 80}]}});
@@ -103,6 +114,16 @@ async fn finds_each_fault_in_the_cluster() {
         .send("DELETE", "/apis/rbac.authorization.k8s.io/v1/clusterrolebindings/offramp-drain", Value::Null)
         .await;
     assert_has(&in_function().await["findings"], "does not let us create pods/eviction");
+    assert_has(&in_function().await["findings"], "does not let us create events");
+    for (function, binding, right) in [
+        ("reap", "clusterrolebindings/offramp-reap", "delete nodes"),
+        ("audit", "namespaces/kube-system/rolebindings/offramp-audit", "get daemonsets"),
+    ] {
+        cluster.send("DELETE", &format!("/apis/rbac.authorization.k8s.io/v1/{binding}"), Value::Null).await;
+        let names_it =
+            async || stack.invoke(function, sample("doctor")).await.unwrap().to_string().contains(right);
+        assert!(names_it().await || names_it().await, "{right}");
+    }
     entries(Some(vec!["nobody".into()]));
     // The API server remembers a token, which changes each second.
     offramp_tests::sleep(1.1).await;
@@ -114,4 +135,72 @@ async fn finds_each_fault_in_the_cluster() {
     prints("cluster-access", "SubnetIds").await;
     stack.world().fail("DeregisterTargets", "", Fault::Denied);
     prints("iam", "allow elasticloadbalancing:DeregisterTargets").await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn says_not_proved_until_there_is_an_eni_that_a_dry_run_can_tell_by() {
+    let stack = Stack::in_process();
+    let not_proved = async || {
+        let response = stack.invoke("sweep", sample("doctor")).await.unwrap();
+        assert_eq!(response["findings"], json!([]));
+        Vec::from_iter(response["not_proved"].as_array().unwrap().iter().map(|it| it["action"].clone()))
+    };
+    assert_eq!(not_proved().await, ["ec2:CreateTags", "ec2:DeleteNetworkInterface", "ec2:DeleteTags"]);
+    let eni = stack.world().leak();
+    assert_eq!(not_proved().await, ["ec2:DeleteNetworkInterface"]);
+    stack.world().eni(&eni).tag("offramp/orphaned-since", "2020-01-01T00:00:00Z");
+    assert_eq!(not_proved().await, [""; 0]);
+
+    stack.world().eni(&eni).tags.clear();
+    stack.world().fail("DeleteNetworkInterface", "", Fault::DeniedBy("a service control policy"));
+    let finding = stack.invoke("sweep", sample("doctor")).await.unwrap()["findings"][0].take();
+    assert_has(&finding["detail"], "a service control policy");
+    assert!(!finding["fix"].as_str().unwrap().starts_with("allow"));
+}
+
+#[tokio::test]
+async fn catches_a_wrong_vpc_or_cluster_by_the_hooked_groups_and_ignores_a_check_on_request() {
+    let stack = Stack::of_binaries().await;
+    stack.world().launch();
+    stack.world().workers().tags.insert("eks:cluster-name".into(), "prod".into());
+    assert_prints(&stack, "--cluster prdo", "wrong-cluster", "ClusterName").await;
+    let doctor = async |flags: &str| stack.cli(&format!("doctor --vpc {OTHER_VPC} {flags}")).await;
+    let printed = doctor("").await;
+    assert!(printed.code == 1 && printed.out.contains("problem[wrong-vpc]"), "{printed:?}");
+    assert_has(&printed.err, "autoscaling:CompleteLifecycleAction");
+    assert_eq!(doctor("--ignore Wrong-VPC,iam").await.code, 0);
+    assert_eq!(doctor("--ignore wrong-vcp").await.code, 2);
+}
+
+#[tokio::test(start_paused = true)]
+async fn ten_thousand_pods_are_counted_by_workload_with_a_patch_and_a_long_grace_is_named() {
+    let stack = Stack::in_process();
+    let server = ApiServer::serve(&stack);
+    server.add("services", json!({"metadata": {"name": "all", "namespace": "shop"}, "spec": {"type": "NodePort", "selector": {"tier": "web"}}}));
+    for index in 0..10_000 {
+        let owner = json!({"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": format!("app{}-5d8f", index / 20), "uid": "1", "controller": true});
+        let labels = json!({"tier": "web", "pod-template-hash": "5d8f"});
+        let metadata = json!({"name": format!("pod-{index}"), "namespace": "shop", "labels": labels, "ownerReferences": [owner]});
+        server.add("pods", json!({"metadata": metadata, "spec": {"containers": [{"name": "web"}]}}));
+    }
+    for (name, grace) in [("db", 1800), ("cache", 900)] {
+        let spec = json!({"containers": [], "terminationGracePeriodSeconds": grace});
+        server.add("pods", json!({"metadata": {"name": name, "namespace": "shop"}, "spec": spec}));
+    }
+    let response = stack.invoke("drain", sample("doctor")).await.unwrap();
+    assert!(response.to_string().len() < 15_000);
+    let findings = response["findings"].as_array().unwrap();
+    assert_eq!((findings.len(), &findings[0]["subject"]), (12, &json!("shop/deployment/app0")));
+    assert_has(&findings[0]["detail"], "20 pods");
+    let patch = r#"{"spec":{"template":{"spec":{"containers":[{"lifecycle":{"preStop":{"sleep":{"seconds":20}}},"name":"web"}],"terminationGracePeriodSeconds":50}}}}"#;
+    let (command, printed) =
+        findings[0]["fix"].as_str().unwrap().trim_end_matches('\'').split_once('\'').unwrap();
+    assert_eq!(command, "kubectl -n shop patch deployment app0 -p ");
+    assert_eq!(
+        serde_json::from_str::<Value>(printed).unwrap(),
+        serde_json::from_str::<Value>(patch).unwrap()
+    );
+    assert_has(&findings[10]["detail"], "10000 pods in 500 workloads");
+    assert_eq!(json!([findings[11]["check"], findings[11]["subject"]]), json!(["long-grace", "shop/db"]));
+    assert_has(&findings[11]["fix"], "MaxDrainSeconds to 3600");
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use offramp_tests::{
     process,
-    sim::Kind,
+    sim::{ApiServer, Fault, Kind},
     stack::{Stack, scheduled},
     template::{FUNCTIONS, TEMPLATE},
 };
@@ -118,4 +118,34 @@ async fn the_functions_emit_every_metric_that_an_alarm_watches() {
         )
     }));
     assert_eq!((watched.len(), Vec::from_iter(watched.difference(&emitted))), (11, vec![]));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_read_that_hangs_fails_by_itself_before_the_timeout_and_is_named() {
+    for (function, payload, call) in [
+        ("sweep", scheduled(), "cannot look up vpc-"),
+        ("audit", scheduled(), "cannot look up vpc-"),
+        ("reap", sample("terminated"), "cannot look up instances"),
+    ] {
+        let stack = Stack::in_process();
+        ApiServer::serve(&stack);
+        stack.set_timeout(60);
+        stack.world().intercept(|_, _| Some(Fault::Hang));
+        assert_has(stack.invoke(function, payload).await.unwrap_err(), call);
+        assert_eq!(stack.world().complaints, [""; 0]);
+    }
+}
+
+#[tokio::test]
+async fn a_run_in_which_all_is_well_writes_its_counts_as_zero() {
+    let (stack, _cluster) = stack_with_cluster().await;
+    for function in ["sweep", "reap", "audit"] {
+        stack.invoke(function, scheduled()).await.unwrap();
+    }
+    let sweeps = ["OrphansStuck", "OrphansDeleted"];
+    let reaps = ["AddressConflicts", "NodesDeleted", "PodsDeleted"];
+    let audits = ["OvercommittedNodes", "SubnetsLowOnAddresses", "SubnetsLowOnPrefixes"];
+    for metric in [&sweeps[..], &reaps, &audits].concat() {
+        assert!(stack.log().iter().any(|line| line[metric] == 0.0), "{metric}");
+    }
 }

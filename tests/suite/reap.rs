@@ -1,7 +1,10 @@
 use std::sync::Arc;
 
+use futures::future::join_all;
+use offramp_core::seconds;
 use offramp_tests::{
-    sim::Fault,
+    kubernetes::{certificates, node_object},
+    sim::{ApiServer, CLUSTER, EksCluster, Fault, OTHER_VPC},
     sleep,
     stack::{Stack, scheduled},
     until,
@@ -11,9 +14,9 @@ use tokio::sync::Notify;
 
 use crate::{assert_has, sample, stack_with_cluster};
 
-/// The event says `terminated` whatever EC2 will say.
+/// The event says `shutting-down` whatever EC2 will say.
 async fn reap(stack: &Stack, instance: &str) -> Result<Value, String> {
-    let mut event = sample("terminated");
+    let mut event = sample("shutting-down");
     event["detail"]["instance-id"] = json!(instance);
     stack.invoke("reap", event).await
 }
@@ -212,4 +215,91 @@ async fn reports_only_live_pods_that_share_an_address() {
     cluster.send("DELETE", "/api/v1/namespaces/default/pods/terminating", Value::Null).await;
     let response = stack.invoke("reap", scheduled()).await.unwrap();
     assert_eq!(response["conflicts"], json!([{"address": "10.0.50.1", "pods": ["default/a", "default/b"]}]));
+}
+
+fn join(stack: &Stack, server: &ApiServer) -> String {
+    let mut world = stack.world();
+    let id = world.launch();
+    world.instance(&id).tags.insert("eks:cluster-name".into(), CLUSTER.into());
+    server.add("nodes", node_object(&world.instances[&id]));
+    id
+}
+
+#[tokio::test(start_paused = true)]
+async fn looks_again_while_ec2_lags_an_event_and_not_for_ever() {
+    for (states, lag, expected) in [
+        (&["shutting-down"][..], 3, &["PATCH"][..]),
+        (&["shutting-down", "terminated"], 3, &["PATCH", "DELETE"]),
+        (&["shutting-down"], 600, &[]),
+    ] {
+        let stack = Stack::in_process();
+        let server = ApiServer::serve(&stack);
+        let instance = join(&stack, &server);
+        stack.world().read_lag = seconds(lag);
+        states.iter().for_each(|state| stack.world().set_state(&instance, state));
+        let (event, began) = (stack.world().outbox.pop().unwrap(), tokio::time::Instant::now());
+        stack.invoke("reap", event).await.unwrap();
+        let requests = server.state().requests.clone();
+        let writes = requests.iter().filter_map(|it| it.split(' ').next()).filter(|method| *method != "GET");
+        assert_eq!(Vec::from_iter(writes), expected, "{states:?}");
+        assert!(began.elapsed().as_secs() < 20);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn two_hundred_events_on_its_reserved_concurrency_stay_within_our_share() {
+    let stack = Stack::in_process();
+    let server = ApiServer::serve(&stack);
+    let instances = Vec::from_iter((0..200).map(|_| join(&stack, &server)));
+    instances.iter().for_each(|it| stack.world().set_state(it, "shutting-down"));
+    let process = async |instances: &[String]| {
+        for instance in instances {
+            assert!(reap(&stack, instance).await.unwrap()["left_alone"].is_null());
+        }
+    };
+    join_all(instances.chunks(200 / 5).map(process)).await;
+    let calls = stack.world().calls.clone();
+    for (made, call) in calls.iter().enumerate() {
+        // Half of EC2's burst of 100 and refill of 20.
+        let allowed = 50.0 + 10.0 * call.at.duration_since(calls[0].at).as_secs_f64();
+        assert!(made as f64 <= allowed && call.error.is_none(), "call {made}: {call:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn reap_and_audit_name_a_wrong_vpc_or_cluster_and_pass_over_a_deleted_cluster() {
+    let stack = Stack::in_process();
+    let instance = stack.world().launch();
+    stack.world().instance(&instance).tags.insert("eks:cluster-name".into(), CLUSTER.into());
+    stack.world().set_state(&instance, "shutting-down");
+    let run_all = async || {
+        [
+            reap(&stack, &instance).await,
+            stack.invoke("reap", scheduled()).await,
+            stack.invoke("audit", json!({})).await,
+        ]
+    };
+    stack.set("CLUSTER_NAME", CLUSTER);
+    run_all().await.into_iter().for_each(|outcome| drop(outcome.unwrap()));
+
+    let [authority, ..] = certificates().unwrap();
+    let endpoint = format!("https://127.0.0.1:{}", offramp_tests::process::free_port());
+    stack.world().cluster = Some(EksCluster { endpoint, authority, ..Default::default() });
+    stack.set("CLUSTER_NAME", "prdo");
+    run_all()
+        .await
+        .into_iter()
+        .for_each(|outcome| assert_has(outcome.unwrap_err(), "tagged for prod: check ClusterName"));
+    stack.set("CLUSTER_NAME", CLUSTER).set("VPC_ID", OTHER_VPC);
+    run_all().await.into_iter().for_each(|outcome| assert_has(outcome.unwrap_err(), "but VpcId"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_scheduled_run_that_leaves_dead_nodes_for_want_of_time_fails() {
+    let stack = Stack::in_process();
+    let server = ApiServer::serve(&stack);
+    let instances = Vec::from_iter((0..200).map(|_| join(&stack, &server)));
+    instances.iter().for_each(|it| stack.world().set_state(it, "terminated"));
+    stack.set_timeout(20);
+    assert_has(stack.invoke("reap", scheduled()).await.unwrap_err(), "left for the next run");
 }

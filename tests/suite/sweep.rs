@@ -284,3 +284,14 @@ async fn observing_logs_the_same_verdicts_and_evidence_and_writes_nothing() {
     sweep(&stack).await;
     assert!(deleted(&stack).contains(&primary));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_deletion_that_aws_fails_or_throttles_fails_the_run() {
+    for fault in [Fault::ServerError, Fault::Throttled] {
+        let stack = Stack::in_process();
+        let eni = stack.world().leak();
+        stack.world().fail("DeleteNetworkInterface", "", fault);
+        sweep(stack.set("SWEEP_GRACE_SECONDS", 0)).await;
+        assert_has(stack.invoke("sweep", json!({})).await.unwrap_err(), &format!("cannot delete {eni}"));
+    }
+}

@@ -1,15 +1,19 @@
 //! `max-pods`, `subnets`, `audit` and `doctor`.
 
+use std::collections::BTreeMap;
+
 use jiff::Timestamp;
-use offramp_core::audit::{Block, Capacity, Finding, Networking, Report, Severity, SubnetReport};
+use offramp_core::audit::{
+    Block, Capacity, Cni, Finding, InstanceType, Networking, Report, Severity, SubnetReport,
+};
 use offramp_shared::{
     Error, Offramp,
     audit::{self, Audit},
-    doctor,
+    doctor::{self, Job},
 };
-use serde_json::json;
+use serde_json::{Value, json};
 
-use crate::output::{BAD, GOOD, HEADING, NOTE, Output, labelled, line, styled, table};
+use crate::output::{BAD, GOOD, HEADING, NOTE, Output, labelled, line, note, styled, table};
 
 const BLOCKS_A_LINE: usize = 64;
 const BLOCKING_SHOWN: usize = 5;
@@ -18,8 +22,19 @@ pub async fn max_pods(
     offramp: &Offramp,
     out: &Output,
     names: &[String],
-    networking: Networking,
+    flags: Networking,
 ) -> Result<bool, Error> {
+    let cni = match &offramp.cluster {
+        Some(cluster) => Some(audit::cni(offramp, cluster).await?),
+        None => None,
+    };
+    let live = cni.as_ref().map(|cni| cni.networking).unwrap_or_default();
+    let networking = Networking {
+        custom: flags.custom || live.custom,
+        prefixes: flags.prefixes || live.prefixes,
+        pod_eni: flags.pod_eni || live.pod_eni,
+        max_eni: flags.max_eni.or(live.max_eni),
+    };
     let names: Vec<String> = names.iter().map(|name| name.trim().to_lowercase()).collect();
     let known = offramp.ec2.instance_types(&names).await?;
     let (mut capacities, mut unknown) = (Vec::new(), Vec::new());
@@ -32,6 +47,7 @@ pub async fn max_pods(
     if capacities.is_empty() {
         return Err(Error::Partial(unknown));
     }
+    cni.iter().for_each(|cni| note_exceptions(cni, &known, networking));
     Ok(out.result(&capacities, &unknown, || {
         let rows = capacities.iter().map(|it| {
             [
@@ -44,6 +60,21 @@ pub async fn max_pods(
         });
         table(["TYPE", "POD IPS", "MAX PODS", "RECOMMENDED", "ARITHMETIC"], rows);
     }))
+}
+
+/// Where a cluster's nodes differ from the table.
+fn note_exceptions(cni: &Cni, types: &[InstanceType], networking: Networking) {
+    if cni.ipv6 {
+        note("this cluster uses IPv6, where addresses set no limit on pods; these figures are for IPv4");
+    } else if !networking.custom && !cni.excluded_subnets().is_empty() {
+        let subnets = Vec::from_iter(cni.excluded_subnets().iter().map(|id| id.as_str())).join(", ");
+        let capacity = |kind: &InstanceType| {
+            let pods = Capacity::in_excluded_subnet(kind, networking, kind.likely_takes_trunk()).max_pods;
+            format!("{} {pods}", kind.name)
+        };
+        let figures = Vec::from_iter(types.iter().map(capacity)).join(", ");
+        note(format!("in {subnets}, tagged kubernetes.io/role/cni=0, a node holds fewer pods: {figures}"));
+    }
 }
 
 /// The function passes over a cluster that is gone. Someone who types its name may have mistyped it.
@@ -133,18 +164,32 @@ fn symbol(block: &Block) -> char {
 pub async fn audit(offramp: &Offramp, out: &Output) -> Result<bool, Error> {
     out.progress("reading nodes, subnets and ENIs");
     let Audit { report, failures } = read(offramp, false).await?;
-    Ok(findings(out, &report.findings, &failures))
+    let value = json!({"findings": report.findings, "failures": failures});
+    Ok(findings(offramp, out, &value, &report.findings, &failures))
 }
 
-pub async fn doctor(offramp: &Offramp, out: &Output) -> Result<bool, Error> {
+pub async fn doctor(offramp: &Offramp, out: &Output, ignored: &[&str]) -> Result<bool, Error> {
     out.progress("checking rights, hooks, load balancers and pods");
-    let diagnosis = doctor::examine(offramp, Timestamp::MAX).await?;
-    Ok(findings(out, &diagnosis.findings, &diagnosis.failures))
+    let mut found = doctor::examine_for(offramp, Job::ALL, Timestamp::MAX).await?;
+    found.findings.retain(|finding| !ignored.contains(&finding.check));
+    let sound = findings(offramp, out, &json!(found), &found.findings, &found.failures);
+    let mut by_reason: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
+    found.not_proved.iter().for_each(|it| by_reason.entry(&it.reason).or_default().push(it.action));
+    for (reason, actions) in by_reason {
+        note(format!("not proved ({reason}): {}", actions.join(", ")));
+    }
+    Ok(sound)
 }
 
-fn findings(out: &Output, findings: &[Finding], failures: &[String]) -> bool {
+fn findings(
+    offramp: &Offramp,
+    out: &Output,
+    value: &Value,
+    findings: &[Finding],
+    failures: &[String],
+) -> bool {
     let sound = findings.iter().all(|finding| finding.severity == Severity::Note);
-    let whole = out.result(&json!({"findings": findings, "failures": failures}), failures, || {
+    let whole = out.result(value, failures, || {
         for Finding { severity, check, subject, detail, fix } in findings {
             let (style, label) =
                 if *severity == Severity::Problem { (BAD, "problem") } else { (NOTE, "note") };
@@ -155,5 +200,8 @@ fn findings(out: &Output, findings: &[Finding], failures: &[String]) -> bool {
             styled(GOOD, "No problem found.");
         }
     });
+    if offramp.cluster.is_none() {
+        note("Kubernetes was not checked: pass --cluster");
+    }
     whole && sound
 }

@@ -50,7 +50,7 @@ pub async fn run(offramp: &Offramp, out: &Output, action: Hooks) -> Result<bool,
                     |group| format!("Took the hook {name} off {group}."),
                     "No hook was removed.",
                 );
-                line("A stack with InstallHooks=true puts it back within a minute.");
+                line("A stack with InstallHooks=true puts it back within five minutes.");
             }))
         }
     }
@@ -83,7 +83,7 @@ async fn list(offramp: &Offramp, out: &Output) -> Result<bool, Error> {
 /// Of one instance or, with `None`, of all.
 pub async fn release(offramp: &Offramp, out: &Output, only: Option<InstanceId>) -> Result<bool, Error> {
     let (mut released, mut failures) = (Vec::new(), Vec::new());
-    let waiting = hooks::waiting(offramp, &mut failures).await;
+    let waiting = hooks::waiting_anywhere(offramp, &mut failures).await;
     for Member { instance, group, .. } in
         waiting.into_iter().filter(|it| only.as_ref().is_none_or(|id| it.instance == *id))
     {

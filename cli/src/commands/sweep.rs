@@ -2,8 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use jiff::Timestamp;
-use offramp_core::{ids::EniId, settings::Mode, sweep::Verdict};
+use jiff::{SignedDuration, Timestamp};
+use offramp_core::{
+    ids::EniId,
+    seconds,
+    settings::Mode,
+    sweep::{Blocker, Verdict},
+};
 use offramp_shared::{
     Error, Offramp,
     sweep::{self, Effect, Entry, Report},
@@ -11,6 +16,11 @@ use offramp_shared::{
 use serde_json::json;
 
 use crate::output::{Output, line, table};
+
+/// Between looks at owners that are shutting down.
+const POLL: SignedDuration = seconds(5);
+/// An instance that takes longer than this to shut down is stuck.
+const LONGEST_SHUTDOWN: SignedDuration = seconds(900);
 
 pub async fn run(
     offramp: &Offramp,
@@ -21,21 +31,55 @@ pub async fn run(
 ) -> Result<bool, Error> {
     let mode = if apply { Mode::Act } else { Mode::Observe };
     let mut latest: BTreeMap<EniId, Entry> = BTreeMap::new();
+    let (mut blockers, mut patience) = (Vec::new(), LONGEST_SHUTDOWN);
     let failures = loop {
         out.progress("sweeping");
         let pass = sweep::run(offramp, mode, only, Timestamp::MAX).await?;
-        let next = next_pass(offramp, &pass).filter(|_| wait);
+        let (next, mut failures) = (next_pass(offramp, &pass), pass.failures);
         latest.retain(|_, entry| entry.effect == Some(Effect::Deleted));
         latest.extend(pass.entries.into_iter().map(|entry| (entry.eni.clone(), entry)));
-        let Some(next) = next else { break pass.failures };
-        out.milestone(format!("waiting for the grace to end at {next:.0}"));
-        offramp.clock.sleep_until(next).await;
+        if !wait {
+            break failures;
+        }
+        if let Some(next) = next {
+            out.milestone(format!("waiting for the grace to end at {next:.0}"));
+            offramp.clock.sleep_until(next).await;
+            continue;
+        }
+        let mut outlook = match sweep::outlook(offramp).await {
+            Ok(outlook) => outlook,
+            Err(error) => break [failures, vec![error.to_string()]].concat(),
+        };
+        // Waiting changes nothing for one that this pass has tried.
+        let was_tried =
+            |id| latest.get(id).is_some_and(|it| it.effect.is_some_and(|it| it != Effect::Skipped));
+        let is_asked_for = |id: &EniId| only.is_none_or(|only| id == only);
+        let awaited = outlook.deletable.iter().filter(|id| is_asked_for(id) && !was_tried(*id)).count();
+        outlook.blockers.retain(|it| is_asked_for(&it.eni));
+        blockers = outlook.blockers;
+        if awaited > 0 && patience.is_zero() {
+            failures.push(format!("gave up on {awaited} ENIs whose owners are still shutting down"));
+        }
+        if awaited == 0 || !failures.is_empty() {
+            break failures;
+        }
+        if patience == LONGEST_SHUTDOWN {
+            out.milestone(format!("waiting for the owners of {awaited} ENIs to shut down"));
+        }
+        patience -= POLL;
+        offramp.clock.sleep_until(offramp.clock.now() + POLL).await;
     };
 
     let report = Report::new(mode, latest.into_values().collect(), failures);
     let mut value = json!(report);
     value["enis"] = json!(report.entries);
-    let whole = out.result(&value, &report.failures, || show(&report));
+    if wait {
+        value["blockers"] = json!(blockers);
+    }
+    let whole = out.result(&value, &report.failures, || {
+        show(&report);
+        show_blockers(&blockers);
+    });
     let is_finding = |entry: &Entry| match entry.effect {
         Some(effect) => matches!(effect, Effect::Refused | Effect::Deferred),
         None => entry.leaked && !apply,
@@ -84,4 +128,13 @@ fn show(report: &Report) {
             report.addresses_held
         ),
     });
+}
+
+fn show_blockers(blockers: &[Blocker]) {
+    if !blockers.is_empty() {
+        line("");
+        line("Sweep will not delete these, and they would block the deletion of their subnets:");
+        let rows = blockers.iter().map(|it| [it.eni.to_string(), it.description.clone(), it.reason.clone()]);
+        table(["ENI", "DESCRIPTION", "REASON"], rows);
+    }
 }

@@ -7,7 +7,7 @@ use offramp_core::{
     rate::{Call, Urgency},
 };
 
-use super::{AwsError, Fault, Request, count, elb::PAGE, request::Limiter};
+use super::{AwsError, BALANCERS_PAGE, Fault, Request, count, request::Limiter};
 
 pub(super) struct Classic {
     pub client: aws_sdk_elasticloadbalancing::Client,
@@ -22,7 +22,7 @@ impl Classic {
     pub async fn list(&self, vpc: &VpcId, urgency: Urgency) -> Result<Vec<Balancer>, AwsError> {
         let action = "elasticloadbalancing:DescribeLoadBalancers";
         let request = self.request(action, "list Classic ELBs".into(), Call::Read, urgency);
-        let call = self.client.describe_load_balancers().page_size(PAGE);
+        let call = self.client.describe_load_balancers().page_size(BALANCERS_PAGE);
         let send = |marker| call.clone().set_marker(marker).send();
         let all = request.pages(
             send,

@@ -35,15 +35,24 @@ impl Ec2 {
 
     pub(crate) fn new(sdk: &SdkConfig, share_percent: u32, clock: &Clock) -> Self {
         let sdk = configure(sdk, SLOW);
+        Self::of(aws_sdk_ec2::Client::new(&sdk), aws_sdk_sts::Client::new(&sdk), share_percent, clock)
+    }
+
+    fn of(client: aws_sdk_ec2::Client, sts: aws_sdk_sts::Client, share_percent: u32, clock: &Clock) -> Self {
         let limiter = |quota| Limiter::new(Budget::new(quota, share_percent), clock);
         Self {
-            client: aws_sdk_ec2::Client::new(&sdk),
-            sts: aws_sdk_sts::Client::new(&sdk),
+            client,
+            sts,
             identity: OnceCell::new(),
             describes: limiter(Quota::EC2_DESCRIBE),
             deletes: limiter(Quota::EC2_DELETE),
             tags: limiter(Quota::EC2_TAG),
         }
+    }
+
+    /// The same clients, with limiters of their own.
+    pub(crate) fn with_share(&self, share_percent: u32, clock: &Clock) -> Self {
+        Self::of(self.client.clone(), self.sts.clone(), share_percent, clock)
     }
 
     pub(super) fn describe(&self, action: &'static str, attempt: impl Into<String>) -> Request<'_> {
@@ -82,7 +91,9 @@ impl Ec2 {
             .await?
             .is_empty()
         {
-            return Err(Error::Refused(format!("the VPC {vpc} does not exist in this account and region")));
+            return Err(Error::Refused(format!(
+                "the VPC {vpc} does not exist in this account and region: check VpcId (OFFRAMP_VPC_ID)"
+            )));
         }
         Ok(())
     }
@@ -119,6 +130,10 @@ impl Ec2 {
     /// One that EC2 does not show is left out.
     pub async fn instances_by_id(&self, ids: &[InstanceId]) -> Result<Vec<Instance>, AwsError> {
         self.instances("instance-id", ids).await
+    }
+
+    pub(crate) async fn instances_in(&self, vpc: &VpcId) -> Result<Vec<Instance>, AwsError> {
+        self.instances("vpc-id", &[vpc]).await
     }
 
     /// The instances in the VPC that have the Node's name or one of its addresses.
@@ -187,7 +202,7 @@ pub(super) fn batched(name: &str, values: &[impl ToString]) -> Vec<Filter> {
     values.chunks(Ec2::MOST_VALUES).map(|batch| filter(name, batch)).collect()
 }
 
-fn tags(tags: &[Tag]) -> Tags {
+pub(super) fn tags(tags: &[Tag]) -> Tags {
     tags.iter()
         .filter_map(|tag| Some((tag.key()?.to_owned(), tag.value().unwrap_or("").to_owned())))
         .collect()

@@ -8,10 +8,11 @@ use offramp_core::{
     rate::{Budget, Call, Urgency},
 };
 
-use super::{AwsError, Fault, Request, STEADY, classic::Classic, configure, request::Limiter, unless};
+use super::{
+    AwsError, BALANCERS_PAGE, Fault, Request, STEADY, classic::Classic, configure, request::Limiter, unless,
+};
 use crate::Clock;
 
-pub(super) const PAGE: i32 = 400;
 const MOST_TARGETS: usize = 200;
 
 pub struct Elb {
@@ -46,22 +47,37 @@ impl Elb {
         }
         let action = "elasticloadbalancing:DescribeTargetGroups";
         let request = self.request(action, "list target groups".into(), Call::Read, urgency);
-        let call = self.client.describe_target_groups().page_size(PAGE);
+        let call = self.client.describe_target_groups().page_size(BALANCERS_PAGE);
         let send = |marker| call.clone().set_marker(marker).send();
         let groups =
             request.pages(send, |page| page.next_marker(), |page| page.target_groups.unwrap_or_default());
         let mut balancers = Vec::new();
         for group in groups.await?.iter().filter(|group| group.vpc_id() == Some(vpc.as_str())) {
-            let targets = match group.target_type().map(|kind| kind.as_str()) {
-                Some("instance") | None => TargetType::Instance,
-                Some("ip") => TargetType::Ip,
-                Some(_) => continue,
-            };
             let arn = group.target_group_arn().ok_or_else(|| request.incomplete("one has no ARN"))?;
+            let id = BalancerId::from(arn.to_owned());
+            let targets = match group.target_type().map(|kind| kind.as_str()) {
+                Some("instance") => Some(TargetType::Instance),
+                Some("ip") => Some(TargetType::Ip),
+                Some("alb" | "lambda") => None,
+                _ => self.type_by_targets(&id, urgency).await?,
+            };
+            let Some(targets) = targets else { continue };
             let settles = !matches!(group.protocol().map(|it| it.as_str()), Some("HTTP" | "HTTPS"));
-            balancers.push(Balancer { id: arn.to_owned().into(), targets, settles });
+            balancers.push(Balancer { id, targets, settles });
         }
         Ok(balancers)
+    }
+
+    /// For a target group whose type is missing, or new to us. `None` if it holds no instance and no address.
+    async fn type_by_targets(
+        &self,
+        id: &BalancerId,
+        urgency: Urgency,
+    ) -> Result<Option<TargetType>, AwsError> {
+        let type_of = |it: &Sighting| {
+            it.instance.as_ref().map(|_| TargetType::Instance).or(it.target.address.map(|_| TargetType::Ip))
+        };
+        Ok(self.read(id, &[], urgency).await?.iter().flatten().find_map(type_of))
     }
 
     /// Every target that is registered or draining. `None` if the balancer has been deleted.

@@ -6,7 +6,9 @@ use aws_credential_types::provider::error::CredentialsError;
 use aws_smithy_runtime_api::client::{orchestrator::HttpResponse, result::SdkError};
 use aws_smithy_types::error::metadata::ProvideErrorMetadata;
 
-use crate::error::root_cause;
+use offramp_core::text::clip;
+
+use crate::cause::root_cause;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Fault {
@@ -45,7 +47,10 @@ impl AwsError {
         let (fault, message) = match (error, error.code()) {
             (_, Some(code)) => {
                 let message = error.message().unwrap_or_default();
-                (meaning(code, message, status), format!("{code}: {message}"))
+                // EC2 ends a denial with a kilobyte that only STS can decode.
+                let readable =
+                    message.split(" Encoded authorization failure message").next().unwrap_or(message);
+                (meaning(code, message, status), clip(&format!("{code}: {readable}")))
             }
             (SdkError::TimeoutError(_), _) => (Fault::Transient, "timed out".to_owned()),
             (SdkError::ServiceError(_), _) => (meaning("", "", status), format!("HTTP {status}")),
@@ -61,6 +66,24 @@ impl AwsError {
     /// For an answer that lacks what we asked for.
     pub(super) fn incomplete(action: &'static str, attempt: String, message: &str) -> Self {
         Self { fault: Fault::Other, action, attempt, message: message.to_owned() }
+    }
+
+    pub(super) fn out_of_time(action: &'static str, attempt: String) -> Self {
+        Self { fault: Fault::Transient, action, attempt, message: crate::deadline::PASSED.to_owned() }
+    }
+
+    /// EC2 answers a dry run that would have worked with an error.
+    pub(super) fn is_dry_run_success(&self) -> bool {
+        self.message.starts_with("DryRunOperation:")
+    }
+
+    pub(crate) fn is_explicit_deny(&self) -> bool {
+        self.message.contains("explicit deny")
+    }
+
+    /// Whether AWS says that the caller's own policies lack the right. Otherwise, adding it may change nothing.
+    pub(crate) fn blames_role(&self) -> bool {
+        self.fault == Fault::Denied && self.message.contains("no identity-based policy allows")
     }
 }
 
@@ -84,6 +107,8 @@ fn meaning(code: &str, message: &str, status: u16) -> Fault {
         | "InvalidClientTokenId"
         | "UnrecognizedClientException" => Fault::NoCredentials,
         "Throttling"
+        | "DependencyThrottle"
+        | "RequestThrottled"
         | "ThrottlingException"
         | "RequestLimitExceeded"
         | "ProvisionedThroughputExceededException" => Fault::Throttled,
@@ -97,7 +122,10 @@ impl fmt::Display for AwsError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { fault, action, attempt, message } = self;
         match fault {
-            Fault::Denied => write!(f, "cannot {attempt}: access denied; the role needs {action}"),
+            _ if self.blames_role() => {
+                write!(f, "cannot {attempt}: access denied; the role needs {action} ({message})")
+            }
+            Fault::Denied => write!(f, "cannot {attempt}: access denied to {action} ({message})"),
             Fault::NoCredentials => write!(f, "cannot {attempt}: no valid AWS credentials ({message})"),
             _ => write!(f, "cannot {attempt}: {message}"),
         }

@@ -1,6 +1,7 @@
 //! AWS, one module a service. SDK types stop here: what comes out is `offramp-core`'s.
 
 mod classic;
+mod dry_run;
 mod ec2;
 mod elb;
 mod error;
@@ -17,6 +18,7 @@ pub use elb::Elb;
 pub(crate) use error::unless;
 pub use error::{AwsError, Fault};
 pub(crate) use request::Request;
+pub(crate) use scaling::Listed;
 pub use scaling::Scaling;
 pub use table::Table;
 
@@ -26,6 +28,9 @@ pub(crate) const QUICK: Duration = Duration::from_secs(5);
 const STEADY: Duration = Duration::from_secs(10);
 /// For a page of 1,000 ENIs.
 const SLOW: Duration = Duration::from_secs(30);
+
+/// The largest page of either kind of load balancer.
+const BALANCERS_PAGE: i32 = 400;
 
 /// The SDK's own retries would bypass our rate limiter, so [`Request`] makes them.
 pub(crate) fn configure(sdk: &SdkConfig, timeout: Duration) -> SdkConfig {

@@ -8,7 +8,7 @@ use jiff::SignedDuration;
 use offramp_core::rate::{Budget, Call, Urgency};
 
 use super::{AwsError, Fault};
-use crate::{Clock, clock::sleep};
+use crate::{Clock, clock::sleep, deadline};
 
 const ATTEMPTS: u32 = 4;
 /// Doubles with each attempt, and is jittered.
@@ -63,6 +63,15 @@ impl<'a> Request<'a> {
         Sent: Future<Output = Result<T, SdkError<E, HttpResponse>>>,
         E: ProvideErrorMetadata + std::error::Error + 'static,
     {
+        let answer = deadline::bounded(self.send_until_answered(send)).await;
+        answer.unwrap_or_else(|| Err(AwsError::out_of_time(self.action, self.attempt.clone())))
+    }
+
+    async fn send_until_answered<T, E, Sent>(&self, send: impl Fn() -> Sent) -> Result<T, AwsError>
+    where
+        Sent: Future<Output = Result<T, SdkError<E, HttpResponse>>>,
+        E: ProvideErrorMetadata + std::error::Error + 'static,
+    {
         let mut attempt = 0;
         loop {
             if let Some((limiter, call, urgency)) = self.limit {
@@ -99,13 +108,32 @@ impl<'a> Request<'a> {
         Sent: Future<Output = Result<T, SdkError<E, HttpResponse>>>,
         E: ProvideErrorMetadata + std::error::Error + 'static,
     {
-        let (mut all, mut token) = (Vec::new(), None);
+        let next = |page: &T| next(page).filter(|token| !token.is_empty()).map(str::to_owned);
+        self.pages_by(send, next, items).await
+    }
+
+    /// As [`Self::pages`], with any kind of token. One that comes again is an error, or we would never end.
+    pub async fn pages_by<Token: Clone + PartialEq, T, E, Sent, Item>(
+        &self,
+        send: impl Fn(Option<Token>) -> Sent,
+        next: impl Fn(&T) -> Option<Token>,
+        items: impl Fn(T) -> Vec<Item>,
+    ) -> Result<Vec<Item>, AwsError>
+    where
+        Sent: Future<Output = Result<T, SdkError<E, HttpResponse>>>,
+        E: ProvideErrorMetadata + std::error::Error + 'static,
+    {
+        let (mut all, mut tokens) = (Vec::new(), Vec::<Token>::new());
         loop {
-            let page = self.send(|| send(token.clone())).await?;
-            token = next(&page).filter(|token| !token.is_empty()).map(str::to_owned);
+            let page = self.send(|| send(tokens.last().cloned())).await?;
+            let token = next(&page);
             all.extend(items(page));
-            if token.is_none() {
-                return Ok(all);
+            match token {
+                None => return Ok(all),
+                Some(token) if tokens.contains(&token) => {
+                    return Err(self.incomplete("AWS gave the same page token twice"));
+                }
+                Some(token) => tokens.push(token),
             }
         }
     }

@@ -1,14 +1,18 @@
 //! Auto Scaling. Every call that names a hook names ours: there is no way to touch another.
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
 use aws_config::SdkConfig;
-use aws_sdk_autoscaling::types::{AutoScalingGroup, AutoScalingInstanceDetails};
+use aws_sdk_autoscaling::types::{AutoScalingGroup, AutoScalingInstanceDetails, Filter};
 use offramp_core::{
     drain::HookAction,
     ids::InstanceId,
-    scaling::{Group, HEARTBEAT_TIMEOUT, Hook, Lifecycle, Member},
+    rate::{Budget, Call, Quota, Urgency},
+    scaling::{Group, HEARTBEAT_TIMEOUT, HOOK_TAG, Hook, Lifecycle, Member, ReadPlan},
 };
 
-use super::{AwsError, Fault, QUICK, Request, configure, count, unless};
+use super::{AwsError, Fault, QUICK, Request, configure, count, request::Limiter, unless};
+use crate::Clock;
 
 const TERMINATING: &str = "autoscaling:EC2_INSTANCE_TERMINATING";
 const MOST_INSTANCES: usize = 50;
@@ -17,11 +21,40 @@ const MOST_GROUPS: i32 = 100;
 pub struct Scaling {
     client: aws_sdk_autoscaling::Client,
     hook: String,
+    limiter: Limiter,
+    plan: Mutex<ReadPlan>,
+}
+
+/// A group, and what else its listing shows.
+pub(crate) struct Listed {
+    pub group: Group,
+    /// The service that alone may change it, or put a hook on it.
+    pub operator: Option<String>,
+    /// Without those of its warm pool.
+    pub members: Vec<Member>,
 }
 
 impl Scaling {
-    pub(crate) fn new(sdk: &SdkConfig, hook: String) -> Self {
-        Self { client: aws_sdk_autoscaling::Client::new(&configure(sdk, QUICK)), hook }
+    pub(crate) fn new(sdk: &SdkConfig, hook: String, share_percent: u32, clock: &Clock) -> Self {
+        Self {
+            client: aws_sdk_autoscaling::Client::new(&configure(sdk, QUICK)),
+            hook,
+            limiter: Limiter::new(Budget::new(Quota::AUTO_SCALING, share_percent), clock),
+            plan: Mutex::default(),
+        }
+    }
+
+    pub(crate) fn plan(&self) -> MutexGuard<'_, ReadPlan> {
+        self.plan.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn request(&self, action: &'static str, attempt: impl Into<String>) -> Request<'_> {
+        Request::new(action, attempt).limited(&self.limiter, Call::Read, Urgency::Ordinary)
+    }
+
+    /// For a call on which an instance waits. It may use the whole limit, and other calls wait while it does.
+    fn urgent_request(&self, action: &'static str, attempt: String) -> Request<'_> {
+        Request::new(action, attempt).limited(&self.limiter, Call::Write, Urgency::Urgent)
     }
 
     /// Whether the action is live. One that has ended, like a hook or group that was deleted, is "invalid".
@@ -31,8 +64,8 @@ impl Scaling {
             .auto_scaling_group_name(&action.group)
             .set_lifecycle_action_token(action.token.clone())
             .instance_id(instance.as_str());
-        let request =
-            Request::new("autoscaling:RecordLifecycleActionHeartbeat", format!("heartbeat {instance}"));
+        let request = self
+            .urgent_request("autoscaling:RecordLifecycleActionHeartbeat", format!("heartbeat {instance}"));
         Ok(unless(Fault::Invalid, request.send(|| call.clone().send()).await)?.is_some())
     }
 
@@ -44,8 +77,10 @@ impl Scaling {
             .set_lifecycle_action_token(action.token.clone())
             .instance_id(instance.as_str())
             .lifecycle_action_result("CONTINUE");
-        let request =
-            Request::new("autoscaling:CompleteLifecycleAction", format!("complete the hook of {instance}"));
+        let request = self.urgent_request(
+            "autoscaling:CompleteLifecycleAction",
+            format!("complete the hook of {instance}"),
+        );
         Ok(unless(Fault::Invalid, request.send(|| call.clone().send()).await)?.is_some())
     }
 
@@ -65,12 +100,13 @@ impl Scaling {
     /// The instances that wait in some hook, in any group.
     pub async fn waiting(&self) -> Result<Vec<Member>, AwsError> {
         let mut members = self.describe(None).await?;
+        self.plan().listed(members.len());
         members.retain(|member| member.state == Lifecycle::Waiting);
         Ok(members)
     }
 
     async fn describe(&self, ids: Option<Vec<String>>) -> Result<Vec<Member>, AwsError> {
-        let request = Request::new("autoscaling:DescribeAutoScalingInstances", "read Auto Scaling instances");
+        let request = self.request("autoscaling:DescribeAutoScalingInstances", "read Auto Scaling instances");
         let call = self
             .client
             .describe_auto_scaling_instances()
@@ -88,13 +124,34 @@ impl Scaling {
 
     /// All groups, or the one with this name.
     pub async fn groups(&self, name: Option<&str>) -> Result<Vec<Group>, AwsError> {
-        let request = Request::new("autoscaling:DescribeAutoScalingGroups", "read Auto Scaling groups");
-        let names = name.map(|name| vec![name.to_owned()]);
-        let call = self
-            .client
-            .describe_auto_scaling_groups()
+        Ok(self.list(name, None).await?.into_iter().map(|it| it.group).collect())
+    }
+
+    pub(crate) async fn all_groups(&self) -> Result<Vec<Listed>, AwsError> {
+        self.list(None, None).await
+    }
+
+    /// Every group that [`Group::wants_hook`], and few others. Filters can only narrow each other, so it takes two.
+    pub(crate) async fn tagged_groups(&self, cluster: Option<&str>) -> Result<Vec<Listed>, AwsError> {
+        let mut keys = Filter::builder().name("tag-key").values(HOOK_TAG);
+        let mut groups = Vec::new();
+        if let Some(cluster) = cluster {
+            keys = keys.values(format!("kubernetes.io/cluster/{cluster}")).values("aws:eks:cluster-name");
+            let named = Filter::builder().name("tag:eks:cluster-name").values(cluster);
+            groups = self.list(None, Some(named.build())).await?;
+        }
+        groups.extend(self.list(None, Some(keys.build())).await?);
+        groups.sort_by(|a, b| a.group.name.cmp(&b.group.name));
+        groups.dedup_by(|a, b| a.group.name == b.group.name);
+        Ok(groups)
+    }
+
+    async fn list(&self, name: Option<&str>, filter: Option<Filter>) -> Result<Vec<Listed>, AwsError> {
+        let request = self.request("autoscaling:DescribeAutoScalingGroups", "read Auto Scaling groups");
+        let call = (self.client.describe_auto_scaling_groups())
             .max_records(MOST_GROUPS)
-            .set_auto_scaling_group_names(names);
+            .set_auto_scaling_group_names(name.map(|name| vec![name.to_owned()]))
+            .set_filters(filter.map(|filter| vec![filter]));
         let send = |token| call.clone().set_next_token(token).send();
         request
             .pages(
@@ -108,7 +165,7 @@ impl Scaling {
     /// The hook with our name, if the group exists and has one.
     pub async fn hook(&self, group: &str) -> Result<Option<Hook>, AwsError> {
         let request =
-            Request::new("autoscaling:DescribeLifecycleHooks", format!("read the hooks of {group}"));
+            self.request("autoscaling:DescribeLifecycleHooks", format!("read the hooks of {group}"));
         let answer = request
             .send(|| self.client.describe_lifecycle_hooks().auto_scaling_group_name(group).send())
             .await;
@@ -133,7 +190,7 @@ impl Scaling {
             .lifecycle_transition(TERMINATING)
             .heartbeat_timeout(HEARTBEAT_TIMEOUT.as_secs() as i32)
             .default_result("CONTINUE");
-        let request = Request::new("autoscaling:PutLifecycleHook", format!("put our hook on {group}"));
+        let request = self.request("autoscaling:PutLifecycleHook", format!("put our hook on {group}"));
         request.send(|| call.clone().send()).await.map(drop)
     }
 
@@ -145,7 +202,7 @@ impl Scaling {
             .lifecycle_hook_name(&self.hook)
             .auto_scaling_group_name(group);
         let request =
-            Request::new("autoscaling:DeleteLifecycleHook", format!("remove our hook from {group}"));
+            self.request("autoscaling:DeleteLifecycleHook", format!("remove our hook from {group}"));
         request.send(|| call.clone().send()).await.map(drop)
     }
 }
@@ -158,11 +215,17 @@ fn member(it: &AutoScalingInstanceDetails) -> Option<Member> {
     })
 }
 
-fn group(it: &AutoScalingGroup) -> Option<Group> {
+fn group(it: &AutoScalingGroup) -> Option<Listed> {
     let tags = it.tags().iter().filter_map(|tag| Some((tag.key()?.into(), tag.value().unwrap_or("").into())));
-    Some(Group {
-        name: it.auto_scaling_group_name()?.to_owned(),
-        tags: tags.collect(),
-        instances: it.instances().iter().filter_map(|it| it.instance_id()?.parse().ok()).collect(),
+    let name = it.auto_scaling_group_name()?;
+    let members = Vec::from_iter(it.instances().iter().filter_map(|it| {
+        let state = it.lifecycle_state().map_or(Lifecycle::Other, |state| Lifecycle::parse(state.as_str()));
+        Some(Member { instance: it.instance_id()?.parse().ok()?, group: name.to_owned(), state })
+    }));
+    let instances = members.iter().map(|member| member.instance.clone()).collect();
+    Some(Listed {
+        group: Group { name: name.to_owned(), tags: tags.collect(), instances },
+        operator: it.operator().map(|operator| operator.principal().unwrap_or("another service").to_owned()),
+        members,
     })
 }

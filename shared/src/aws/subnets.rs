@@ -1,14 +1,17 @@
 //! What the audit alone reads from EC2: subnets, instance types and launch templates.
 
+use std::collections::BTreeMap;
+
 use aws_sdk_ec2::types::{self, InstanceTypeInfo, SubnetCidrReservation};
 use offramp_core::{
     audit::{InstanceType, Reservation, Subnet},
+    ec2::Tags,
     ids::{SubnetId, VpcId},
 };
 
 use super::{
     AwsError, Ec2, Fault, count,
-    ec2::{PAGE, batched, filter},
+    ec2::{PAGE, batched, filter, tags},
     unless,
 };
 
@@ -18,12 +21,20 @@ const TYPES_PAGE: i32 = 100;
 impl Ec2 {
     /// Those with IPv4 addresses, without their reservations.
     pub async fn subnets(&self, vpc: &VpcId) -> Result<Vec<Subnet>, AwsError> {
+        Ok(self.subnets_and_tags(vpc).await?.0)
+    }
+
+    pub(crate) async fn subnets_and_tags(
+        &self,
+        vpc: &VpcId,
+    ) -> Result<(Vec<Subnet>, BTreeMap<SubnetId, Tags>), AwsError> {
         let request = self.describe("ec2:DescribeSubnets", format!("list the subnets of {vpc}"));
         let call = self.client.describe_subnets().filters(filter("vpc-id", &[vpc])).max_results(PAGE);
         let send = |token| call.clone().set_next_token(token).send();
-        request
-            .pages(send, |page| page.next_token(), |page| page.subnets().iter().filter_map(subnet).collect())
-            .await
+        let all =
+            request.pages(send, |page| page.next_token(), |page| page.subnets.unwrap_or_default()).await?;
+        let tagged = all.iter().filter_map(|it| Some((it.subnet_id()?.parse().ok()?, tags(it.tags()))));
+        Ok((all.iter().filter_map(subnet).collect(), tagged.collect()))
     }
 
     pub async fn reservations(&self, subnet: &SubnetId) -> Result<Vec<Reservation>, AwsError> {

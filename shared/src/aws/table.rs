@@ -113,16 +113,14 @@ impl<'a> Table<'a> {
             return Ok(items.iter().filter_map(entry).collect());
         }
         let request = self.request("dynamodb:Scan", "read the records");
-        let (mut entries, mut start) = (Vec::new(), None);
-        loop {
-            let call = self.client.scan().table_name(self.name).set_exclusive_start_key(start);
-            let page = request.send(|| call.clone().send()).await?;
-            entries.extend(page.items().iter().filter_map(entry));
-            start = page.last_evaluated_key;
-            if start.is_none() {
-                return Ok(entries);
-            }
-        }
+        let send = |start| self.client.scan().table_name(self.name).set_exclusive_start_key(start).send();
+        request
+            .pages_by(
+                send,
+                |page| page.last_evaluated_key.clone(),
+                |page| page.items().iter().filter_map(entry).collect(),
+            )
+            .await
     }
 
     /// Takes or renews the lease. Says whether `holder` has it.
@@ -191,15 +189,13 @@ impl<'a> Table<'a> {
                 .expression_attribute_values(":pk", S(pk.into()))
                 .set_limit(limit);
         let request = self.request("dynamodb:Query", attempt);
-        let (mut items, mut start) = (Vec::new(), None);
-        loop {
-            let page = request.send(|| call.clone().set_exclusive_start_key(start.clone()).send()).await?;
-            items.extend(page.items.unwrap_or_default());
-            start = page.last_evaluated_key;
-            if start.is_none() || (limit.is_some() && !items.is_empty()) {
-                return Ok(items);
-            }
-        }
+        request
+            .pages_by(
+                |start| call.clone().set_exclusive_start_key(start).send(),
+                |page| page.last_evaluated_key.clone().filter(|_| limit.is_none() || page.items().is_empty()),
+                |page| page.items.unwrap_or_default(),
+            )
+            .await
     }
 }
 

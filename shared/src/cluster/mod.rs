@@ -1,90 +1,56 @@
 //! The EKS cluster. Every call has a timeout, and verifies the server against the CA that EKS gives.
 
+mod cni;
 mod convert;
+mod error;
 mod nodes;
 mod pods;
 mod resources;
+mod session;
 mod token;
 mod transport;
 
-use std::{fmt::Debug, time::Duration};
+use std::{collections::HashSet, fmt::Debug, time::Duration};
 
 use aws_config::SdkConfig;
-use base64::{Engine, engine::general_purpose::STANDARD};
-use jiff::{SignedDuration, Timestamp};
-use kube::{Api, Client, api::ListParams};
+use backon::{ExponentialBuilder, Retryable};
+pub use error::ClusterError;
+pub(crate) use error::unless_gone;
+use kube::{Api, Client, api::ListParams, core::Status};
+use offramp_core::{ids::VpcId, text::clip};
 pub use pods::{Budgets, Eviction};
 pub use resources::Permission;
 use serde::de::DeserializeOwned;
-use tokio::sync::Mutex;
+use session::{Session, Sessions};
+use tokio::time::Instant;
 
-use crate::{
-    Clock,
-    aws::{AwsError, Fault, QUICK, Request, configure, unless},
-    error::root_cause,
-};
+use crate::{Clock, cause::root_cause, deadline};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
-/// A token is good for 15 minutes.
-const RENEW_AFTER: SignedDuration = SignedDuration::from_mins(10);
+/// A connection that was pooled while the function was frozen is often dead, and so are a replaced server's.
+const RECONNECTS: ExponentialBuilder =
+    ExponentialBuilder::new().with_min_delay(Duration::from_millis(100)).with_max_times(2).with_jitter();
+/// Lets one timeout be retried, since a dead connection may only be silent.
+const LAST_RECONNECT: Duration = Duration::from_secs(12);
 /// Objects are converted page by page, so memory follows this and not the cluster's size.
 const PAGE: u32 = 250;
 
-#[derive(Debug, Clone, thiserror::Error)]
-pub enum ClusterError {
-    #[error("EKS has no cluster named {0} in this account and region")]
-    Gone(String),
-    #[error(transparent)]
-    Aws(#[from] AwsError),
-    #[error("cannot {attempt}: the cluster is unreachable: {cause}")]
-    Unreachable { attempt: String, cause: String },
-    #[error("cannot {attempt}: the API server answered {code}: {message}{}", advice(*.code))]
-    Answered { attempt: String, code: u16, message: String },
-}
-
-fn advice(code: u16) -> &'static str {
-    match code {
-        401 => "; the role needs an EKS access entry",
-        403 => "; apply deploy/rbac.yaml",
-        _ => "",
-    }
-}
-
-impl ClusterError {
-    pub fn code(&self) -> Option<u16> {
-        match self {
-            Self::Answered { code, .. } => Some(*code),
-            _ => None,
-        }
-    }
-}
-
-/// `None` if EKS says that the cluster is gone, which is not the same as failing to reach it.
-pub(crate) fn unless_gone<T>(result: Result<T, ClusterError>) -> Result<Option<T>, ClusterError> {
-    match result {
-        Err(ClusterError::Gone(_)) => Ok(None),
-        other => other.map(Some),
-    }
-}
+/// What the API server said: a result, or its refusal.
+type Answer<T> = Result<T, Box<Status>>;
 
 pub struct Cluster {
     name: String,
-    sdk: SdkConfig,
-    eks: aws_sdk_eks::Client,
-    clock: Clock,
-    /// A client, and when to make the next.
-    session: Mutex<Option<(Client, Timestamp)>>,
+    sessions: Sessions,
 }
 
 impl Cluster {
     pub(crate) fn new(name: String, sdk: &SdkConfig, clock: &Clock) -> Self {
-        let eks = aws_sdk_eks::Client::new(&configure(sdk, QUICK));
-        Self { name, sdk: sdk.clone(), eks, clock: clock.clone(), session: Mutex::default() }
+        Self { name, sessions: Sessions::new(sdk, clock) }
     }
 
-    /// Uses a client that is already signed in, for as long as it answers.
+    /// Uses a client that is already signed in, and never asks EKS.
     pub fn connect_with(&mut self, client: Client) {
-        *self.session.get_mut() = Some((client, Timestamp::MAX));
+        self.sessions.use_client(client);
     }
 
     pub fn name(&self) -> &str {
@@ -93,69 +59,71 @@ impl Cluster {
 
     /// Asks EKS for the cluster, unless it has lately.
     pub async fn reach(&self) -> Result<(), ClusterError> {
-        self.client().await.map(drop)
+        self.vpc().await.map(drop)
     }
 
-    async fn client(&self) -> Result<Client, ClusterError> {
-        let mut session = self.session.lock().await;
-        let now = self.clock.now();
-        if let Some((client, _)) = session.as_ref().filter(|(_, renew_at)| now < *renew_at) {
-            return Ok(client.clone());
-        }
-        let client = self.sign_in(now).await?;
-        *session = Some((client.clone(), now + RENEW_AFTER));
-        Ok(client)
+    /// The VPC that EKS says it is in.
+    pub async fn vpc(&self) -> Result<Option<VpcId>, ClusterError> {
+        let session = deadline::bounded(self.sessions.current(&self.name)).await;
+        let late =
+            || ClusterError::unreachable(&format!("look up the cluster {}", self.name), deadline::PASSED);
+        Ok(session.ok_or_else(late)??.vpc)
     }
 
-    async fn sign_in(&self, now: Timestamp) -> Result<Client, ClusterError> {
-        let request = Request::new("eks:DescribeCluster", format!("look up the cluster {}", self.name));
-        let answer = request.send(|| self.eks.describe_cluster().name(&self.name).send()).await;
-        let answer = unless(Fault::Gone, answer)?.ok_or_else(|| ClusterError::Gone(self.name.clone()))?;
-        let cluster = answer.cluster();
-
-        let unusable = |cause: &str| ClusterError::Unreachable {
-            attempt: format!("sign in to {}", self.name),
-            cause: cause.to_owned(),
-        };
-        let endpoint = cluster.and_then(|it| it.endpoint()).filter(|url| url.starts_with("https://"));
-        let endpoint = endpoint
-            .and_then(|url| url.parse().ok())
-            .ok_or_else(|| unusable("EKS shows no HTTPS endpoint"))?;
-        let authority = cluster.and_then(|it| it.certificate_authority()?.data());
-        let authority = authority.and_then(|data| pem::parse_many(STANDARD.decode(data).ok()?).ok());
-        let authority = authority
-            .filter(|it| !it.is_empty())
-            .ok_or_else(|| unusable("EKS shows no certificate authority"))?;
-
-        let mut config = kube::Config::new(endpoint);
-        config.root_cert = Some(authority.into_iter().map(pem::Pem::into_contents).collect());
-        let token = token::presign(&self.sdk, &self.name, now)
-            .await
-            .map_err(|error| unusable(&root_cause(&*error)))?;
-        config.auth_info.token = Some(token.into());
-        transport::connect(config).map_err(|error| unusable(&root_cause(&error)))
-    }
-
-    async fn call<T, Sent>(&self, attempt: &str, send: impl FnOnce(Client) -> Sent) -> Result<T, ClusterError>
+    /// Makes a call that is safe to repeat, through load shedding and dead connections.
+    async fn call<T, Sent>(
+        &self,
+        attempt: &str,
+        send: impl FnOnce(Client) -> Sent + Clone,
+    ) -> Result<T, ClusterError>
     where
         Sent: Future<Output = kube::Result<T>>,
     {
-        let attempt = attempt.to_owned();
-        let error = match tokio::time::timeout(TIMEOUT, Box::pin(send(self.client().await?))).await {
-            Ok(Ok(answer)) => return Ok(answer),
-            Ok(Err(kube::Error::Api(status))) => {
-                ClusterError::Answered { attempt, code: status.code, message: status.message }
-            }
-            Ok(Err(error)) => ClusterError::Unreachable { attempt, cause: root_cause(&error) },
+        let began = Instant::now();
+        let exchange = || {
+            let send = send.clone();
+            self.exchange(attempt, move |session| send(session.patient))
+        };
+        let retried = exchange.retry(RECONNECTS).when(|error| {
+            matches!(error, ClusterError::Unreachable { .. }) && began.elapsed() < LAST_RECONNECT
+        });
+        in_time(attempt, retried).await?.map_err(|status| ClusterError::answered(attempt, &status))
+    }
+
+    /// Sends one request, once. A refusal keeps its reason and its causes.
+    #[allow(dead_code, reason = "evictions are to use it")]
+    async fn call_once<T, Sent>(
+        &self,
+        attempt: &str,
+        send: impl FnOnce(Client) -> Sent,
+    ) -> Result<Answer<T>, ClusterError>
+    where
+        Sent: Future<Output = kube::Result<T>>,
+    {
+        in_time(attempt, self.exchange(attempt, |session| send(session.plain))).await
+    }
+
+    async fn exchange<T, Sent>(
+        &self,
+        attempt: &str,
+        send: impl FnOnce(Session) -> Sent,
+    ) -> Result<Answer<T>, ClusterError>
+    where
+        Sent: Future<Output = kube::Result<T>>,
+    {
+        let session = self.sessions.current(&self.name).await?;
+        let failure = match tokio::time::timeout(TIMEOUT, Box::pin(send(session.clone()))).await {
+            Ok(Ok(answer)) => return Ok(Ok(answer)),
+            Ok(Err(kube::Error::Api(status))) if status.code != 401 => return Ok(Err(clipped(status))),
+            Ok(Err(kube::Error::Api(status))) => Ok(Err(clipped(status))),
+            Ok(Err(error)) => Err(ClusterError::unreachable(attempt, root_cause(&error))),
             Err(_) => {
-                ClusterError::Unreachable { attempt, cause: format!("no answer in {} s", TIMEOUT.as_secs()) }
+                Err(ClusterError::unreachable(attempt, format!("no answer in {} s", TIMEOUT.as_secs())))
             }
         };
-        // The token may have been revoked, or the cluster deleted: ask EKS again next time.
-        if matches!(error.code(), None | Some(401)) {
-            *self.session.lock().await = None;
-        }
-        Err(error)
+        // The token may have been revoked, the connections dead, or the cluster deleted.
+        self.sessions.end(&session);
+        failure
     }
 
     /// Hands each object of a paged listing to `each`.
@@ -169,17 +137,39 @@ impl Cluster {
     where
         K: Clone + DeserializeOwned + Debug,
     {
-        let mut params = params.limit(PAGE);
+        let (mut params, mut tokens) = (params.limit(PAGE), HashSet::new());
         loop {
             let (api, sent) = (&api, &params);
             let page = self.call(attempt, |client| async move { api(client).list(sent).await }).await?;
             page.items.into_iter().for_each(&mut each);
             params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
-            if params.continue_token.is_none() {
-                return Ok(());
+            let Some(token) = &params.continue_token else { return Ok(()) };
+            if !tokens.insert(token.clone()) {
+                let message = "it gave the same page token twice".to_owned();
+                return Err(ClusterError::Answered { attempt: attempt.to_owned(), code: 200, message });
             }
         }
     }
+}
+
+async fn in_time<T>(
+    attempt: &str,
+    call: impl Future<Output = Result<T, ClusterError>>,
+) -> Result<T, ClusterError> {
+    deadline::bounded(call).await.unwrap_or_else(|| Err(ClusterError::unreachable(attempt, deadline::PASSED)))
+}
+
+/// A webhook can put any amount of anything into a refusal.
+fn clipped(mut status: Box<Status>) -> Box<Status> {
+    const MOST_CAUSES: usize = 10;
+    (status.message, status.reason) = (clip(&status.message), clip(&status.reason));
+    if let Some(details) = &mut status.details {
+        details.causes.truncate(MOST_CAUSES);
+        for cause in &mut details.causes {
+            (cause.message, cause.reason) = (clip(&cause.message), clip(&cause.reason));
+        }
+    }
+    status
 }
 
 /// Says whether a call with a UID precondition found its object: 409 means that another has the name now.

@@ -1,21 +1,22 @@
-//! Everything else that we read from the cluster: volumes, Services, the CNI's settings and our own rights.
+//! Everything else that we read from the cluster: volumes, Services and our own rights.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use k8s_openapi::api::{
-    apps::v1::DaemonSet,
     authorization::v1::{ResourceAttributes, SelfSubjectAccessReview, SelfSubjectAccessReviewSpec},
-    core::v1::{PersistentVolumeClaim, Service},
+    core::v1::{self as api, PersistentVolumeClaim, Service},
     storage::v1::VolumeAttachment,
 };
 use kube::{
     Api,
-    api::{ApiResource, DynamicObject, GroupVersionKind, ListParams, PostParams},
+    api::{ListParams, PostParams},
 };
-use offramp_core::{audit::Cni, node::Labels};
+use offramp_core::{
+    doctor::Workload,
+    node::{Labels, Pod},
+};
 
-use super::{Cluster, ClusterError};
-use crate::Error;
+use super::{Cluster, ClusterError, convert};
 
 /// A verb, an API group, and a resource with its subresource after a slash.
 pub type Permission = (&'static str, &'static str, &'static str);
@@ -54,56 +55,49 @@ impl Cluster {
         Ok(selectors)
     }
 
-    /// `None` in a cluster that does not run the VPC CNI.
-    pub async fn cni(&self) -> Result<Option<Cni>, Error> {
-        let get = |client| async move {
-            Api::<DaemonSet>::namespaced(client, "kube-system").get_opt("aws-node").await
-        };
-        let pod = self.call("read the DaemonSet aws-node", get).await?.and_then(|it| it.spec?.template.spec);
-        let Some(container) = pod.and_then(|pod| pod.containers.into_iter().find(|it| it.name == "aws-node"))
-        else {
-            return Ok(None);
-        };
-        let env = container.env.unwrap_or_default();
-        let indirect =
-            env.iter().find(|it| it.value_from.is_some() && Cni::VARIABLES.contains(&it.name.as_str()));
-        let source = indirect
-            .map(|it| it.name.as_str())
-            .or(container.env_from.filter(|it| !it.is_empty()).map(|_| "envFrom"));
-        if let Some(source) = source {
-            return Err(Error::Refused(format!(
-                "cannot tell aws-node's settings: {source} refers to another object"
-            )));
-        }
-        Ok(Some(Cni::from_env(&env.into_iter().map(|it| (it.name, it.value.unwrap_or_default())).collect())))
+    /// Hands every pod to `each`, with its workload and its containers' names.
+    pub(crate) async fn each_pod_of_workload(
+        &self,
+        mut each: impl FnMut(&Pod, &Workload, &[String]),
+    ) -> Result<(), ClusterError> {
+        self.list("list pods", Api::all, ListParams::default(), |it: api::Pod| {
+            let controller = it
+                .metadata
+                .owner_references
+                .iter()
+                .flatten()
+                .find(|owner| owner.controller == Some(true))
+                .cloned();
+            let containers =
+                Vec::from_iter(it.spec.iter().flat_map(|spec| &spec.containers).map(|it| it.name.clone()));
+            let pod = convert::pod(it);
+            each(
+                &pod,
+                &Workload::of(&pod, controller.as_ref().map(|it| (&*it.kind, &*it.name))),
+                &containers,
+            );
+        })
+        .await
     }
 
-    /// Each ENIConfig's subnet, by its name.
-    pub async fn eni_configs(&self) -> Result<BTreeMap<String, String>, ClusterError> {
-        let resource =
-            ApiResource::from_gvk(&GroupVersionKind::gvk("crd.k8s.amazonaws.com", "v1alpha1", "ENIConfig"));
-        let mut configs = BTreeMap::new();
-        let each = |it: DynamicObject| {
-            let subnet = it.data["spec"]["subnet"].as_str().unwrap_or_default().to_owned();
-            configs.insert(it.metadata.name.unwrap_or_default(), subnet);
-        };
-        match self
-            .list("list ENIConfigs", |client| Api::all_with(client, &resource), ListParams::default(), each)
-            .await
-        {
-            // With no such resource defined, there are none.
-            Err(error) if error.code() != Some(404) => Err(error),
-            _ => Ok(configs),
-        }
+    pub async fn may(&self, permission: Permission) -> Result<bool, ClusterError> {
+        self.may_on(permission, None).await
     }
 
-    pub async fn may(&self, (verb, group, resource): Permission) -> Result<bool, ClusterError> {
+    /// On every object, or on the one with this namespace and name.
+    pub(crate) async fn may_on(
+        &self,
+        (verb, group, resource): Permission,
+        object: Option<(&str, &str)>,
+    ) -> Result<bool, ClusterError> {
         let mut parts = resource.split('/').map(str::to_owned);
         let attributes = ResourceAttributes {
             verb: Some(verb.into()),
             group: Some(group.into()),
             resource: parts.next(),
             subresource: parts.next(),
+            namespace: object.map(|(namespace, _)| namespace.into()),
+            name: object.map(|(_, name)| name.into()),
             ..ResourceAttributes::default()
         };
         let spec =

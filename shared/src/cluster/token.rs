@@ -4,6 +4,7 @@ use std::{error::Error, time::Duration};
 
 use aws_config::SdkConfig;
 use aws_credential_types::provider::ProvideCredentials;
+use aws_sdk_sts::config::endpoint::{DefaultResolver, Params, ResolveEndpoint};
 use aws_sigv4::{
     http_request::{SignableBody, SignableRequest, SignatureLocation, SigningSettings, sign},
     sign::v4::SigningParams,
@@ -30,12 +31,32 @@ pub(super) async fn presign(
         .time(now.into())
         .settings(settings);
 
-    let domain = if region.starts_with("cn-") { "amazonaws.com.cn" } else { "amazonaws.com" };
-    let url = format!("https://sts.{region}.{domain}/?Action=GetCallerIdentity&Version=2011-06-15");
+    let url = format!("{}/?Action=GetCallerIdentity&Version=2011-06-15", sts_endpoint(region).await?);
     let request =
         SignableRequest::new("GET", &url, [("x-k8s-aws-id", cluster)].into_iter(), SignableBody::Bytes(&[]))?;
     let (instructions, _) = sign(request, &params.build()?.into())?.into_parts();
     let mut signed = http::Request::get(&url).body(())?;
     instructions.apply_to_request_http1x(&mut signed);
     Ok(format!("k8s-aws-v1.{}", URL_SAFE_NO_PAD.encode(signed.uri().to_string())))
+}
+
+/// The region's public one, whatever endpoint we call ourselves: it is the cluster that calls this.
+async fn sts_endpoint(region: &str) -> Result<String, Box<dyn Error + Send + Sync>> {
+    let (resolver, params) = (DefaultResolver::new(), Params::builder().region(region).build()?);
+    Ok(ResolveEndpoint::resolve_endpoint(&resolver, &params).await?.url().to_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    #[tokio::test]
+    async fn each_partition_has_its_own_sts_host() {
+        for (region, domain) in [
+            ("us-east-1", "amazonaws.com"),
+            ("cn-north-1", "amazonaws.com.cn"),
+            ("eusc-de-east-1", "amazonaws.eu"),
+            ("us-iso-east-1", "c2s.ic.gov"),
+        ] {
+            assert_eq!(super::sts_endpoint(region).await.unwrap(), format!("https://sts.{region}.{domain}"));
+        }
+    }
 }

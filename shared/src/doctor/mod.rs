@@ -1,0 +1,66 @@
+//! The doctor. It tests the rights and the network of whoever runs it, and looks for what would defeat a drain.
+
+mod probes;
+pub(crate) mod rights;
+mod set_up;
+
+use std::collections::HashSet;
+
+use jiff::Timestamp;
+use offramp_core::{audit::Finding, doctor};
+pub use probes::NotProved;
+use probes::Probes;
+pub use rights::Job;
+use serde::Serialize;
+use serde_json::{Value, json};
+
+pub use crate::compat::jobs::{DRAIN_PERMISSIONS, Diagnosis, examine};
+use crate::{Error, Offramp, deadline::within, lambda::closing_time};
+
+/// More than this say nothing new.
+const MOST_FAILURES: usize = 20;
+
+#[derive(Debug, Serialize)]
+#[non_exhaustive]
+pub struct Examination {
+    pub findings: Vec<Finding>,
+    /// Rights that were not denied, and not shown to be granted either.
+    pub not_proved: Vec<NotProved>,
+    /// Checks that could not be made.
+    pub failures: Vec<String>,
+}
+
+/// A function's answer to `{"action": "doctor"}`.
+pub async fn handle(offramp: &Offramp, job: Job, deadline: Timestamp) -> Result<Value, Error> {
+    Ok(json!(examine_for(offramp, &[job], closing_time(offramp.clock.now(), deadline)).await?))
+}
+
+/// Checks all that these jobs need, and stops at `closing` with what it has.
+pub async fn examine_for(offramp: &Offramp, jobs: &[Job], closing: Timestamp) -> Result<Examination, Error> {
+    let mut probes = Probes::new(offramp);
+    within(&offramp.clock, closing, probes.all_for(jobs)).await?;
+    let (mut findings, not_proved) = probes.finish();
+    let mut failures = Vec::new();
+    if jobs.contains(&Job::Drain) {
+        let checks = set_up::check(offramp, &mut findings, &mut failures);
+        if offramp.clock.before(closing, checks).await.transpose()?.is_none() {
+            failures.push("ran out of time before every load balancer and pod was read".into());
+        }
+    }
+    // A check that failed for want of a right or a route is already a finding.
+    let cause = |text: &str| text.split_once(": ").map_or(text, |(_, cause)| cause).to_owned();
+    let mut told: HashSet<String> = findings.iter().map(|finding| cause(&finding.detail)).collect();
+    let is_denial =
+        |failure: &str| findings.iter().any(|it| it.check == "iam" && failure.contains(&it.subject));
+    failures.retain(|failure| !is_denial(failure) && told.insert(cause(failure)));
+    failures.truncate(MOST_FAILURES);
+    Ok(Examination { findings: doctor::condense(findings), not_proved, failures })
+}
+
+/// The rights and routes that any drain needs, one by hand included.
+pub(crate) async fn access(offramp: &Offramp) -> Result<Vec<Finding>, Error> {
+    let mut probes = Probes::new(offramp);
+    probes.any_drain().await?;
+    probes.cluster(&rights::TO_DRAIN.map(|permission| (permission, None))).await;
+    Ok(probes.finish().0)
+}

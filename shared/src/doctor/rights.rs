@@ -1,0 +1,64 @@
+//! What each function asks of the cluster.
+
+use crate::cluster::Permission;
+
+/// What no drain can do without.
+pub(crate) const TO_DRAIN: [Permission; 10] = [
+    ("get", "", "nodes"),
+    ("list", "", "nodes"),
+    ("patch", "", "nodes"),
+    ("list", "", "pods"),
+    ("delete", "", "pods"),
+    ("create", "", "pods/eviction"),
+    ("get", "", "persistentvolumeclaims"),
+    ("list", "", "services"),
+    ("list", "policy", "poddisruptionbudgets"),
+    ("list", "storage.k8s.io", "volumeattachments"),
+];
+
+/// A drain goes on without these.
+const TO_DRAIN_WELL: [Permission; 2] =
+    [("create", "", "events"), ("list", "elbv2.k8s.aws", "targetgroupbindings")];
+const TO_REAP: [Permission; 6] = [
+    ("get", "", "nodes"),
+    ("list", "", "nodes"),
+    ("patch", "", "nodes"),
+    ("delete", "", "nodes"),
+    ("list", "", "pods"),
+    ("delete", "", "pods"),
+];
+const TO_AUDIT: [Permission; 2] = [("list", "", "nodes"), ("list", "crd.k8s.amazonaws.com", "eniconfigs")];
+
+/// A right, and the namespace and name of the one object that it is for, if it is not for all.
+pub(super) type Scoped = (Permission, Option<(&'static str, &'static str)>);
+
+/// A function, as one who needs rights.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Job {
+    Drain,
+    Sweep,
+    Reap,
+    Audit,
+}
+
+impl Job {
+    pub const ALL: &[Self] = &[Self::Drain, Self::Sweep, Self::Reap, Self::Audit];
+
+    /// With what a namespace's Role grants it.
+    pub(super) fn scoped_permissions(self) -> impl Iterator<Item = Scoped> {
+        let cni = (self == Self::Audit)
+            .then_some((("get", "apps", "daemonsets"), Some(("kube-system", "aws-node"))));
+        self.permissions().into_iter().map(|permission| (permission, None)).chain(cni)
+    }
+
+    /// Exactly what its ClusterRole in `deploy/rbac.yaml` grants.
+    pub fn permissions(self) -> Vec<Permission> {
+        match self {
+            Self::Drain => [&TO_DRAIN[..], &TO_DRAIN_WELL].concat(),
+            Self::Sweep => Vec::new(),
+            Self::Reap => TO_REAP.into(),
+            Self::Audit => TO_AUDIT.into(),
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! The reads behind the checks on groups, load balancers, nodes and pods.
+
+use std::{
+    collections::{BTreeSet, HashMap, HashSet},
+    net::IpAddr,
+};
+
+use jiff::SignedDuration;
+use offramp_core::{
+    audit::Finding,
+    doctor::{self, PodSurvey},
+    drain::{Api, TargetType},
+    ids::InstanceId,
+    node::{Labels, Node, Pod},
+    rate::Urgency,
+    scaling::Group,
+    setup::check_vpc,
+};
+
+use crate::{Error, Offramp, cluster::Cluster, error::note, hooks};
+
+pub(super) async fn check(
+    offramp: &Offramp,
+    findings: &mut Vec<Finding>,
+    failures: &mut Vec<String>,
+) -> Result<(), Error> {
+    let settings = &offramp.settings;
+    let groups = note(failures, hooks::survey(offramp).await);
+    let mut hooked = Vec::new();
+    for (listed, hook) in groups.iter().flatten() {
+        match &listed.operator {
+            Some(operator) if hook.is_none() => {
+                findings.push(doctor::operated_group(&listed.group, operator))
+            }
+            _ => findings.extend(doctor::group(&listed.group, *hook, settings)),
+        }
+        hooked.extend(hook.filter(|it| it.on_terminate).map(|_| &listed.group));
+    }
+    findings.extend(hooked.iter().filter_map(|group| doctor::group_cluster(group, settings)));
+    findings.extend(note(failures, groups_elsewhere(offramp, &hooked).await).unwrap_or_default());
+    let deadlines = groups.iter().flatten().map(|(listed, _)| doctor::deadline(&listed.group, settings));
+    let balanced =
+        balancers(offramp, deadlines.min().unwrap_or(settings.max_drain), findings, failures).await?;
+
+    let reachable = !findings.iter().any(|finding| finding.check == "cluster-access");
+    let Some(cluster) = offramp.cluster.as_ref().filter(|_| reachable) else { return Ok(()) };
+    let deadlines: HashMap<&InstanceId, SignedDuration> = (hooked.iter())
+        .flat_map(|group| group.instances.iter().map(|id| (id, doctor::deadline(group, settings))))
+        .collect();
+    let nodes = note(failures, cluster.nodes().await).unwrap_or_default();
+    if groups.is_some() {
+        let covered = BTreeSet::from_iter(deadlines.keys().copied().cloned());
+        findings.extend(nodes.iter().filter_map(|node| doctor::node(node, &covered)));
+    }
+    let of_node = |node: &Node| Some((node.name.clone(), *deadlines.get(node.instance.as_ref()?)?));
+    let by_node: HashMap<String, SignedDuration> = nodes.iter().filter_map(of_node).collect();
+    let deadline = |pod: &Pod| {
+        pod.node.as_ref().and_then(|node| by_node.get(node)).copied().unwrap_or(settings.max_drain)
+    };
+    findings.extend(pods(cluster, &balanced, deadline, failures).await);
+    Ok(())
+}
+
+/// A group is in one VPC, so one instance of each tells which.
+async fn groups_elsewhere(offramp: &Offramp, groups: &[&Group]) -> Result<Vec<Finding>, Error> {
+    let samples: HashMap<InstanceId, &str> = groups
+        .iter()
+        .filter_map(|group| Some((group.instances.first()?.clone(), group.name.as_str())))
+        .collect();
+    let (vpc, mut findings) = (offramp.settings.vpc()?, Vec::new());
+    for instance in offramp.ec2.instances_by_id(&Vec::from_iter(samples.keys().cloned())).await? {
+        let wrong = check_vpc(format!("its instance {}", instance.id), instance.vpc.as_ref(), vpc).err();
+        findings.extend(
+            samples.get(&instance.id).zip(wrong).map(|(group, wrong)| doctor::wrong_vpc(group, &wrong)),
+        );
+    }
+    Ok(findings)
+}
+
+/// `balanced` are the addresses that are targets.
+async fn pods(
+    cluster: &Cluster,
+    balanced: &HashSet<IpAddr>,
+    deadline: impl Fn(&Pod) -> SignedDuration,
+    failures: &mut Vec<String>,
+) -> Vec<Finding> {
+    let selectors = note(failures, cluster.balanced_selectors().await).unwrap_or_default();
+    let is_balanced = |pod: &Pod| {
+        let selects = |labels: &Labels| labels.iter().all(|(key, value)| pod.labels.get(key) == Some(value));
+        (!pod.host_network && pod.addresses.iter().any(|address| balanced.contains(address)))
+            || selectors.iter().any(|(namespace, labels)| *namespace == pod.id.namespace && selects(labels))
+    };
+    let mut survey = PodSurvey::default();
+    let listed = cluster.each_pod_of_workload(|pod, workload, containers| {
+        survey.check_grace(pod, workload, deadline(pod));
+        if is_balanced(pod) {
+            survey.check_pre_stop(pod, workload, containers);
+        }
+    });
+    note(failures, listed.await);
+    survey.findings()
+}
+
+/// Checks each balancer's delay, and gives the addresses that are targets.
+async fn balancers(
+    offramp: &Offramp,
+    deadline: SignedDuration,
+    findings: &mut Vec<Finding>,
+    failures: &mut Vec<String>,
+) -> Result<HashSet<IpAddr>, Error> {
+    let (Offramp { elb, settings, .. }, urgency) = (offramp, Urgency::Ordinary);
+    let mut addresses = HashSet::new();
+    for api in Api::BOTH {
+        for balancer in note(failures, elb.list(api, settings.vpc()?, urgency).await).unwrap_or_default() {
+            let delay = note(failures, elb.delay(&balancer.id, urgency).await);
+            findings.extend(delay.and_then(|delay| doctor::balancer(&balancer, delay, deadline, settings)));
+            if balancer.targets == TargetType::Ip && offramp.cluster.is_some() {
+                let sightings = note(failures, elb.read(&balancer.id, &[], urgency).await).flatten();
+                addresses.extend(sightings.into_iter().flatten().filter_map(|it| it.target.address));
+            }
+        }
+    }
+    Ok(addresses)
+}
