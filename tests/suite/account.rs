@@ -8,7 +8,7 @@ use offramp_core::{
 };
 use offramp_shared::{aws, hooks};
 use offramp_tests::{
-    sim::{CLUSTER, Fault, Kind, STACK, VPC},
+    sim::{CLUSTER, Fault, Kind, Quirk, STACK, VPC},
     sleep,
     stack::{Stack, scheduled},
 };
@@ -44,7 +44,7 @@ fn crowded() -> Stack {
 #[tokio::test(start_paused = true)]
 async fn a_denial_keeps_awss_reason_and_blames_the_role_only_when_aws_does() {
     let stack = Stack::in_process();
-    stack.world().fail("DescribeVpcs", "", Fault::DeniedBy("a service control policy"));
+    stack.world().answer_with("DescribeVpcs", Quirk::DeniedBy("a service control policy"));
     let error = stack.invoke("sweep", json!({})).await.unwrap_err();
     assert_has(&error, "explicit deny in a service control policy");
     assert!(!error.contains("the role needs") && !error.contains("Encoded"), "{error}");
@@ -66,9 +66,17 @@ async fn a_classic_elbs_dependency_throttle_is_throttling() {
 #[tokio::test(start_paused = true)]
 async fn a_page_token_that_comes_again_is_an_error_in_every_listing() {
     let stack = Stack::in_process();
-    stack.world().intercept(|world, _| {
-        Some(if world.calls.len() < 100 { Fault::RepeatsToken } else { Fault::Denied })
-    });
+    let listings = [
+        "DescribeNetworkInterfaces",
+        "DescribeTargetGroups",
+        "DescribeLoadBalancers",
+        "DescribeAutoScalingGroups",
+        "Query",
+        "Scan",
+    ];
+    listings.into_iter().for_each(|operation| stack.world().answer_with(operation, Quirk::RepeatsToken));
+    // So that a listing which loops fails the test, and does not hang it.
+    stack.world().intercept(|world, _| (world.calls.len() > 100).then_some(Fault::Denied));
     let (offramp, vpc) = (stack.offramp("operator"), VPC.parse().unwrap());
     let table = offramp.table().unwrap();
     for error in [
@@ -89,7 +97,7 @@ async fn a_target_group_that_shows_no_type_is_known_by_its_targets() {
     let node = stack.world().launch();
     stack.world().add_balancer("a", Kind::Alb, 30).with(&["10.0.0.9"]);
     stack.world().add_balancer("b", Kind::Alb, 30).with(&[&node]);
-    stack.world().fail("DescribeTargetGroups", "", Fault::Omits("TargetType"));
+    stack.world().answer_with("DescribeTargetGroups", Quirk::Omits("TargetType"));
     let (offramp, vpc) = (stack.offramp("drain"), VPC.parse().unwrap());
     let api = Api::BOTH.into_iter().find(|api| *api != Api::Classic).unwrap();
     let listed = offramp.elb.list(api, &vpc, Urgency::Ordinary).await.unwrap();

@@ -1,7 +1,7 @@
 //! Each check, broken in turn, with its fix printed.
 
 use offramp_tests::{
-    sim::{ApiServer, Fault, Hook, Kind, OTHER_VPC, STACK, VPC, World},
+    sim::{ApiServer, Fault, Hook, Kind, OTHER_VPC, Quirk, STACK, VPC, World},
     stack::Stack,
     template,
 };
@@ -152,7 +152,7 @@ async fn says_not_proved_until_there_is_an_eni_that_a_dry_run_can_tell_by() {
     assert_eq!(not_proved().await, [""; 0]);
 
     stack.world().eni(&eni).tags.clear();
-    stack.world().fail("DeleteNetworkInterface", "", Fault::DeniedBy("a service control policy"));
+    stack.world().answer_with("DeleteNetworkInterface", Quirk::DeniedBy("a service control policy"));
     let finding = stack.invoke("sweep", sample("doctor")).await.unwrap()["findings"][0].take();
     assert_has(&finding["detail"], "a service control policy");
     assert!(!finding["fix"].as_str().unwrap().starts_with("allow"));

@@ -36,7 +36,7 @@ pub use network::{Eni, Instance, Subnet};
 pub use scaling::{Group, Hook, Release};
 use tokio::{net::TcpListener, time::Instant};
 pub use wire::Request;
-pub use world::{Call, Fault, World};
+pub use world::{Call, Fault, Quirk, World};
 
 pub const ACCOUNT: &str = "111122223333";
 pub const REGION: &str = "us-east-1";

@@ -21,8 +21,6 @@ use crate::template;
 pub enum Fault {
     /// For want of a right in the caller's own policies.
     Denied,
-    /// By an explicit deny in, say, "a service control policy".
-    DeniedBy(&'static str),
     Throttled,
     ServerError,
     /// The call has its effect, and then fails.
@@ -31,6 +29,13 @@ pub enum Fault {
     Hang,
     HangAfter,
     Refused(&'static str),
+}
+
+/// An answer that only AWS gives. A [`Fault`] can befall any server.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Quirk {
+    /// By an explicit deny in, say, "a service control policy".
+    DeniedBy(&'static str),
     /// The page ends with the same token as every other.
     RepeatsToken,
     /// The answer lacks every XML element of this name.
@@ -82,6 +87,7 @@ pub struct World {
     pub(super) dying: Vec<(Timestamp, String)>,
     pub(super) serial: u32,
     interceptors: Vec<Interceptor>,
+    quirks: HashMap<&'static str, Quirk>,
     buckets: HashMap<String, (f64, Timestamp)>,
 }
 
@@ -123,7 +129,13 @@ impl World {
         });
     }
 
+    /// For every call of `operation`.
+    pub fn answer_with(&mut self, operation: &'static str, quirk: Quirk) {
+        self.quirks.insert(operation, quirk);
+    }
+
     pub fn heal(&mut self) {
+        self.quirks.clear();
         self.interceptors.clear();
     }
 
@@ -153,12 +165,17 @@ impl World {
         self.interceptors.extend(interceptors);
 
         let answer = match fault {
-            None | Some(Fault::HangAfter) => self.admit(request),
+            None | Some(Fault::HangAfter) => match self.quirks.get(request.operation.as_str()).copied() {
+                None => self.admit(request),
+                Some(Quirk::DeniedBy(policy)) => {
+                    Err(denial(request, &format!("with an explicit deny in {policy}")))
+                }
+                Some(Quirk::RepeatsToken) => self.admit(request).map(|page| request.with_stuck_token(page)),
+                Some(Quirk::Omits(element)) => self.admit(request).map(|body| without(element, &body)),
+            },
             Some(Fault::ServerErrorAfter) => {
                 self.admit(request).and(Err(refusal(Fault::ServerError, request)))
             }
-            Some(Fault::RepeatsToken) => self.admit(request).map(|page| request.with_stuck_token(page)),
-            Some(Fault::Omits(element)) => self.admit(request).map(|body| without(element, &body)),
             Some(fault) => Err(refusal(fault, request)),
         };
         let error = answer.as_ref().err().map(|refusal| refusal.code);
@@ -237,27 +254,32 @@ impl World {
 
 pub(super) fn refusal(fault: Fault, request: &Request) -> Refusal {
     let (status, code) = match (fault, request.service) {
-        (Fault::Denied | Fault::DeniedBy(_), Service::Ec2) => (403, "UnauthorizedOperation"),
-        (Fault::Denied | Fault::DeniedBy(_), Service::DynamoDb | Service::Eks) => {
-            (403, "AccessDeniedException")
+        (Fault::Denied, _) => {
+            return denial(
+                request,
+                &format!("because no identity-based policy allows the {} action", request.action),
+            );
         }
-        (Fault::Denied | Fault::DeniedBy(_), _) => (403, "AccessDenied"),
         (Fault::Throttled, Service::Ec2) => (503, "RequestLimitExceeded"),
         (Fault::Throttled, Service::DynamoDb | Service::Eks) => (400, "ThrottlingException"),
         (Fault::Throttled, _) => (400, "Throttling"),
         (Fault::Refused(code), _) => (400, code),
         _ => (500, "InternalFailure"),
     };
-    let Request { role, action, .. } = request;
-    let denial =
-        format!("User: arn:aws:sts::{ACCOUNT}:assumed-role/{role}/it is not authorized to perform: {action}");
-    let mut message = match fault {
-        Fault::Denied => format!("{denial} because no identity-based policy allows the {action} action"),
-        Fault::DeniedBy(policy) => format!("{denial} with an explicit deny in {policy}"),
-        _ => "simulated".into(),
+    Refusal { status, code, message: "simulated".into() }
+}
+
+fn denial(Request { role, action, service, .. }: &Request, reason: &str) -> Refusal {
+    let mut message = format!(
+        "User: arn:aws:sts::{ACCOUNT}:assumed-role/{role}/it is not authorized to perform: {action} {reason}"
+    );
+    let code = match service {
+        Service::Ec2 => {
+            message += &format!(". Encoded authorization failure message: {}", "x".repeat(900));
+            "UnauthorizedOperation"
+        }
+        Service::DynamoDb | Service::Eks => "AccessDeniedException",
+        _ => "AccessDenied",
     };
-    if code == "UnauthorizedOperation" {
-        message += &format!(". Encoded authorization failure message: {}", "x".repeat(900));
-    }
-    Refusal { status, code, message }
+    Refusal { status: 403, code, message }
 }
