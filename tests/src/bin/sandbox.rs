@@ -1,9 +1,11 @@
 //! `make sandbox`: the simulated AWS with a sample cluster, left running for the command and the functions.
 
+use std::path::Path;
+
 use offramp_core::seconds;
 use offramp_tests::{
     kubernetes::Kubernetes,
-    process::repository,
+    process::{repository, tool},
     sim::{Hook, Kind, STACK},
     sleep,
     stack::Stack,
@@ -18,23 +20,25 @@ async fn main() -> std::io::Result<()> {
     let (mut interrupted, mut terminated) =
         (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     let stack = Stack::of_binaries().await;
-    let (leaving, staying) = tokio::select! {
-        nodes = populate(&stack) => nodes,
+    let (cluster, leaving, staying) = tokio::select! {
+        sample = populate(&stack) => sample,
         _ = interrupted.recv() => return Ok(()),
     };
     let file = repository().join(ENV_FILE);
     let exports: String =
         stack.env("operator").iter().map(|(name, value)| format!("export {name}={value}\n")).collect();
-    // Last on the path, so that the command need not be installed, and one that is comes first.
-    let binaries = std::env::current_exe()?.with_file_name("").display().to_string().replace('\'', r"'\''");
-    let path = format!("export PATH=\"$PATH\":'{binaries}'\n");
-    std::fs::write(&file, format!("unset AWS_PROFILE AWS_SESSION_TOKEN\n{exports}{path}"))?;
+    // Last on the path, so that the commands need not be installed, and any that is comes first.
+    let programs = [std::env::current_exe()?, tool("kubernetes/bin/kubectl")];
+    let folders = programs.map(|program| quoted(&program.with_file_name(""))).join(":");
+    let kubeconfig = quoted(&cluster.folder().join("admin.json"));
+    let paths = format!("export PATH=\"$PATH\":{folders}\nexport KUBECONFIG={kubeconfig}\n");
+    std::fs::write(&file, format!("unset AWS_PROFILE AWS_SESSION_TOKEN\n{exports}{paths}"))?;
 
     println!(
         "The simulated AWS is at {}, with a real Kubernetes control plane. In another terminal:\n",
         stack.endpoint()
     );
-    println!("  . ./{ENV_FILE}\n  offramp plan {staying}\n  offramp subnets\n");
+    println!("  . ./{ENV_FILE}\n  offramp plan {staying}\n  offramp subnets\n  kubectl get pods -o wide\n");
     println!("{leaving} waits in our hook, for events/terminate.json. Ctrl-C stops everything.");
     loop {
         tokio::select! {
@@ -51,8 +55,13 @@ async fn main() -> std::io::Result<()> {
     std::fs::remove_file(file)
 }
 
-/// Gives the instance that is being terminated, and one that is in service.
-async fn populate(stack: &Stack) -> (String, String) {
+/// As one word for a shell.
+fn quoted(path: &Path) -> String {
+    format!("'{}'", path.display().to_string().replace('\'', r"'\''"))
+}
+
+/// Gives the cluster, the instance that is being terminated, and one that is in service.
+async fn populate(stack: &Stack) -> (Kubernetes, String, String) {
     stack.world().subnets.clear();
     stack.world().add_subnet("10.0.0.0/23", "us-east-1a");
     stack.world().add_subnet("10.0.8.0/24", "us-east-1b");
@@ -96,5 +105,5 @@ async fn populate(stack: &Stack) -> (String, String) {
     // Long enough for a first build of the functions.
     world.workers().hooks.insert(STACK.into(), Hook { heartbeat_seconds: 7200, ..Hook::SOUND });
     world.scale_in(&leaving);
-    (leaving, staying)
+    (cluster, leaving, staying)
 }

@@ -1,7 +1,8 @@
-//! Each release binary's size, time to its first response, and peak memory.
+//! Each binary in the zips of `make dist`: its size, time to its first response, and peak memory.
 
 use std::time::Instant;
 
+use offramp_core::drain::Outcome;
 use offramp_tests::{
     kubernetes::{Kubernetes, node_object},
     process::built,
@@ -41,6 +42,8 @@ pub async fn table() -> bool {
         if function == "drain" {
             let event = stack.world().scale_in(&leaving).remove(0);
             stack.invoke(function, event).await.expect("a drain");
+            let (_, record) = stack.departed(&leaving).await;
+            assert_eq!(record.outcome, Some(Outcome::Clean), "{record:#?}");
         }
         millis.sort_by(f64::total_cmp);
         let (median, peak) = (millis[COLD_STARTS / 2], stack.peak_memory(function).unwrap_or(f64::MAX));

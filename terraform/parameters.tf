@@ -1,0 +1,202 @@
+# The template's parameters, with its defaults. The template checks their values.
+
+variable "vpc_id" {
+  description = "The VPC that this stack looks after."
+  type        = string
+  nullable    = false
+}
+
+variable "cluster_name" {
+  description = "The EKS cluster. Leave it empty in a VPC without Kubernetes."
+  type        = string
+  default     = ""
+  nullable    = false
+}
+
+variable "drain_mode" {
+  description = "With observe, drain logs what it would do and completes our hook at once."
+  type        = string
+  default     = "act"
+  nullable    = false
+}
+
+variable "sweep_mode" {
+  description = "With observe, sweep logs its verdicts and neither marks nor deletes an ENI."
+  type        = string
+  default     = "act"
+  nullable    = false
+}
+
+variable "reap_mode" {
+  description = "With observe, reap logs the Nodes and pods that it would delete."
+  type        = string
+  default     = "observe"
+  nullable    = false
+}
+
+variable "audit_mode" {
+  description = "The audit changes nothing, so act and observe are the same."
+  type        = string
+  default     = "act"
+  nullable    = false
+}
+
+variable "install_hooks" {
+  description = "Keep our hook on the cluster's groups, and on groups tagged offramp/hook=<stack name>."
+  type        = bool
+  default     = false
+  nullable    = false
+}
+
+variable "max_drain_seconds" {
+  description = "A drain's deadline. The group tag offramp/max-drain-seconds overrides it."
+  type        = number
+  default     = 1800
+  nullable    = false
+}
+
+variable "nlb_settle_seconds" {
+  description = "The least wait after leaving a target group whose protocol is not HTTP or HTTPS."
+  type        = number
+  default     = 120
+  nullable    = false
+}
+
+variable "last_target_wait_seconds" {
+  description = "The longest hold for a replacement when a group would lose its last healthy target."
+  type        = number
+  default     = 300
+  nullable    = false
+}
+
+variable "exclude_cordoned" {
+  description = "Take cordoned Nodes out of load balancers, unless half the cluster or more is cordoned."
+  type        = bool
+  default     = false
+  nullable    = false
+}
+
+variable "api_share_percent" {
+  description = "Our share of AWS's default API rate limits. Above 100 for raised quotas."
+  type        = number
+  default     = 50
+  nullable    = false
+}
+
+variable "sweep_grace_seconds" {
+  description = "How long an orphaned ENI stays marked before it is deleted."
+  type        = number
+  default     = 600
+  nullable    = false
+}
+
+variable "sweep_kinds" {
+  description = "The kinds of ENI that sweep may delete."
+  type        = list(string)
+  default     = ["cni", "trunk", "branch"]
+  nullable    = false
+}
+
+variable "sweep_max_deletes" {
+  description = "The most ENIs that one run deletes."
+  type        = number
+  default     = 200
+  nullable    = false
+}
+
+variable "subnet_ids" {
+  description = "For a private or address-restricted cluster endpoint, the subnets for drain, reap and audit."
+  type        = list(string)
+  default     = []
+  nullable    = false
+}
+
+variable "security_group_ids" {
+  description = "With subnet_ids, security groups that may reach the cluster endpoint on port 443."
+  type        = list(string)
+  default     = []
+  nullable    = false
+}
+
+variable "create_access_entries" {
+  description = "False for a cluster that has only the aws-auth ConfigMap. If null, the cluster's authentication mode decides."
+  type        = bool
+  default     = null
+}
+
+variable "vpc_owner_account_id" {
+  description = "For a VPC that another account shares with this one, that account."
+  type        = string
+  default     = ""
+  nullable    = false
+}
+
+variable "architecture" {
+  description = "The processor that the zips are built for. If null, it is that of this folder."
+  type        = string
+  default     = null
+}
+
+variable "log_retention_days" {
+  description = "How long logs are kept."
+  type        = number
+  default     = 30
+  nullable    = false
+}
+
+variable "reap_reserved_concurrency" {
+  description = "The most reap invocations at once. Null in an account too small to reserve any."
+  type        = number
+  default     = 5
+}
+
+variable "alarm_topic_arn" {
+  description = "An SNS topic of your own for the alarms. Leave it empty, and the stack makes one."
+  type        = string
+  default     = ""
+  nullable    = false
+}
+
+variable "notify_on_ok" {
+  description = "Also tell the topic when an alarm clears."
+  type        = bool
+  default     = false
+  nullable    = false
+}
+
+variable "permissions_boundary_arn" {
+  description = "A permissions boundary for each of the stack's roles."
+  type        = string
+  default     = ""
+  nullable    = false
+}
+
+locals {
+  parameters = {
+    VpcId                   = var.vpc_id
+    ClusterName             = var.cluster_name
+    DrainMode               = var.drain_mode
+    SweepMode               = var.sweep_mode
+    ReapMode                = var.reap_mode
+    AuditMode               = var.audit_mode
+    InstallHooks            = var.install_hooks
+    MaxDrainSeconds         = var.max_drain_seconds
+    NlbSettleSeconds        = var.nlb_settle_seconds
+    LastTargetWaitSeconds   = var.last_target_wait_seconds
+    ExcludeCordoned         = var.exclude_cordoned
+    ApiSharePercent         = var.api_share_percent
+    SweepGraceSeconds       = var.sweep_grace_seconds
+    SweepKinds              = join(",", var.sweep_kinds)
+    SweepMaxDeletes         = var.sweep_max_deletes
+    SubnetIds               = join(",", var.subnet_ids)
+    SecurityGroupIds        = join(",", var.security_group_ids)
+    CreateAccessEntries     = local.create_access_entries
+    VpcOwnerAccountId       = var.vpc_owner_account_id
+    Architecture            = var.architecture
+    LogRetentionDays        = var.log_retention_days
+    ReapReservedConcurrency = var.reap_reserved_concurrency == null ? "" : tostring(var.reap_reserved_concurrency)
+    AlarmTopicArn           = var.alarm_topic_arn
+    NotifyOnOk              = var.notify_on_ok
+    PermissionsBoundaryArn  = var.permissions_boundary_arn
+  }
+}
