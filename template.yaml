@@ -98,7 +98,7 @@ Parameters:
     ConstraintDescription: must be security group ids separated by commas, or empty
   CreateAccessEntries:
     Type: String
-    Description: Set to false for a cluster that has only the aws-auth ConfigMap, and map the roles there.
+    Description: Set to false if the cluster's authentication mode is CONFIG_MAP, and add the output AwsAuthMapRoles to aws-auth.
     Default: "true"
     AllowedValues: ["true", "false"]
   VpcOwnerAccountId:
@@ -117,6 +117,29 @@ Parameters:
     Description: How long logs are kept.
     Default: 30
     AllowedValues: [1, 3, 7, 14, 30, 60, 90, 180, 365]
+  ReapReservedConcurrency:
+    Type: String
+    Description: The most reap invocations at once. Leave it empty in an account too small to reserve any.
+    Default: "5"
+    AllowedPattern: '^([1-9]\d{0,3})?$'
+    ConstraintDescription: must be a whole number from 1 to 9999, or empty
+  AlarmTopicArn:
+    Type: String
+    Description: An SNS topic of your own for the alarms. Leave it empty, and the stack makes one.
+    Default: ""
+    AllowedPattern: '^(arn:[a-z-]+:sns:[a-z0-9-]+:\d{12}:[\w-]{1,256})?$'
+    ConstraintDescription: must be the ARN of a standard SNS topic, or empty
+  NotifyOnOk:
+    Type: String
+    Description: Also tell the topic when an alarm clears.
+    Default: "false"
+    AllowedValues: ["true", "false"]
+  PermissionsBoundaryArn:
+    Type: String
+    Description: A permissions boundary for each of the stack's roles.
+    Default: ""
+    AllowedPattern: '^(arn:[a-z-]+:iam::(\d{12}|aws):policy/\S+)?$'
+    ConstraintDescription: must be the ARN of an IAM policy, or empty
 
 Rules:
   SubnetsNeedSecurityGroups:
@@ -135,6 +158,11 @@ Conditions:
   SweepOn: !Not [!Equals [!Ref SweepMode, "off"]]
   ReapOn: !And [!Condition HasCluster, !Not [!Equals [!Ref ReapMode, "off"]]]
   AuditOn: !Not [!Equals [!Ref AuditMode, "off"]]
+  NeedsAwsAuth: !And [!Condition HasCluster, !Equals [!Ref CreateAccessEntries, "false"]]
+  ReapIsBounded: !And [!Condition ReapOn, !Not [!Equals [!Ref ReapReservedConcurrency, ""]]]
+  MakesTopic: !Equals [!Ref AlarmTopicArn, ""]
+  NotifiesOnOk: !Equals [!Ref NotifyOnOk, "true"]
+  HasBoundary: !Not [!Equals [!Ref PermissionsBoundaryArn, ""]]
 
 Globals:
   Function:
@@ -164,6 +192,7 @@ Resources:
         - {AttributeName: sk, KeyType: RANGE}
       TimeToLiveSpecification: {AttributeName: expires, Enabled: true}
 
+  # Lost events only. A scheduled run that fails is not one, since the next run does its work.
   DeadLetters:
     Type: AWS::SQS::Queue
     DeletionPolicy: Delete
@@ -227,7 +256,9 @@ Resources:
       MemorySize: 1024
       Timeout: 900
       LoggingConfig: {LogGroup: !Ref DrainLogs}
-      DeadLetterQueue: {Type: SQS, TargetArn: !GetAtt DeadLetters.Arn}
+      EventInvokeConfig:
+        DestinationConfig:
+          OnFailure: {Type: SQS, Destination: !GetAtt DeadLetters.Arn}
       VpcConfig: !If
         - InVpc
         - SubnetIds: !Split [",", !Ref SubnetIds]
@@ -243,6 +274,13 @@ Resources:
           OFFRAMP_NLB_SETTLE_SECONDS: !Ref NlbSettleSeconds
           OFFRAMP_LAST_TARGET_WAIT_SECONDS: !Ref LastTargetWaitSeconds
           OFFRAMP_EXCLUDE_CORDONED: !Ref ExcludeCordoned
+          OFFRAMP_GATE_MODE: "off"
+          OFFRAMP_GATE_MAX_HOLD_SECONDS: "420"
+          OFFRAMP_GATE_AUTOSCALER_HOLD_SECONDS: "90"
+          # Drain stores the other functions' modes, for doctor.
+          OFFRAMP_SWEEP_MODE: !Ref SweepMode
+          OFFRAMP_REAP_MODE: !If [ReapOn, !Ref ReapMode, "off"]
+          OFFRAMP_AUDIT_MODE: !Ref AuditMode
       Events:
         Terminate:
           Type: EventBridgeRule
@@ -262,12 +300,39 @@ Resources:
             Pattern:
               source: [aws.ec2]
               detail-type: [EC2 Spot Instance Interruption Warning]
-        Schedule:
-          Type: Schedule
-          Properties:
-            State: !If [DrainOn, ENABLED, DISABLED]
-            DeadLetterConfig: {Arn: !GetAtt DeadLetters.Arn}
-            Schedule: rate(1 minute)
+
+  # Lambda sets retries and a failure destination by alias, so the schedule calls an alias that has neither.
+  DrainScheduleAlias:
+    Type: AWS::Lambda::Alias
+    Properties:
+      FunctionName: !Ref DrainFunction
+      FunctionVersion: $LATEST
+      Name: schedule
+
+  DrainScheduleInvokeConfig:
+    Type: AWS::Lambda::EventInvokeConfig
+    DependsOn: [DrainScheduleAlias, DrainFunctionEventInvokeConfig]
+    Properties:
+      FunctionName: !Ref DrainFunction
+      Qualifier: schedule
+      MaximumRetryAttempts: 0
+      MaximumEventAgeInSeconds: 60
+
+  DrainFunctionSchedule:
+    Type: AWS::Events::Rule
+    DependsOn: DrainScheduleInvokeConfig
+    Properties:
+      State: !If [DrainOn, ENABLED, DISABLED]
+      ScheduleExpression: rate(1 minute)
+      Targets: [{Id: DrainFunctionScheduleLambdaTarget, Arn: !Ref DrainScheduleAlias}]
+
+  DrainFunctionSchedulePermission:
+    Type: AWS::Lambda::Permission
+    Properties:
+      FunctionName: !Ref DrainScheduleAlias
+      Action: lambda:InvokeFunction
+      Principal: events.amazonaws.com
+      SourceArn: !GetAtt DrainFunctionSchedule.Arn
 
   DrainLogs:
     Type: AWS::Logs::LogGroup
@@ -284,6 +349,7 @@ Resources:
         Version: "2012-10-17"
         Statement:
           - {Effect: Allow, Principal: {Service: lambda.amazonaws.com}, Action: sts:AssumeRole}
+      PermissionsBoundary: !If [HasBoundary, !Ref PermissionsBoundaryArn, !Ref AWS::NoValue]
       ManagedPolicyArns: !If [InVpc, [!Ref VpcAccess], !Ref AWS::NoValue]
       Policies:
         - PolicyName: runtime
@@ -307,6 +373,7 @@ Resources:
                   - elasticloadbalancing:DescribeInstanceHealth
                   - elasticloadbalancing:DescribeLoadBalancerAttributes
                   - elasticloadbalancing:DescribeLoadBalancers
+                  - elasticloadbalancing:DescribeTags
                   - elasticloadbalancing:DescribeTargetGroupAttributes
                   - elasticloadbalancing:DescribeTargetGroups
                   - elasticloadbalancing:DescribeTargetHealth
@@ -378,7 +445,6 @@ Resources:
           Type: Schedule
           Properties:
             State: !If [SweepOn, ENABLED, DISABLED]
-            DeadLetterConfig: {Arn: !GetAtt DeadLetters.Arn}
             Schedule: rate(5 minutes)
 
   SweepLogs:
@@ -396,6 +462,7 @@ Resources:
         Version: "2012-10-17"
         Statement:
           - {Effect: Allow, Principal: {Service: lambda.amazonaws.com}, Action: sts:AssumeRole}
+      PermissionsBoundary: !If [HasBoundary, !Ref PermissionsBoundaryArn, !Ref AWS::NoValue]
       Policies:
         - PolicyName: runtime
           PolicyDocument:
@@ -446,6 +513,21 @@ Resources:
                       - Owner: !If [SharedVpc, !Ref VpcOwnerAccountId, !Ref AWS::AccountId]
                   "Null":
                     aws:ResourceTag/offramp/orphaned-since: "false"
+              # A tag that exempts an ENI holds even if it is added after sweep has read the ENI.
+              - Effect: Deny
+                Action:
+                  - ec2:DeleteNetworkInterface
+                Resource: "*"
+                Condition:
+                  "Null":
+                    aws:ResourceTag/offramp/keep: "false"
+              - Effect: Deny
+                Action:
+                  - ec2:DeleteNetworkInterface
+                Resource: "*"
+                Condition:
+                  "Null":
+                    aws:ResourceTag/node.k8s.amazonaws.com/no_manage: "false"
 
   ReapFunction:
     Type: AWS::Serverless::Function
@@ -456,10 +538,15 @@ Resources:
       FunctionName: !Sub ${AWS::StackName}-reap
       CodeUri: .
       Role: !GetAtt ReapRole.Arn
-      MemorySize: 256
+      # For the CPU that comes with it: reap parses every Node and pod of the cluster.
+      MemorySize: 1024
       Timeout: 240
+      # Every termination in the region invokes reap. Lambda queues the events that exceed this.
+      ReservedConcurrentExecutions: !If [ReapIsBounded, !Ref ReapReservedConcurrency, !Ref AWS::NoValue]
       LoggingConfig: {LogGroup: !Ref ReapLogs}
-      DeadLetterQueue: {Type: SQS, TargetArn: !GetAtt DeadLetters.Arn}
+      EventInvokeConfig:
+        DestinationConfig:
+          OnFailure: {Type: SQS, Destination: !GetAtt DeadLetters.Arn}
       VpcConfig: !If
         - InVpc
         - SubnetIds: !Split [",", !Ref SubnetIds]
@@ -479,12 +566,38 @@ Resources:
               detail-type: [EC2 Instance State-change Notification]
               detail:
                 state: [shutting-down, terminated]
-        Schedule:
-          Type: Schedule
-          Properties:
-            State: !If [ReapOn, ENABLED, DISABLED]
-            DeadLetterConfig: {Arn: !GetAtt DeadLetters.Arn}
-            Schedule: rate(5 minutes)
+
+  ReapScheduleAlias:
+    Type: AWS::Lambda::Alias
+    Properties:
+      FunctionName: !Ref ReapFunction
+      FunctionVersion: $LATEST
+      Name: schedule
+
+  ReapScheduleInvokeConfig:
+    Type: AWS::Lambda::EventInvokeConfig
+    DependsOn: [ReapScheduleAlias, ReapFunctionEventInvokeConfig]
+    Properties:
+      FunctionName: !Ref ReapFunction
+      Qualifier: schedule
+      MaximumRetryAttempts: 0
+      MaximumEventAgeInSeconds: 300
+
+  ReapFunctionSchedule:
+    Type: AWS::Events::Rule
+    DependsOn: ReapScheduleInvokeConfig
+    Properties:
+      State: !If [ReapOn, ENABLED, DISABLED]
+      ScheduleExpression: rate(5 minutes)
+      Targets: [{Id: ReapFunctionScheduleLambdaTarget, Arn: !Ref ReapScheduleAlias}]
+
+  ReapFunctionSchedulePermission:
+    Type: AWS::Lambda::Permission
+    Properties:
+      FunctionName: !Ref ReapScheduleAlias
+      Action: lambda:InvokeFunction
+      Principal: events.amazonaws.com
+      SourceArn: !GetAtt ReapFunctionSchedule.Arn
 
   ReapLogs:
     Type: AWS::Logs::LogGroup
@@ -501,6 +614,7 @@ Resources:
         Version: "2012-10-17"
         Statement:
           - {Effect: Allow, Principal: {Service: lambda.amazonaws.com}, Action: sts:AssumeRole}
+      PermissionsBoundary: !If [HasBoundary, !Ref PermissionsBoundaryArn, !Ref AWS::NoValue]
       ManagedPolicyArns: !If [InVpc, [!Ref VpcAccess], !Ref AWS::NoValue]
       Policies:
         - PolicyName: runtime
@@ -560,7 +674,6 @@ Resources:
           Type: Schedule
           Properties:
             State: !If [AuditOn, ENABLED, DISABLED]
-            DeadLetterConfig: {Arn: !GetAtt DeadLetters.Arn}
             Schedule: rate(15 minutes)
 
   AuditLogs:
@@ -578,6 +691,7 @@ Resources:
         Version: "2012-10-17"
         Statement:
           - {Effect: Allow, Principal: {Service: lambda.amazonaws.com}, Action: sts:AssumeRole}
+      PermissionsBoundary: !If [HasBoundary, !Ref PermissionsBoundaryArn, !Ref AWS::NoValue]
       ManagedPolicyArns: !If [InVpc, [!Ref VpcAccess], !Ref AWS::NoValue]
       Policies:
         - PolicyName: runtime
@@ -617,6 +731,7 @@ Resources:
 
   Alarms:
     Type: AWS::SNS::Topic
+    Condition: MakesTopic
 
   SlowDrainAlarm:
     Type: AWS::CloudWatch::Alarm
@@ -633,7 +748,8 @@ Resources:
       ComparisonOperator: GreaterThanOrEqualToThreshold
       Threshold: 1
       TreatMissingData: notBreaching
-      AlarmActions: [!Ref Alarms]
+      AlarmActions: [!If [MakesTopic, !Ref Alarms, !Ref AlarmTopicArn]]
+      OKActions: !If [NotifiesOnOk, [!If [MakesTopic, !Ref Alarms, !Ref AlarmTopicArn]], !Ref AWS::NoValue]
 
   ForcedDrainAlarm:
     Type: AWS::CloudWatch::Alarm
@@ -651,8 +767,10 @@ Resources:
       ComparisonOperator: GreaterThanOrEqualToThreshold
       Threshold: 1
       TreatMissingData: notBreaching
-      AlarmActions: [!Ref Alarms]
+      AlarmActions: [!If [MakesTopic, !Ref Alarms, !Ref AlarmTopicArn]]
+      OKActions: !If [NotifiesOnOk, [!If [MakesTopic, !Ref Alarms, !Ref AlarmTopicArn]], !Ref AWS::NoValue]
 
+  # This alarm, and those on the errors of reap and audit, leave a new stack ten minutes to get its RBAC.
   ClusterUnreachableAlarm:
     Type: AWS::CloudWatch::Alarm
     Condition: HasCluster
@@ -666,11 +784,13 @@ Resources:
       Dimensions: [{Name: Function, Value: !Ref DrainFunction}]
       Statistic: Sum
       Period: 60
-      EvaluationPeriods: 3
+      DatapointsToAlarm: 12
+      EvaluationPeriods: 15
       ComparisonOperator: GreaterThanOrEqualToThreshold
       Threshold: 1
       TreatMissingData: notBreaching
-      AlarmActions: [!Ref Alarms]
+      AlarmActions: [!If [MakesTopic, !Ref Alarms, !Ref AlarmTopicArn]]
+      OKActions: !If [NotifiesOnOk, [!If [MakesTopic, !Ref Alarms, !Ref AlarmTopicArn]], !Ref AWS::NoValue]
 
   UndeliveredEventAlarm:
     Type: AWS::CloudWatch::Alarm
@@ -688,7 +808,8 @@ Resources:
       ComparisonOperator: GreaterThanOrEqualToThreshold
       Threshold: 1
       TreatMissingData: notBreaching
-      AlarmActions: [!Ref Alarms]
+      AlarmActions: [!If [MakesTopic, !Ref Alarms, !Ref AlarmTopicArn]]
+      OKActions: !If [NotifiesOnOk, [!If [MakesTopic, !Ref Alarms, !Ref AlarmTopicArn]], !Ref AWS::NoValue]
 
   StuckOrphanAlarm:
     Type: AWS::CloudWatch::Alarm
@@ -706,7 +827,8 @@ Resources:
       ComparisonOperator: GreaterThanOrEqualToThreshold
       Threshold: 1
       TreatMissingData: notBreaching
-      AlarmActions: [!Ref Alarms]
+      AlarmActions: [!If [MakesTopic, !Ref Alarms, !Ref AlarmTopicArn]]
+      OKActions: !If [NotifiesOnOk, [!If [MakesTopic, !Ref Alarms, !Ref AlarmTopicArn]], !Ref AWS::NoValue]
 
   LowAddressesAlarm:
     Type: AWS::CloudWatch::Alarm
@@ -724,7 +846,8 @@ Resources:
       ComparisonOperator: GreaterThanOrEqualToThreshold
       Threshold: 1
       TreatMissingData: ignore
-      AlarmActions: [!Ref Alarms]
+      AlarmActions: [!If [MakesTopic, !Ref Alarms, !Ref AlarmTopicArn]]
+      OKActions: !If [NotifiesOnOk, [!If [MakesTopic, !Ref Alarms, !Ref AlarmTopicArn]], !Ref AWS::NoValue]
 
   LowPrefixesAlarm:
     Type: AWS::CloudWatch::Alarm
@@ -742,7 +865,8 @@ Resources:
       ComparisonOperator: GreaterThanOrEqualToThreshold
       Threshold: 1
       TreatMissingData: ignore
-      AlarmActions: [!Ref Alarms]
+      AlarmActions: [!If [MakesTopic, !Ref Alarms, !Ref AlarmTopicArn]]
+      OKActions: !If [NotifiesOnOk, [!If [MakesTopic, !Ref Alarms, !Ref AlarmTopicArn]], !Ref AWS::NoValue]
 
   OvercommittedAlarm:
     Type: AWS::CloudWatch::Alarm
@@ -760,8 +884,11 @@ Resources:
       ComparisonOperator: GreaterThanOrEqualToThreshold
       Threshold: 1
       TreatMissingData: ignore
-      AlarmActions: [!Ref Alarms]
+      AlarmActions: [!If [MakesTopic, !Ref Alarms, !Ref AlarmTopicArn]]
+      OKActions: !If [NotifiesOnOk, [!If [MakesTopic, !Ref Alarms, !Ref AlarmTopicArn]], !Ref AWS::NoValue]
 
+  # Lambda dates an error at its invocation's start. So each such alarm looks back over the timeout, two minutes more,
+  # and the time between runs, which keeps it on while one run after another fails.
   DrainErrorsAlarm:
     Type: AWS::CloudWatch::Alarm
     Properties:
@@ -772,13 +899,17 @@ Resources:
       MetricName: Errors
       Dimensions: [{Name: FunctionName, Value: !Ref DrainFunction}]
       Statistic: Sum
-      Period: 300
-      EvaluationPeriods: 1
+      Period: 60
+      DatapointsToAlarm: 1
+      EvaluationPeriods: 18
       ComparisonOperator: GreaterThanOrEqualToThreshold
       Threshold: 1
       TreatMissingData: notBreaching
-      AlarmActions: [!Ref Alarms]
+      AlarmActions: [!If [MakesTopic, !Ref Alarms, !Ref AlarmTopicArn]]
+      OKActions: !If [NotifiesOnOk, [!If [MakesTopic, !Ref Alarms, !Ref AlarmTopicArn]], !Ref AWS::NoValue]
 
+  # A period with no run counts as 0 only if an earlier one had a run, or every new stack would begin in alarm.
+  # When the last run is too old to be seen, there is no data, and the alarm keeps its state.
   DrainStoppedAlarm:
     Type: AWS::CloudWatch::Alarm
     Condition: DrainOn
@@ -787,16 +918,21 @@ Resources:
       AlarmDescription: >-
         The schedule has not run drain lately. Check that its EventBridge rule is enabled, and the
         function's throttles and start-up log.
-      Namespace: Offramp
-      MetricName: ScheduledRuns
-      Dimensions: [{Name: Function, Value: !Ref DrainFunction}]
-      Statistic: Sum
-      Period: 300
-      EvaluationPeriods: 2
+      Metrics:
+        - Id: runs
+          ReturnData: false
+          MetricStat:
+            Metric: {Namespace: Offramp, MetricName: ScheduledRuns, Dimensions: [{Name: Function, Value: !Ref DrainFunction}]}
+            Stat: Sum
+            Period: 300
+        - {Id: since_first_run, Expression: "IF(FILL(runs, REPEAT) > 0, FILL(runs, 0))"}
+      DatapointsToAlarm: 2
+      EvaluationPeriods: 4
       ComparisonOperator: LessThanThreshold
       Threshold: 1
-      TreatMissingData: breaching
-      AlarmActions: [!Ref Alarms]
+      TreatMissingData: ignore
+      AlarmActions: [!If [MakesTopic, !Ref Alarms, !Ref AlarmTopicArn]]
+      OKActions: !If [NotifiesOnOk, [!If [MakesTopic, !Ref Alarms, !Ref AlarmTopicArn]], !Ref AWS::NoValue]
 
   SweepErrorsAlarm:
     Type: AWS::CloudWatch::Alarm
@@ -808,12 +944,14 @@ Resources:
       MetricName: Errors
       Dimensions: [{Name: FunctionName, Value: !Ref SweepFunction}]
       Statistic: Sum
-      Period: 300
-      EvaluationPeriods: 1
+      Period: 60
+      DatapointsToAlarm: 1
+      EvaluationPeriods: 12
       ComparisonOperator: GreaterThanOrEqualToThreshold
       Threshold: 1
       TreatMissingData: notBreaching
-      AlarmActions: [!Ref Alarms]
+      AlarmActions: [!If [MakesTopic, !Ref Alarms, !Ref AlarmTopicArn]]
+      OKActions: !If [NotifiesOnOk, [!If [MakesTopic, !Ref Alarms, !Ref AlarmTopicArn]], !Ref AWS::NoValue]
 
   SweepStoppedAlarm:
     Type: AWS::CloudWatch::Alarm
@@ -823,33 +961,40 @@ Resources:
       AlarmDescription: >-
         The schedule has not run sweep lately. Check that its EventBridge rule is enabled, and the
         function's throttles and start-up log.
-      Namespace: Offramp
-      MetricName: ScheduledRuns
-      Dimensions: [{Name: Function, Value: !Ref SweepFunction}]
-      Statistic: Sum
-      Period: 600
-      EvaluationPeriods: 2
+      Metrics:
+        - Id: runs
+          ReturnData: false
+          MetricStat:
+            Metric: {Namespace: Offramp, MetricName: ScheduledRuns, Dimensions: [{Name: Function, Value: !Ref SweepFunction}]}
+            Stat: Sum
+            Period: 600
+        - {Id: since_first_run, Expression: "IF(FILL(runs, REPEAT) > 0, FILL(runs, 0))"}
+      DatapointsToAlarm: 2
+      EvaluationPeriods: 4
       ComparisonOperator: LessThanThreshold
       Threshold: 1
-      TreatMissingData: breaching
-      AlarmActions: [!Ref Alarms]
+      TreatMissingData: ignore
+      AlarmActions: [!If [MakesTopic, !Ref Alarms, !Ref AlarmTopicArn]]
+      OKActions: !If [NotifiesOnOk, [!If [MakesTopic, !Ref Alarms, !Ref AlarmTopicArn]], !Ref AWS::NoValue]
 
   ReapErrorsAlarm:
     Type: AWS::CloudWatch::Alarm
     Properties:
       AlarmName: !Sub ${AWS::StackName}-reap-errors
       AlarmDescription: >-
-        An invocation of reap failed. Search its log for "ERROR": the line names the cause.
+        Reap has kept failing for a quarter of an hour. Search its log for "ERROR": the line names the cause.
       Namespace: AWS/Lambda
       MetricName: Errors
       Dimensions: [{Name: FunctionName, Value: !Ref ReapFunction}]
       Statistic: Sum
       Period: 300
-      EvaluationPeriods: 1
+      DatapointsToAlarm: 4
+      EvaluationPeriods: 6
       ComparisonOperator: GreaterThanOrEqualToThreshold
       Threshold: 1
       TreatMissingData: notBreaching
-      AlarmActions: [!Ref Alarms]
+      AlarmActions: [!If [MakesTopic, !Ref Alarms, !Ref AlarmTopicArn]]
+      OKActions: !If [NotifiesOnOk, [!If [MakesTopic, !Ref Alarms, !Ref AlarmTopicArn]], !Ref AWS::NoValue]
 
   ReapStoppedAlarm:
     Type: AWS::CloudWatch::Alarm
@@ -859,33 +1004,40 @@ Resources:
       AlarmDescription: >-
         The schedule has not run reap lately. Check that its EventBridge rule is enabled, and the function's
         throttles and start-up log.
-      Namespace: Offramp
-      MetricName: ScheduledRuns
-      Dimensions: [{Name: Function, Value: !Ref ReapFunction}]
-      Statistic: Sum
-      Period: 600
-      EvaluationPeriods: 2
+      Metrics:
+        - Id: runs
+          ReturnData: false
+          MetricStat:
+            Metric: {Namespace: Offramp, MetricName: ScheduledRuns, Dimensions: [{Name: Function, Value: !Ref ReapFunction}]}
+            Stat: Sum
+            Period: 600
+        - {Id: since_first_run, Expression: "IF(FILL(runs, REPEAT) > 0, FILL(runs, 0))"}
+      DatapointsToAlarm: 2
+      EvaluationPeriods: 4
       ComparisonOperator: LessThanThreshold
       Threshold: 1
-      TreatMissingData: breaching
-      AlarmActions: [!Ref Alarms]
+      TreatMissingData: ignore
+      AlarmActions: [!If [MakesTopic, !Ref Alarms, !Ref AlarmTopicArn]]
+      OKActions: !If [NotifiesOnOk, [!If [MakesTopic, !Ref Alarms, !Ref AlarmTopicArn]], !Ref AWS::NoValue]
 
   AuditErrorsAlarm:
     Type: AWS::CloudWatch::Alarm
     Properties:
       AlarmName: !Sub ${AWS::StackName}-audit-errors
       AlarmDescription: >-
-        An invocation of audit failed. Search its log for "ERROR": the line names the cause.
+        Two runs of audit have failed. Search its log for "ERROR": the line names the cause.
       Namespace: AWS/Lambda
       MetricName: Errors
       Dimensions: [{Name: FunctionName, Value: !Ref AuditFunction}]
       Statistic: Sum
       Period: 900
-      EvaluationPeriods: 1
+      DatapointsToAlarm: 2
+      EvaluationPeriods: 3
       ComparisonOperator: GreaterThanOrEqualToThreshold
       Threshold: 1
       TreatMissingData: notBreaching
-      AlarmActions: [!Ref Alarms]
+      AlarmActions: [!If [MakesTopic, !Ref Alarms, !Ref AlarmTopicArn]]
+      OKActions: !If [NotifiesOnOk, [!If [MakesTopic, !Ref Alarms, !Ref AlarmTopicArn]], !Ref AWS::NoValue]
 
   AuditStoppedAlarm:
     Type: AWS::CloudWatch::Alarm
@@ -895,16 +1047,21 @@ Resources:
       AlarmDescription: >-
         The schedule has not run audit lately. Check that its EventBridge rule is enabled, and the
         function's throttles and start-up log.
-      Namespace: Offramp
-      MetricName: ScheduledRuns
-      Dimensions: [{Name: Function, Value: !Ref AuditFunction}]
-      Statistic: Sum
-      Period: 1800
-      EvaluationPeriods: 2
+      Metrics:
+        - Id: runs
+          ReturnData: false
+          MetricStat:
+            Metric: {Namespace: Offramp, MetricName: ScheduledRuns, Dimensions: [{Name: Function, Value: !Ref AuditFunction}]}
+            Stat: Sum
+            Period: 1800
+        - {Id: since_first_run, Expression: "IF(FILL(runs, REPEAT) > 0, FILL(runs, 0))"}
+      DatapointsToAlarm: 2
+      EvaluationPeriods: 4
       ComparisonOperator: LessThanThreshold
       Threshold: 1
-      TreatMissingData: breaching
-      AlarmActions: [!Ref Alarms]
+      TreatMissingData: ignore
+      AlarmActions: [!If [MakesTopic, !Ref Alarms, !Ref AlarmTopicArn]]
+      OKActions: !If [NotifiesOnOk, [!If [MakesTopic, !Ref Alarms, !Ref AlarmTopicArn]], !Ref AWS::NoValue]
 
   Dashboard:
     Type: AWS::CloudWatch::Dashboard
@@ -960,9 +1117,9 @@ Outputs:
     Value: !Ref AWS::StackName
   AlarmTopic:
     Description: Subscribe to this topic to hear of alarms.
-    Value: !Ref Alarms
+    Value: !If [MakesTopic, !Ref Alarms, !Ref AlarmTopicArn]
   DeadLetterQueue:
-    Description: Events that could not be delivered or handled.
+    Description: Events that could not be delivered or handled. Scheduled runs never go here.
     Value: !Ref DeadLetters
   DrainRole:
     Description: For aws-auth, the role to map to the group offramp-drain.
@@ -973,3 +1130,10 @@ Outputs:
   AuditRole:
     Description: For aws-auth, the role to map to the group offramp-audit.
     Value: !GetAtt AuditRole.Arn
+  AwsAuthMapRoles:
+    Condition: NeedsAwsAuth
+    Description: The entries to add to mapRoles in the ConfigMap kube-system/aws-auth.
+    Value: !Sub |
+      - {rolearn: "${DrainRole.Arn}", username: offramp-drain, groups: [offramp-drain]}
+      - {rolearn: "${ReapRole.Arn}", username: offramp-reap, groups: [offramp-reap]}
+      - {rolearn: "${AuditRole.Arn}", username: offramp-audit, groups: [offramp-audit]}

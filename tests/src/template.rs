@@ -11,25 +11,32 @@ use crate::{process::repository, sim::STACK};
 
 pub const FUNCTIONS: [&str; 4] = ["drain", "sweep", "reap", "audit"];
 
-/// A short-form intrinsic such as `!Ref X` reads as `{"!Ref": "X"}`.
-pub static TEMPLATE: LazyLock<Value> = LazyLock::new(|| {
-    let text = std::fs::read_to_string(repository().join("template.yaml")).expect("the template");
+pub static TEMPLATE: LazyLock<Value> = LazyLock::new(|| read("template.yaml"));
+
+/// A template in the repository. A short-form intrinsic such as `!Ref X` reads as `{"!Ref": "X"}`.
+pub fn read(path: &str) -> Value {
+    let text = std::fs::read_to_string(repository().join(path)).expect("the template");
     json!(serde_yaml_ng::from_str::<serde_yaml_ng::Value>(&text).expect("valid YAML"))
-});
+}
 
 /// The properties of, say, drain's `Role`.
 pub fn resource(function: &str, kind: &str) -> &'static Value {
-    let name = format!("{}{}{kind}", function[..1].to_uppercase(), &function[1..]);
-    &TEMPLATE["Resources"][name]["Properties"]
+    &TEMPLATE["Resources"][logical_id(function, kind)]["Properties"]
 }
 
-/// The statements that are for the function's own calls, with every condition taken as true.
+pub fn logical_id(function: &str, kind: &str) -> String {
+    format!("{}{}{kind}", function[..1].to_uppercase(), &function[1..])
+}
+
+/// The statements that allow the function's own calls, with every condition taken as true.
 pub fn statements(function: &str) -> impl Iterator<Item = &'static Value> {
     let policies = resource(function, "Role")["Policies"].as_array().into_iter().flatten();
     let calls = policies.filter(|policy| policy["PolicyName"] != "runtime");
     let statements =
         calls.flat_map(|policy| policy["PolicyDocument"]["Statement"].as_array().into_iter().flatten());
-    statements.map(|statement| statement.get("!If").map_or(statement, |branches| &branches[1]))
+    statements
+        .map(|statement| statement.get("!If").map_or(statement, |branches| &branches[1]))
+        .filter(|statement| statement["Effect"] == "Allow")
 }
 
 /// What a function's role allows. `None` for anyone else.
@@ -61,6 +68,20 @@ fn matches(pattern: &Value, value: &Value) -> bool {
         }
         other => panic!("{other} is not a pattern"),
     }
+}
+
+/// The metrics in our namespace that alarms watch, each after the function that must write it.
+pub fn watched_metrics() -> BTreeSet<(String, String)> {
+    let resources = TEMPLATE["Resources"].as_object().into_iter().flatten().map(|(_, it)| &it["Properties"]);
+    let metrics = resources.map(|it| it.pointer("/Metrics/0/MetricStat/Metric").unwrap_or(it));
+    let named = |metric: &Value| {
+        let function = metric["Dimensions"][0]["Value"]["!Ref"].as_str()?.strip_suffix("Function")?;
+        Some((function.to_lowercase(), metric["MetricName"].as_str()?.to_owned()))
+    };
+    metrics
+        .filter(|it| it["Namespace"] == "Offramp")
+        .map(|it| named(it).expect("a function's metric"))
+        .collect()
 }
 
 pub fn timeout_seconds(function: &str) -> u32 {
