@@ -26,6 +26,7 @@ use aws_smithy_async::{rt::sleep::TokioSleep, time::TimeSource};
 use aws_smithy_runtime_api::client::{
     http::{HttpConnector, HttpConnectorFuture, SharedHttpConnector, http_client_fn},
     orchestrator::{HttpRequest, HttpResponse},
+    stalled_stream_protection::StalledStreamProtectionConfig,
 };
 use axum::{Json, Router, body::Bytes, extract::State, routing::post};
 pub use eks::EksCluster;
@@ -90,6 +91,8 @@ impl Sim {
         let connector = SharedHttpConnector::new(self.clone());
         (dummy_sdk(role, "http://127.0.0.1:9").into_builder())
             .http_client(http_client_fn(move |_, _| connector.clone()))
+            // This connector never streams a request, so the SDK would end every hang early, as a stalled upload.
+            .stalled_stream_protection(StalledStreamProtectionConfig::disabled())
             .time_source(self.clone())
             .sleep_impl(TokioSleep::new())
             .build()
