@@ -42,7 +42,7 @@ pub async fn examine_for(offramp: &Offramp, jobs: &[Job], closing: Timestamp) ->
     let (mut findings, not_proved) = probes.finish();
     let mut failures = Vec::new();
     if jobs.contains(&Job::Drain) {
-        let checks = set_up::check(offramp, &mut findings, &mut failures);
+        let checks = Box::pin(set_up::check(offramp, &mut findings, &mut failures));
         if offramp.clock.before(closing, checks).await.transpose()?.is_none() {
             failures.push("ran out of time before every load balancer and pod was read".into());
         }
