@@ -6,7 +6,7 @@ use offramp_tests::{
     process,
     sim::{ApiServer, Fault, Kind},
     stack::{Stack, scheduled},
-    template::{FUNCTIONS, TEMPLATE},
+    template::{FUNCTIONS, watched_metrics},
 };
 use serde_json::json;
 
@@ -99,24 +99,11 @@ async fn the_functions_emit_every_metric_that_an_alarm_watches() {
         );
         for name in directive["Metrics"].as_array().unwrap().iter().map(|it| it["Name"].as_str().unwrap()) {
             assert!(line[name].is_number());
-            emitted.insert((
-                format!("{}function", &line["Function"].as_str().unwrap()["offramp-".len()..]),
-                name.to_owned(),
-            ));
+            emitted
+                .insert((line["Function"].as_str().unwrap()["offramp-".len()..].to_owned(), name.to_owned()));
         }
     }
-    let alarms = TEMPLATE["Resources"]
-        .as_object()
-        .unwrap()
-        .values()
-        .map(|it| &it["Properties"])
-        .filter(|it| it["Namespace"] == "Offramp");
-    let watched = BTreeSet::from_iter(alarms.map(|alarm| {
-        (
-            alarm["Dimensions"][0]["Value"]["!Ref"].as_str().unwrap().to_lowercase(),
-            alarm["MetricName"].as_str().unwrap().to_owned(),
-        )
-    }));
+    let watched = watched_metrics();
     assert_eq!((watched.len(), Vec::from_iter(watched.difference(&emitted))), (11, vec![]));
 }
 

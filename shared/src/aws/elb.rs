@@ -118,6 +118,14 @@ impl Elb {
         delay.and_then(|it| it.value()?.parse().ok()).ok_or_else(|| request.incomplete("it shows none"))
     }
 
+    /// For the doctor: reads a target group's tags, to show that we may.
+    pub(crate) async fn may_read_tags(&self, id: &BalancerId) -> Result<(), AwsError> {
+        let attempt = format!("read the tags of {id}");
+        let request =
+            self.request("elasticloadbalancing:DescribeTags", attempt, Call::Read, Urgency::Ordinary);
+        request.send(|| self.client.describe_tags().resource_arns(id.as_str()).send()).await.map(drop)
+    }
+
     /// Gives the instances that were removed, and why any other was not.
     pub async fn deregister(
         &self,

@@ -61,6 +61,7 @@ impl<'a> Probes<'a> {
             match job {
                 Job::Drain => {
                     self.any_drain().await?;
+                    self.tags().await?;
                     self.hooks().await;
                 }
                 Job::Sweep => self.sweep().await?,
@@ -110,11 +111,10 @@ impl<'a> Probes<'a> {
     }
 
     async fn balancers(&mut self) -> Result<(), Error> {
-        let (Offramp { ec2, elb, settings, .. }, urgency) = (self.offramp, Urgency::Ordinary);
-        let path = format!("targetgroup/{NOTHING}/0000000000000000");
-        let no_target_group = self.prove(ec2.arn("elasticloadbalancing", &path)).await;
+        let (Offramp { elb, settings, .. }, urgency) = (self.offramp, Urgency::Ordinary);
+        let no_target_group = self.no_target_group().await;
         let removal = [Removal { instance: nobody(), targets: vec![Target::default()] }];
-        for nowhere in no_target_group.into_iter().chain([NOTHING.to_owned()]).map(BalancerId::from) {
+        for nowhere in no_target_group.into_iter().chain([NOTHING.to_owned().into()]) {
             let [health, attributes, deregister] = if nowhere.api() == Api::Classic {
                 [
                     "elasticloadbalancing:DescribeInstanceHealth",
@@ -139,6 +139,23 @@ impl<'a> Probes<'a> {
             }
             let remove = async { elb.deregister(&nowhere, &removal, urgency).await.1.map_or(Ok(()), Err) };
             self.on_nothing(deregister, remove).await;
+        }
+        Ok(())
+    }
+
+    async fn no_target_group(&mut self) -> Option<BalancerId> {
+        let path = format!("targetgroup/{NOTHING}/0000000000000000");
+        self.prove(self.offramp.ec2.arn("elasticloadbalancing", &path)).await.map(BalancerId::from)
+    }
+
+    /// Apart from [`Self::balancers`], since a drain can do without tags.
+    async fn tags(&mut self) -> Result<(), Error> {
+        let Offramp { elb, settings, .. } = self.offramp;
+        let Some(nowhere) = self.no_target_group().await else { return Ok(()) };
+        let listed = self.prove(elb.list(nowhere.api(), settings.vpc()?, Urgency::Ordinary)).await;
+        match listed.unwrap_or_default().first() {
+            Some(real) => _ = self.prove(elb.may_read_tags(&real.id)).await,
+            None => self.on_nothing("elasticloadbalancing:DescribeTags", elb.may_read_tags(&nowhere)).await,
         }
         Ok(())
     }
