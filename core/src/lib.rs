@@ -4,6 +4,8 @@
 //! these plain values, passes the time in, and carries out what comes back.
 
 pub mod audit;
+pub mod command;
+mod compat;
 pub mod doctor;
 pub mod drain;
 pub mod ec2;

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     ids::InstanceId,
-    node::{Node, Taint},
+    node::{Node, Sign, Taint},
 };
 
 pub const EXCLUDE_LABEL: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
@@ -18,6 +18,9 @@ pub const LEAVING_TAINT: &str = "offramp/leaving";
 pub const MARKS_ANNOTATION: &str = "offramp/marks";
 /// Lets the API server find marked Nodes for us: annotations cannot be selected on.
 pub const MARKED_LABEL: &str = "offramp/marked";
+
+/// The exclusion label's value once Karpenter has begun to terminate the Node.
+pub const KARPENTERS_EXCLUSION: &str = "karpenter";
 
 const FORMAT: u32 = 1;
 
@@ -43,6 +46,42 @@ pub enum Why {
     Cordoned,
 }
 
+/// [`Why`], and what it leaves unsaid.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Purpose {
+    why: Why,
+    sign: Option<Sign>,
+    evicting: bool,
+}
+
+impl Purpose {
+    pub const fn of(why: Why) -> Self {
+        Self { why, sign: None, evicting: false }
+    }
+
+    /// For the label that a hold brings, which stays for as long as the Node has a sign.
+    pub const fn following(sign: Sign) -> Self {
+        Self { sign: Some(sign), ..Self::of(Why::Cordoned) }
+    }
+
+    /// A drain by hand evicts with its operator's credentials. This tells the gate to let that through.
+    pub(crate) fn evicting(self) -> Self {
+        Self { evicting: self.why == Why::Manual, ..self }
+    }
+
+    pub fn why(&self) -> Why {
+        self.why
+    }
+
+    pub fn sign(&self) -> Option<Sign> {
+        self.sign
+    }
+
+    pub fn is_evicting(&self) -> bool {
+        self.evicting
+    }
+}
+
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Marks {
     format: u32,
@@ -52,6 +91,17 @@ pub struct Marks {
     /// The exclusion label's value before we made it `true`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     label_was: Option<String>,
+    // The first release passes over these two, and still undoes the marks safely.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    sign: Option<Sign>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    evicting: bool,
+}
+
+impl Marks {
+    pub fn purpose(&self) -> Purpose {
+        Purpose { why: self.why, sign: self.sign, evicting: self.evicting }
+    }
 }
 
 impl Node {
@@ -59,6 +109,12 @@ impl Node {
     pub fn marks(&self) -> Option<Marks> {
         let marks: Marks = serde_json::from_str(self.annotations.get(MARKS_ANNOTATION)?).ok()?;
         (marks.format == FORMAT).then_some(marks)
+    }
+
+    /// Whether it has an annotation of ours that we cannot read, such as a newer version's. That is kept
+    /// whole, so nothing that we mark now can be listed, or undone.
+    pub fn has_foreign_marks(&self) -> bool {
+        self.annotations.contains_key(MARKS_ANNOTATION) && self.marks().is_none()
     }
 
     pub fn leaving_taint(&self) -> Option<&Taint> {
@@ -69,16 +125,26 @@ impl Node {
     pub fn has(&self, mark: Mark) -> bool {
         match mark {
             Mark::Cordon => self.cordoned,
-            Mark::Exclude => self.labels.get(EXCLUDE_LABEL).is_some_and(|value| value == "true"),
+            Mark::Exclude => matches!(self.exclusion(), Some("true" | KARPENTERS_EXCLUSION)),
             Mark::Taint => self.leaving_taint().is_some(),
         }
     }
 
+    fn exclusion(&self) -> Option<&str> {
+        self.labels.get(EXCLUDE_LABEL).map(String::as_str)
+    }
+
     /// This Node with the wanted marks in effect, and those that were missing listed as ours.
     pub fn marked(&self, wanted: &[Mark], why: Why, now: Timestamp) -> Self {
+        self.marked_for(wanted, Purpose::of(why), now)
+    }
+
+    pub fn marked_for(&self, wanted: &[Mark], purpose: Purpose, now: Timestamp) -> Self {
+        let Purpose { why, sign, evicting } = purpose;
         let mut node = self.clone();
         let (marks, label_was) = self.marks().map(|ours| (ours.marks, ours.label_was)).unwrap_or_default();
-        let mut ours = Marks { format: FORMAT, instance: self.instance.clone(), why, marks, label_was };
+        let mut ours =
+            Marks { format: FORMAT, instance: self.instance.clone(), why, marks, label_was, sign, evicting };
         for &mark in wanted.iter().filter(|mark| !self.has(**mark)) {
             ours.marks.insert(mark);
             match mark {
@@ -92,7 +158,7 @@ impl Node {
                 }),
             }
         }
-        if !ours.marks.is_empty() {
+        if (evicting || !ours.marks.is_empty() || self.marks().is_some()) && !self.has_foreign_marks() {
             node.labels.insert(MARKED_LABEL.into(), "true".into());
             node.annotations.insert(MARKS_ANNOTATION.into(), serde_json::json!(ours).to_string());
         }
@@ -106,6 +172,7 @@ impl Node {
         for mark in ours.marks {
             match (mark, &ours.label_was) {
                 (Mark::Cordon, _) => node.cordoned = false,
+                (Mark::Exclude, _) if self.exclusion() == Some(KARPENTERS_EXCLUSION) => {}
                 (Mark::Exclude, None) => drop(node.labels.remove(EXCLUDE_LABEL)),
                 (Mark::Exclude, Some(was)) => drop(node.labels.insert(EXCLUDE_LABEL.into(), was.clone())),
                 (Mark::Taint, _) => node.taints.retain(|taint| taint.key != LEAVING_TAINT),
@@ -146,9 +213,11 @@ pub fn outlived(node: &Node, marks: &Marks, fate: Fate, now: Timestamp) -> bool 
 pub fn exclude_cordoned(nodes: &[Node], enabled: bool, now: Timestamp) -> Vec<(&Node, Node)> {
     let cordoned = nodes.iter().filter(|node| node.cordoned).count();
     let excluding = enabled && cordoned * 2 < nodes.len();
-    let change = |node: &Node| match (node.marks().map(|marks| marks.why), excluding && node.cordoned) {
-        (None, true) if !node.has(Mark::Exclude) => Some(node.marked(&[Mark::Exclude], Why::Cordoned, now)),
-        (Some(Why::Cordoned), false) => Some(node.unmarked()),
+    let change = |node: &Node| match (node.marks().map(|marks| marks.purpose()), excluding && node.cordoned) {
+        (None, true) if !node.has(Mark::Exclude) && !node.has_foreign_marks() => {
+            Some(node.marked(&[Mark::Exclude], Why::Cordoned, now))
+        }
+        (Some(purpose), false) if purpose == Purpose::of(Why::Cordoned) => Some(node.unmarked()),
         _ => None,
     };
     nodes.iter().filter_map(|node| Some((node, change(node)?))).collect()
@@ -183,7 +252,27 @@ mod tests {
         };
         let stored = r#"{"format":1,"instance":"i-0123abcd","why":"leaving","marks":["cordon"]}"#;
         assert!(!annotated(stored).unmarked().cordoned);
-        assert!(annotated(&stored.replace(":1", ":2")).unmarked().cordoned);
+        let newer = annotated(&stored.replace(":1", ":2"));
+        assert!(newer.unmarked().cordoned);
+        let marked = newer.marked(&ALL, Why::Leaving, NOW);
+        assert!(marked.has(Mark::Taint) && marked.annotations == newer.annotations);
+        assert_eq!(exclude_cordoned(&[newer, Node::default(), Node::default()], true, NOW), []);
+    }
+
+    #[test]
+    fn a_label_that_is_now_karpenters_stays_as_it_is() {
+        let mut node = Node::default().marked_for(&[Mark::Exclude], Purpose::following(Sign::Deletion), NOW);
+        node.labels.insert(EXCLUDE_LABEL.into(), KARPENTERS_EXCLUSION.into());
+        for changed in [node.marked(&ALL, Why::Leaving, NOW), node.unmarked()] {
+            assert_eq!(changed.exclusion(), Some(KARPENTERS_EXCLUSION));
+        }
+    }
+
+    #[test]
+    fn a_holds_label_is_not_the_cordon_settings_to_remove() {
+        let cordoned = Node { cordoned: true, ..Node::default() };
+        let held = [cordoned.marked_for(&[Mark::Exclude], Purpose::following(Sign::Cordon), NOW)];
+        assert_eq!(exclude_cordoned(&held, false, NOW), []);
     }
 
     #[test]

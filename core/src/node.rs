@@ -25,6 +25,33 @@ pub struct Node {
     pub allocatable_pods: Option<u32>,
 }
 
+/// What shows that another party is draining a Node.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Sign {
+    /// By `kubectl drain`, or a managed node group's upgrade.
+    Cordon,
+    /// Cluster Autoscaler's taint.
+    Autoscaler,
+    /// A deletion timestamp, while Karpenter's finalizer holds the Node.
+    Deletion,
+}
+
+impl Sign {
+    /// The strongest that the Node has. `deleted`: it has a deletion timestamp.
+    pub fn on(node: &Node, deleted: bool) -> Option<Self> {
+        let tainted = node.taints.iter().any(|taint| taint.key == "ToBeDeletedByClusterAutoscaler");
+        let signs = [(deleted, Self::Deletion), (tainted, Self::Autoscaler), (node.cordoned, Self::Cordon)];
+        signs.into_iter().find_map(|(shows, sign)| shows.then_some(sign))
+    }
+
+    /// A cordon or a taint can be taken back.
+    pub fn is_final(self) -> bool {
+        self == Self::Deletion
+    }
+}
+
 /// Keeps every field, since a patch replaces a Node's whole list.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -99,6 +126,10 @@ pub struct Pod {
 impl Pod {
     pub fn grace(&self) -> SignedDuration {
         crate::seconds(self.grace_seconds)
+    }
+
+    pub fn is_evictable(&self) -> bool {
+        self.kind == PodKind::Workload && self.state != PodState::Finished
     }
 
     /// Whether it tolerates a `NoSchedule` taint with this key and no value.

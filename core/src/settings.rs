@@ -17,6 +17,7 @@ pub const NLB_SETTLE_SECONDS: &str = "OFFRAMP_NLB_SETTLE_SECONDS";
 pub const LAST_TARGET_WAIT_SECONDS: &str = "OFFRAMP_LAST_TARGET_WAIT_SECONDS";
 pub const EXCLUDE_CORDONED: &str = "OFFRAMP_EXCLUDE_CORDONED";
 pub const API_SHARE_PERCENT: &str = "OFFRAMP_API_SHARE_PERCENT";
+pub const GATE_MODE: &str = "OFFRAMP_GATE_MODE";
 pub const SWEEP_GRACE_SECONDS: &str = "OFFRAMP_SWEEP_GRACE_SECONDS";
 pub const SWEEP_KINDS: &str = "OFFRAMP_SWEEP_KINDS";
 pub const SWEEP_MAX_DELETES: &str = "OFFRAMP_SWEEP_MAX_DELETES";
@@ -47,6 +48,7 @@ impl std::fmt::Display for Mode {
 pub struct Settings {
     vpc: Option<VpcId>,
     table: Option<String>,
+    gate_mode: Option<Mode>,
     pub cluster: Option<String>,
     pub mode: Mode,
     pub hook: String,
@@ -71,8 +73,14 @@ impl Settings {
         Ok(Self {
             vpc: source.get(VPC_ID, A_VPC_ID, |text| text.to_ascii_lowercase().parse().ok())?,
             table: source.name(TABLE, 3, 255, "_-.")?,
+            gate_mode: source
+                .word(
+                    GATE_MODE,
+                    &[("act", Some(Mode::Act)), ("observe", Some(Mode::Observe)), ("off", None)],
+                )?
+                .flatten(),
             cluster: source.name(CLUSTER_NAME, 1, 100, "_-")?,
-            mode: source.word(MODE, [("act", Mode::Act), ("observe", Mode::Observe)])?.unwrap_or(Mode::Act),
+            mode: source.word(MODE, &[("act", Mode::Act), ("observe", Mode::Observe)])?.unwrap_or(Mode::Act),
             hook: source.name(HOOK_NAME, 1, 255, "_-/")?.unwrap_or_else(|| "offramp".to_owned()),
             install_hooks: source.flag(INSTALL_HOOKS)?,
             max_drain: seconds(source.count(MAX_DRAIN_SECONDS, 1, 1800)?),
@@ -90,6 +98,11 @@ impl Settings {
 
     pub fn vpc(&self) -> Result<&VpcId, SettingError> {
         self.vpc.as_ref().ok_or(SettingError::Missing { name: VPC_ID, allowed: A_VPC_ID })
+    }
+
+    /// `None` while the gate is off.
+    pub fn gate_mode(&self) -> Option<Mode> {
+        self.gate_mode
     }
 
     pub fn table(&self) -> Result<&str, SettingError> {
@@ -127,14 +140,14 @@ impl<F: Fn(&str) -> Option<String>> Source<F> {
         }
     }
 
-    fn word<T: Copy>(&self, name: &'static str, words: [(&str, T); 2]) -> Result<Option<T>, SettingError> {
-        self.get(name, &format!("{} or {}", words[0].0, words[1].0), |text| {
+    fn word<T: Copy>(&self, name: &'static str, words: &[(&str, T)]) -> Result<Option<T>, SettingError> {
+        self.get(name, &Vec::from_iter(words.iter().map(|(word, _)| *word)).join(" or "), |text| {
             words.iter().find(|(word, _)| text.eq_ignore_ascii_case(word)).map(|(_, value)| *value)
         })
     }
 
     fn flag(&self, name: &'static str) -> Result<bool, SettingError> {
-        Ok(self.word(name, [("true", true), ("false", false)])?.unwrap_or(false))
+        Ok(self.word(name, &[("true", true), ("false", false)])?.unwrap_or(false))
     }
 
     fn count(&self, name: &'static str, least: u32, default: u32) -> Result<u32, SettingError> {

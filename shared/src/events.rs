@@ -69,6 +69,11 @@ impl Event {
     }
 }
 
+/// Whether it is a batch from the table's stream.
+pub(crate) fn is_from_the_table(payload: &Value) -> bool {
+    payload["Records"][0]["eventSource"] == "aws:dynamodb"
+}
+
 /// The state that a state change tells of. It is a reason to look again, and never a proof.
 pub(crate) fn state_told(payload: &Value) -> InstanceState {
     match payload["detail"]["state"].as_str() {

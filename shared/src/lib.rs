@@ -8,6 +8,7 @@ pub mod aws;
 mod cause;
 mod clock;
 pub mod cluster;
+pub mod command;
 mod compat;
 mod deadline;
 pub mod doctor;
@@ -27,7 +28,7 @@ pub use error::Error;
 use offramp_core::settings::Settings;
 
 use crate::{
-    aws::{Ec2, Elb, Scaling, Table},
+    aws::{Ec2, Elb, Scaling, Store},
     cluster::Cluster,
 };
 
@@ -60,7 +61,7 @@ impl Offramp {
         }
     }
 
-    pub fn table(&self) -> Result<Table<'_>, Error> {
-        Ok(Table::new(&self.dynamodb, self.settings.table()?, &self.clock))
+    pub fn store(&self) -> Result<Store<'_>, Error> {
+        Ok(Store::new(&self.dynamodb, self.settings.table()?, &self.clock))
     }
 }

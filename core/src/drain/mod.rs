@@ -1,39 +1,35 @@
 //! Drain's decisions.
 //!
-//! A [`Board`] holds every departing instance and what is known of every load balancer. Its runner
-//! alternates two calls: [`Board::decide`] gives [`Action`]s and when to wake, and [`Board::observe`] takes
-//! each action's result. `steps.rs` has a departure's steps from top to bottom, and `agenda.rs` shares the
-//! rate limit between them.
+//! A [`board::Board`] holds every departing instance and what is known of every load balancer. Its runner
+//! alternates two calls: `decide` gives actions and when to wake, and `observe` takes each action's result.
+//!
+//! | Module | Holds | Uses |
+//! |---|---|---|
+//! | [`board`] | The loop's two halves | All below |
+//! | `schedule` | Who gets the next call that a rate limit allows | `departure` and below |
+//! | `departure` | One node's state. Its `mod.rs` has the steps, top to bottom | `inventory` and below |
+//! | `inventory` | What is known of AWS and the cluster, shared by all departures | `rules`, `model` |
+//! | [`rules`] | One pure function for each question, with its table of cases | `model` |
+//! | [`model`] | Plain values | |
+//!
+//! The names at this level are the first release's. Where [`model`] or [`board`] has a type of the same name,
+//! the one here is a narrower view of it.
 
-mod action;
-mod admission;
-mod agenda;
-mod balancer;
-mod blocker;
-mod board;
-mod claims;
+pub mod board;
 mod departure;
-mod eviction;
-mod exclusion;
-mod lookups;
-mod membership;
-mod notice;
+mod inbox;
+mod inventory;
+pub mod model;
 mod plan;
-mod record;
-mod rounds;
-mod sightings;
-mod steps;
-pub mod stored;
+pub mod rules;
+mod schedule;
 
-pub use action::{
-    Action, Change, Decision, Failure, Finished, NodeView, Observation, Refusal, Removal, Report,
+pub use model::{
+    Addresses, Api, Balancer, BalancerId, Failure, Health, HookAction, Membership, Outcome, Placement, Plan,
+    PlannedBalancer, PlannedPod, Removal, Sighting, Stage, Step, Target, TargetType, Terms,
 };
-pub use admission::{Arrival, Previous, Terms};
-pub use agenda::Budgets;
-pub use balancer::{Api, Balancer, BalancerId, Health, Placement, Sighting, Target, TargetType};
-pub use board::Board;
-pub use claims::Addresses;
-pub use membership::{Membership, Stage};
-pub use notice::{Cause, HookAction, Notice};
-pub use plan::{Plan, PlannedBalancer, PlannedPod};
-pub use record::{Outcome, Record, Step, Trigger};
+
+pub use crate::compat::drain::{
+    Action, Arrival, Board, Budgets, Cause, Change, Decision, Finished, NodeView, Notice, Observation,
+    Previous, Record, Refusal, Report, Trigger, stored,
+};

@@ -1,8 +1,8 @@
 //! Classic ELBs, which tell a draining instance from a serving one only in a sentence.
 
-use aws_sdk_elasticloadbalancing::types::{Instance, InstanceState};
+use aws_sdk_elasticloadbalancing::types::{Instance, InstanceState, LoadBalancerDescription};
 use offramp_core::{
-    drain::{Balancer, BalancerId, Health, Sighting, Target, TargetType},
+    drain::model::{Balancer, BalancerId, Health, Listed, Sighting, Target, TargetType},
     ids::{InstanceId, VpcId},
     rate::{Call, Urgency},
 };
@@ -19,7 +19,7 @@ impl Classic {
         Request::new(action, attempt).limited(&self.limiter, call, urgency)
     }
 
-    pub async fn list(&self, vpc: &VpcId, urgency: Urgency) -> Result<Vec<Balancer>, AwsError> {
+    pub async fn list(&self, vpc: &VpcId, urgency: Urgency) -> Result<Vec<Listed>, AwsError> {
         let action = "elasticloadbalancing:DescribeLoadBalancers";
         let request = self.request(action, "list Classic ELBs".into(), Call::Read, urgency);
         let call = self.client.describe_load_balancers().page_size(BALANCERS_PAGE);
@@ -30,9 +30,17 @@ impl Classic {
             |page| page.load_balancer_descriptions.unwrap_or_default(),
         );
         let ours = all.await?.into_iter().filter(|it| it.vpc_id() == Some(vpc.as_str()));
-        let balancer =
-            |name: String| Balancer { id: name.into(), targets: TargetType::Instance, settles: false };
-        Ok(ours.filter_map(|it| it.load_balancer_name).map(balancer).collect())
+        let listed = |it: LoadBalancerDescription| {
+            let id = it.load_balancer_name()?.to_owned().into();
+            let mut listed = Listed::from(Balancer { id, targets: TargetType::Instance, settles: false });
+            let ports = it
+                .listener_descriptions()
+                .iter()
+                .filter_map(|it| it.listener()?.instance_port().try_into().ok());
+            listed.ports = ports.collect();
+            Some(listed)
+        };
+        Ok(ours.filter_map(listed).collect())
     }
 
     /// Asks for all instances, and then by id for the departing ones that were left out: a draining one may be.

@@ -1,9 +1,13 @@
 //! Load balancers: target groups here, Classic ELBs in `classic.rs`, behind one face.
 
 use aws_config::SdkConfig;
-use aws_sdk_elasticloadbalancingv2::types::{TargetDescription, TargetHealthDescription};
+use aws_sdk_elasticloadbalancingv2::types::{TagDescription, TargetDescription, TargetHealthDescription};
 use offramp_core::{
-    drain::{Api, Balancer, BalancerId, Budgets, Health, Placement, Removal, Sighting, Target, TargetType},
+    drain::model::{
+        Api, Balancer, BalancerId, Health, Listed, Placement, RateLimits, Removal, Sighting, Target,
+        TargetType,
+    },
+    ec2::Tags,
     ids::{InstanceId, VpcId},
     rate::{Budget, Call, Urgency},
 };
@@ -32,7 +36,7 @@ impl Elb {
         }
     }
 
-    pub fn budgets(&self) -> Budgets {
+    pub fn budgets(&self) -> RateLimits {
         [*self.limiter.budget(), *self.classic.limiter.budget()]
     }
 
@@ -42,6 +46,16 @@ impl Elb {
 
     /// Those in the VPC that an instance can be in, whoever made them.
     pub async fn list(&self, api: Api, vpc: &VpcId, urgency: Urgency) -> Result<Vec<Balancer>, AwsError> {
+        Ok(self.listing(api, vpc, urgency).await?.into_iter().map(|it| it.balancer).collect())
+    }
+
+    /// The same, with Classic ELBs' ports.
+    pub(crate) async fn listing(
+        &self,
+        api: Api,
+        vpc: &VpcId,
+        urgency: Urgency,
+    ) -> Result<Vec<Listed>, AwsError> {
         if api == Api::Classic {
             return self.classic.list(vpc, urgency).await;
         }
@@ -63,7 +77,7 @@ impl Elb {
             };
             let Some(targets) = targets else { continue };
             let settles = !matches!(group.protocol().map(|it| it.as_str()), Some("HTTP" | "HTTPS"));
-            balancers.push(Balancer { id, targets, settles });
+            balancers.push(Balancer { id, targets, settles }.into());
         }
         Ok(balancers)
     }
@@ -78,6 +92,24 @@ impl Elb {
             it.instance.as_ref().map(|_| TargetType::Instance).or(it.target.address.map(|_| TargetType::Ip))
         };
         Ok(self.read(id, &[], urgency).await?.iter().flatten().find_map(type_of))
+    }
+
+    /// Of up to 20 target groups. One that has been deleted fails the call.
+    pub(crate) async fn tags(&self, groups: &[BalancerId]) -> Result<Vec<(BalancerId, Tags)>, AwsError> {
+        let action = "elasticloadbalancing:DescribeTags";
+        let request = self.request(action, "read target groups' tags".into(), Call::Read, Urgency::Ordinary);
+        let call = self
+            .client
+            .describe_tags()
+            .set_resource_arns(Some(groups.iter().map(|id| id.as_str().into()).collect()));
+        let tagged = |it: &TagDescription| {
+            let tags = it
+                .tags()
+                .iter()
+                .filter_map(|tag| Some((tag.key()?.into(), tag.value().unwrap_or("").into())));
+            Some((it.resource_arn()?.to_owned().into(), tags.collect()))
+        };
+        Ok(request.send(|| call.clone().send()).await?.tag_descriptions().iter().filter_map(tagged).collect())
     }
 
     /// Every target that is registered or draining. `None` if the balancer has been deleted.
@@ -116,14 +148,6 @@ impl Elb {
         let delay =
             answer.attributes().iter().find(|it| it.key() == Some("deregistration_delay.timeout_seconds"));
         delay.and_then(|it| it.value()?.parse().ok()).ok_or_else(|| request.incomplete("it shows none"))
-    }
-
-    /// For the doctor: reads a target group's tags, to show that we may.
-    pub(crate) async fn may_read_tags(&self, id: &BalancerId) -> Result<(), AwsError> {
-        let attempt = format!("read the tags of {id}");
-        let request =
-            self.request("elasticloadbalancing:DescribeTags", attempt, Call::Read, Urgency::Ordinary);
-        request.send(|| self.client.describe_tags().resource_arns(id.as_str()).send()).await.map(drop)
     }
 
     /// Gives the instances that were removed, and why any other was not.

@@ -7,8 +7,8 @@ mod elb;
 mod error;
 mod request;
 mod scaling;
+mod store;
 mod subnets;
-mod table;
 
 use std::time::Duration;
 
@@ -20,7 +20,10 @@ pub use error::{AwsError, Fault};
 pub(crate) use request::Request;
 pub(crate) use scaling::Listed;
 pub use scaling::Scaling;
-pub use table::Table;
+pub(crate) use store::Lease;
+pub use store::{Holds, Notices, Readable, Records, Store, Turns};
+
+pub use crate::compat::drain::Table;
 
 /// For calls with small answers, on which a hook or the lease may depend.
 pub(crate) const QUICK: Duration = Duration::from_secs(5);

@@ -2,6 +2,7 @@
 
 use k8s_openapi::api::core::v1 as api;
 use offramp_core::{
+    drain::model::Resident,
     ids::InstanceId,
     node::{Node, Pod, PodId, PodKind, PodState, Taint, Toleration},
 };
@@ -32,6 +33,12 @@ pub(super) fn node(it: api::Node) -> Node {
         taints: spec.taints.into_iter().flatten().map(taint).collect(),
         allocatable_pods: status.allocatable.and_then(|it| quantity(&it.get("pods")?.0)),
     }
+}
+
+/// And whether it has a deletion timestamp.
+pub(super) fn node_and_deletion(it: api::Node) -> (Node, bool) {
+    let deleted = it.metadata.deletion_timestamp.is_some();
+    (node(it), deleted)
 }
 
 /// The API server writes 1,000 as `1k`.
@@ -89,4 +96,38 @@ pub(super) fn pod(it: api::Pod) -> Pod {
             .any(|it| it.lifecycle.as_ref().is_some_and(|it| it.pre_stop.is_some())),
         id: PodId { namespace: meta.namespace.unwrap_or_default(), name, uid: meta.uid.unwrap_or_default() },
     }
+}
+
+pub(super) fn resident(it: api::Pod) -> Resident {
+    const KEEP_OFF: [(&str, &str); 3] = [
+        ("karpenter.sh/do-not-disrupt", "true"),
+        ("karpenter.sh/do-not-evict", "true"),
+        ("cluster-autoscaler.kubernetes.io/safe-to-evict", "false"),
+    ];
+    let mut resident = Resident::default();
+    if let Some(status) = &it.status {
+        resident.ready =
+            status.conditions.iter().flatten().any(|it| it.type_ == "Ready" && it.status == "True");
+        resident.pending = status.phase.as_deref() == Some("Pending");
+    }
+    if let Some(spec) = &it.spec {
+        let on_host = |port: &api::ContainerPort| {
+            port.host_port.or((spec.host_network == Some(true)).then_some(port.container_port))
+        };
+        let ports = spec
+            .containers
+            .iter()
+            .chain(spec.init_containers.iter().flatten())
+            .flat_map(|it| it.ports.iter().flatten());
+        resident.host_ports = ports.filter_map(|port| u16::try_from(on_host(port)?).ok()).collect();
+        resident.local_data = spec.volumes.iter().flatten().any(|volume| volume.empty_dir.is_some());
+    }
+    let annotation = |key| it.metadata.annotations.as_ref()?.get(key);
+    resident.do_not_disrupt = KEEP_OFF
+        .iter()
+        .any(|(key, value)| annotation(*key).is_some_and(|its| its.eq_ignore_ascii_case(value)));
+    resident.uncontrolled =
+        !it.metadata.owner_references.iter().flatten().any(|owner| owner.controller == Some(true));
+    resident.pod = pod(it);
+    resident
 }

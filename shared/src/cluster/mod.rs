@@ -9,6 +9,7 @@ mod resources;
 mod session;
 mod token;
 mod transport;
+mod workloads;
 
 use std::{collections::HashSet, fmt::Debug, time::Duration};
 
@@ -18,12 +19,14 @@ pub use error::ClusterError;
 pub(crate) use error::unless_gone;
 use kube::{Api, Client, api::ListParams, core::Status};
 use offramp_core::{ids::VpcId, text::clip};
-pub use pods::{Budgets, Eviction};
 pub use resources::Permission;
 use serde::de::DeserializeOwned;
 use session::{Session, Sessions};
 use tokio::time::Instant;
 
+pub(crate) use workloads::Workloads;
+
+pub use crate::compat::drain::{Budgets, Eviction};
 use crate::{Clock, cause::root_cause, deadline};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
@@ -91,7 +94,6 @@ impl Cluster {
     }
 
     /// Sends one request, once. A refusal keeps its reason and its causes.
-    #[allow(dead_code, reason = "evictions are to use it")]
     async fn call_once<T, Sent>(
         &self,
         attempt: &str,
@@ -117,9 +119,7 @@ impl Cluster {
             Ok(Err(kube::Error::Api(status))) if status.code != 401 => return Ok(Err(clipped(status))),
             Ok(Err(kube::Error::Api(status))) => Ok(Err(clipped(status))),
             Ok(Err(error)) => Err(ClusterError::unreachable(attempt, root_cause(&error))),
-            Err(_) => {
-                Err(ClusterError::unreachable(attempt, format!("no answer in {} s", TIMEOUT.as_secs())))
-            }
+            Err(_) => Err(ClusterError::unreachable(attempt, no_answer())),
         };
         // The token may have been revoked, the connections dead, or the cluster deleted.
         self.sessions.end(&session);
@@ -150,6 +150,10 @@ impl Cluster {
             }
         }
     }
+}
+
+fn no_answer() -> String {
+    format!("no answer in {} s", TIMEOUT.as_secs())
 }
 
 async fn in_time<T>(

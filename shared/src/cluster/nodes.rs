@@ -14,7 +14,7 @@ use offramp_core::{
 };
 use serde_json::{Map, Value, json};
 
-use super::{Cluster, ClusterError, convert, found, only};
+use super::{Cluster, ClusterError, Workloads, convert, found, only};
 
 /// Kubelets and controllers write to Nodes too, so a patch can lose a race or two.
 const PATCH_ATTEMPTS: u32 = 5;
@@ -34,23 +34,13 @@ impl Cluster {
         Ok(nodes)
     }
 
-    /// Node names by instance. `spec.providerID` is no field selector, so this takes a whole listing.
+    /// Node names by instance. It takes a whole listing.
     pub async fn node_names(&self) -> Result<BTreeMap<InstanceId, String>, ClusterError> {
-        let mut names = BTreeMap::new();
-        self.list("list Nodes", Api::all, ListParams::default(), |node| {
-            let Node { instance, name, ready, .. } = convert::node(node);
-            // A kubelet that came back under another name leaves its old Node behind.
-            if let Some(instance) = instance.filter(|instance| ready || !names.contains_key(instance)) {
-                names.insert(instance, name);
-            }
-        })
-        .await?;
-        Ok(names)
+        Ok(Workloads(self).index().await?.into_names())
     }
 
     pub async fn node(&self, name: &str) -> Result<Option<Node>, ClusterError> {
-        let get = |client| async move { Api::<api::Node>::all(client).get_opt(name).await };
-        Ok(self.call(&format!("read the Node {name}"), get).await?.map(convert::node))
+        Ok(Workloads(self).node(name).await?.map(|(node, _)| node))
     }
 
     /// Patches the Node to what `change` makes of it, if nobody has written to it since it was read. If
@@ -69,7 +59,10 @@ impl Cluster {
             attempts += 1;
             match self.call(&format!("patch the Node {name}"), send).await {
                 Err(error) if error.code() == Some(409) && attempts < PATCH_ATTEMPTS => {}
-                Err(error) if error.code() != Some(404) => return Err(error),
+                // A webhook can refuse with a 404 too.
+                Err(error) if error.code() != Some(404) || error.to_string().contains("webhook") => {
+                    return Err(error);
+                }
                 _ => return Ok(()),
             }
             match self.node(name).await? {

@@ -94,8 +94,8 @@ impl<'a> Probes<'a> {
         }
         self.balancers().await?;
 
-        let Ok(table) = self.offramp.table() else { return Ok(()) };
-        match self.in_time(table.notices()).await {
+        let Ok(store) = self.offramp.store() else { return Ok(()) };
+        match self.in_time(store.notices().all()).await {
             Err(error) if error.fault == Fault::Gone => {
                 let fix = "deploy the stack, or check its name";
                 self.found(Finding::problem("table", settings.table()?, error.to_string(), fix));
@@ -103,8 +103,8 @@ impl<'a> Probes<'a> {
             read => {
                 self.judge(read);
                 // DynamoDB tests a condition only for a caller who may write.
-                self.prove(table.probe()).await;
-                self.prove(table.release_lease(NOTHING)).await;
+                self.prove(store.lease().probe()).await;
+                self.prove(store.lease().release(NOTHING)).await;
             }
         }
         Ok(())
@@ -154,8 +154,8 @@ impl<'a> Probes<'a> {
         let Some(nowhere) = self.no_target_group().await else { return Ok(()) };
         let listed = self.prove(elb.list(nowhere.api(), settings.vpc()?, Urgency::Ordinary)).await;
         match listed.unwrap_or_default().first() {
-            Some(real) => _ = self.prove(elb.may_read_tags(&real.id)).await,
-            None => self.on_nothing("elasticloadbalancing:DescribeTags", elb.may_read_tags(&nowhere)).await,
+            Some(real) => _ = self.prove(elb.tags(std::slice::from_ref(&real.id))).await,
+            None => self.on_nothing("elasticloadbalancing:DescribeTags", elb.tags(&[nowhere])).await,
         }
         Ok(())
     }

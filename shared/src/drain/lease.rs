@@ -6,12 +6,25 @@
 //! No notice is missed. An invocation stores its notice before it tries for the lease, and a holder releases
 //! the lease before it looks for notices a last time, so one of the two sees the other's write.
 
+use futures::{StreamExt, stream};
 use jiff::{SignedDuration, Timestamp};
-use offramp_core::{drain::Finished, seconds, settings::Mode};
+use offramp_core::{
+    drain::{
+        board::Board,
+        model::{Finished, Report},
+    },
+    seconds,
+    settings::Mode,
+};
 use tracing::{info, warn};
 
-use super::{preview, worker::Worker};
-use crate::{Error, Offramp, aws::Table, clock::sleep, lambda::closing_time};
+use super::{
+    inbox::Inbox,
+    plans,
+    runner::Runner,
+    worker::{LOOK_FOR_NOTICES, Worker},
+};
+use crate::{Error, Offramp, aws::Lease, clock::sleep, deadline::within, lambda::closing_time};
 
 /// With the minute's wait for an invocation, a killed holder costs 80 s at most.
 const TERM: SignedDuration = seconds(20);
@@ -21,64 +34,80 @@ const PAUSE_BEFORE_RETAKING: SignedDuration = seconds(1);
 
 /// Works until nothing is left or `deadline` is near, unless another invocation is at it.
 pub(super) async fn work(offramp: &Offramp, deadline: Timestamp) -> Result<Vec<Finished>, Error> {
-    let closing = closing_time(offramp.clock.now(), deadline);
+    let (store, clock) = (offramp.store()?, &offramp.clock);
+    let closing = closing_time(clock.now(), deadline);
+    // A call that hangs fails by itself: the work's in time to release the lease, and the lease's in time to say so.
+    let [last_work, last_call] = [4, 8].map(|part| deadline - deadline.duration_since(closing) / part);
+    let holder = format!("{:016x}", fastrand::u64(..));
     let mut finished = Vec::new();
-    // A table that hangs must not run the invocation into its timeout. The lease then expires by itself.
-    let last_moment = deadline - deadline.duration_since(closing) / 8;
-    offramp
-        .clock
-        .before(last_moment, take_shifts(offramp, closing, deadline, &mut finished))
-        .await
-        .transpose()?;
+
+    let shifts = async {
+        let mut inbox = Inbox::read(store).await?;
+        while !inbox.for_the_function().is_empty()
+            && clock.now() < closing
+            && store.lease().take(&holder, TERM).await?
+        {
+            let shift = async {
+                match offramp.settings.mode {
+                    Mode::Act => serve(offramp, &holder, &inbox, closing, &mut finished).await,
+                    Mode::Observe => plans::observe(offramp, inbox.for_the_function(), closing).await,
+                }
+            };
+            let result = tokio::select! {
+                biased;
+                () = keep(store.lease(), &holder) => {
+                    info!("another invocation has the lease");
+                    break;
+                }
+                result = within(clock, last_work, shift) => result,
+            };
+            if let Err(error) = store.lease().release(&holder).await {
+                warn!(%error, "the lease is left to expire");
+            }
+            result?;
+            if clock.now() >= closing {
+                break;
+            }
+            inbox = Inbox::read(store).await?;
+            if !inbox.for_the_function().is_empty() {
+                sleep(PAUSE_BEFORE_RETAKING).await;
+            }
+        }
+        Error::if_any(inbox.unreadable().to_vec())
+    };
+    within(clock, last_call, shifts).await?;
     Ok(finished)
 }
 
-async fn take_shifts(
+/// Works on the table's notices until none is left, or until `closing`; then stores what it knows.
+async fn serve(
     offramp: &Offramp,
+    holder: &str,
+    first: &Inbox,
     closing: Timestamp,
-    deadline: Timestamp,
     finished: &mut Vec<Finished>,
 ) -> Result<(), Error> {
-    let (table, clock) = (offramp.table()?, &offramp.clock);
-    let holder = format!("{:016x}", fastrand::u64(..));
-    let mut notices = table.notices().await?;
-    while !notices.is_empty() && clock.now() < closing && table.take_lease(&holder, TERM).await? {
-        let shift = async {
-            match offramp.settings.mode {
-                Mode::Act => Worker::new(offramp, &holder)?.serve(notices, closing, deadline, finished).await,
-                Mode::Observe => {
-                    clock.before(closing, preview::observe(offramp, notices)).await.unwrap_or(Ok(()))
-                }
-            }
-        };
-        let result = tokio::select! {
-            biased;
-            () = keep(table, &holder) => {
-                info!("another invocation has the lease");
-                break;
-            }
-            result = shift => result,
-        };
-        if let Err(error) = table.release_lease(&holder).await {
-            warn!(%error, "the lease is left to expire");
-        }
-        result?;
-        if clock.now() >= closing {
-            break;
-        }
-        notices = table.notices().await?;
-        if !notices.is_empty() {
-            sleep(PAUSE_BEFORE_RETAKING).await;
-        }
-    }
-    Ok(())
+    let store = offramp.store()?;
+    let later = stream::repeat(()).filter_map(move |()| async move {
+        sleep(LOOK_FOR_NOTICES).await;
+        let inbox =
+            Inbox::read(store).await.inspect_err(|error| warn!(%error, "cannot look for notices")).ok()?;
+        Some(inbox.observation(inbox.for_the_function()))
+    });
+    let watch = |_: &mut Board, reports: Vec<Report>| {
+        finished.extend(
+            reports.into_iter().filter_map(|it| if let Report::Finished(it) = it { Some(it) } else { None }),
+        );
+    };
+    let (runner, board) = (Runner::new(offramp, holder)?, Board::new(offramp.settings.clone()));
+    Worker::new(&runner, closing).run(board, first.observation(first.for_the_function()), later, watch).await
 }
 
 /// Returns only when another holder has the lease. Not knowing is no reason to stop heartbeating hooks.
-async fn keep(table: Table<'_>, holder: &str) {
+async fn keep(lease: Lease<'_>, holder: &str) {
     loop {
         sleep(RENEW_EVERY).await;
-        match table.take_lease(holder, TERM).await {
+        match lease.take(holder, TERM).await {
             Ok(true) => {}
             Ok(false) => return,
             Err(error) => warn!(%error, "cannot renew the lease"),

@@ -1,36 +1,39 @@
 //! The drain function: store the departure, then work on all of them if nobody else is.
 
+pub mod by_hand;
+mod inbox;
 mod lease;
-pub mod manual;
-mod nodes;
-mod perform;
-pub mod preview;
+mod node_events;
+pub mod plans;
+mod runner;
 mod upkeep;
 mod worker;
 
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
 use offramp_core::{
-    drain::{Cause, Finished, HookAction, Notice},
+    drain::{
+        model::{Cause, Finished, Notice},
+        rules::intake::{self, SpotOwner},
+    },
     ids::InstanceId,
-    scaling::{Lifecycle, Member},
-    seconds,
     settings::Mode,
 };
 use serde::Serialize;
 use serde_json::{Value, json};
 use tracing::info;
 
+pub use crate::compat::drain::{manual, preview};
 use crate::{
-    Error, Offramp, doctor,
+    Error, Offramp,
+    cluster::{Workloads, unless_gone},
+    deadline::within,
+    doctor,
     error::note,
-    events::{BadPayload, Event},
+    events::{self, BadPayload, Event},
     hooks,
     lambda::closing_time,
     telemetry,
 };
-
-/// From a spot warning to the reclaim.
-const SPOT_NOTICE: SignedDuration = seconds(120);
 
 #[derive(Debug, Default, Serialize)]
 struct Response {
@@ -43,11 +46,18 @@ struct Response {
 
 pub async fn handle(offramp: &Offramp, payload: Value, deadline: Timestamp) -> Result<Value, Error> {
     let now = offramp.clock.now();
+    let work = async || {
+        Ok(json!(Response { finished: lease::work(offramp, deadline).await?, ..Response::default() }))
+    };
+    if events::is_from_the_table(&payload) {
+        // The gate has stored a hold. Only the table says what it is.
+        return work().await;
+    }
     let notice = match Event::parse(payload)? {
-        Event::Doctor => return Ok(json!(doctor::examine(offramp, closing_time(now, deadline)).await?)),
+        Event::Doctor => return doctor::handle(offramp, doctor::Job::Drain, deadline).await,
         Event::Scheduled => return Ok(json!(tick(offramp, deadline).await?)),
         Event::Terminating { instance, hook, action } if hook == offramp.settings.hook => {
-            Ok(Notice { instance, at: now, cause: Cause::Hook(action) })
+            Ok(Notice::new(instance, now, Cause::Hook(action)))
         }
         Event::Terminating { .. } => Err("the event is for another hook"),
         Event::Launching => Err("the event is for a launch"),
@@ -58,17 +68,12 @@ pub async fn handle(offramp: &Offramp, payload: Value, deadline: Timestamp) -> R
             );
         }
     };
-    let response = match notice {
-        Ok(notice) if store(offramp, &notice).await? => {
-            Response { finished: lease::work(offramp, deadline).await?, ..Response::default() }
-        }
-        other => {
-            let reason = other.err().unwrap_or("the lifecycle action has ended");
-            info!(reason, "ignored an event");
-            Response { ignored: Some(reason), ..Response::default() }
-        }
+    let reason = match notice {
+        Ok(notice) if store(offramp, &notice).await? => return work().await,
+        other => other.err().unwrap_or("the lifecycle action has ended"),
     };
-    Ok(json!(response))
+    info!(reason, "ignored an event");
+    Ok(json!(Response { ignored: Some(reason), ..Response::default() }))
 }
 
 /// The notice, or why the warning is not for us.
@@ -78,17 +83,30 @@ async fn spot_notice(
     sent: Option<Timestamp>,
     now: Timestamp,
 ) -> Result<Result<Notice, &'static str>, Error> {
-    let reclaim_at = sent.unwrap_or(now).min(now) + SPOT_NOTICE;
-    if reclaim_at <= now {
+    let Some(reclaim_at) = intake::reclaim_at(sent, now) else {
         return Ok(Err("the warning's two minutes are over"));
-    }
-    Ok(match offramp.scaling.member(&instance).await? {
-        Some(Member { state: Lifecycle::Released, .. }) => Err("the instance has already left"),
-        Some(Member { group, .. }) if offramp.scaling.has_our_hook(&group).await? => {
-            Ok(Notice { instance, at: now, cause: Cause::Spot { group, reclaim_at } })
-        }
-        _ => Err("the instance is in no group that has our hook"),
-    })
+    };
+    let member = offramp.scaling.member(&instance).await?;
+    let hooked = match &member {
+        Some(member) => offramp.scaling.has_our_hook(&member.group).await?,
+        None => false,
+    };
+    let group = match intake::spot_owner(member, hooked) {
+        SpotOwner::Hooked(group) => Some(group),
+        SpotOwner::Left => return Ok(Err("the instance has already left")),
+        _ if is_the_gates(offramp, &instance).await? => None,
+        _ => return Ok(Err("the instance is in no group that has our hook")),
+    };
+    Ok(Ok(Notice::new(instance, now, Cause::Spot { group, reclaim_at })))
+}
+
+/// Whether the gate acts, and the instance is one of its Nodes.
+async fn is_the_gates(offramp: &Offramp, instance: &InstanceId) -> Result<bool, Error> {
+    let Some(cluster) = offramp.cluster.as_ref().filter(|_| offramp.settings.gate_mode() == Some(Mode::Act))
+    else {
+        return Ok(false);
+    };
+    Ok(unless_gone(Workloads(cluster).index().await)?.is_some_and(|nodes| nodes.name(instance).is_some()))
 }
 
 /// Says whether there is work to do for the notice.
@@ -98,7 +116,7 @@ async fn store(offramp: &Offramp, notice: &Notice) -> Result<bool, Error> {
     {
         return Ok(false);
     }
-    offramp.table()?.store_notice(notice).await?;
+    offramp.store()?.notices().store(notice).await?;
     info!(instance = %notice.instance, group = notice.group(), mode = %offramp.settings.mode, "stored a notice");
     Ok(true)
 }
@@ -106,51 +124,55 @@ async fn store(offramp: &Offramp, notice: &Notice) -> Result<bool, Error> {
 /// The minute's invocation. Its parts run side by side, so that none can hold up a drain.
 async fn tick(offramp: &Offramp, deadline: Timestamp) -> Result<Response, Error> {
     let clock = &offramp.clock;
-    telemetry::count(clock.now(), "ScheduledRuns");
+    // The alarms on the last three need a value to recover on.
+    telemetry::metrics(
+        clock.now(),
+        &[
+            ("ScheduledRuns", 1.0),
+            ("DrainsForced", 0.0),
+            ("DrainsPastHalfDeadline", 0.0),
+            ("ClusterUnreachable", 0.0),
+        ],
+    );
     let closing = closing_time(clock.now(), deadline);
     let (mut failures, mut upkeep_failures) = (Vec::new(), Vec::new());
     let adopt_and_work = async {
-        let adopted = clock.before(closing, adopt(offramp, &mut failures)).await.unwrap_or_default();
+        let adopted = within(clock, closing, adopt(offramp, &mut failures)).await;
         let finished = if adopted.is_empty() { Ok(Vec::new()) } else { lease::work(offramp, deadline).await };
         (adopted, finished)
     };
-    let upkeep = clock.before(closing, upkeep::run(offramp, &mut upkeep_failures));
-    let (resumed, (adopted, finished), _) =
+    let upkeep = within(clock, closing, upkeep::run(offramp, &mut upkeep_failures));
+    let (resumed, (adopted, finished), ()) =
         tokio::join!(biased; lease::work(offramp, deadline), adopt_and_work, upkeep);
 
     let finished =
         [resumed, finished].into_iter().filter_map(|it| note(&mut failures, it)).flatten().collect();
     failures.extend(upkeep_failures);
+    failures.dedup();
     Error::if_any(failures)?;
     Ok(Response { ignored: None, adopted, finished })
 }
 
 /// Events are best effort: stores a notice for each instance that waits in our hook without one.
 async fn adopt(offramp: &Offramp, failures: &mut Vec<String>) -> Vec<InstanceId> {
-    let waiting = hooks::waiting(offramp, failures).await;
-    let mut adopted = Vec::new();
+    let (waiting, mut adopted) = (hooks::waiting(offramp, failures).await, Vec::new());
     if waiting.is_empty() {
         return adopted;
     }
-    let Some(notices) = note(failures, async { Ok::<_, Error>(offramp.table()?.notices().await?) }.await)
+    let Some(notices) =
+        note(failures, async { Ok::<_, Error>(offramp.store()?.notices().all().await?) }.await)
     else {
         return adopted;
     };
-    for Member { instance, group, .. } in waiting {
-        let known = notices.iter().any(|notice| notice.instance == instance && notice.action().is_some());
-        let action = HookAction { group, token: None };
-        // In observe mode, completing the hook shows as much as a heartbeat would.
+    for (instance, action) in intake::unnoticed(waiting, &notices.items) {
+        // Only a heartbeat shows that the hook is ours. In observe mode, completing it shows as much.
         let observes = offramp.settings.mode == Mode::Observe;
-        if known
-            || !(observes
-                || note(failures, offramp.scaling.heartbeat(&instance, &action).await) == Some(true))
-        {
-            continue;
-        }
-        let notice = Notice { instance, at: offramp.clock.now(), cause: Cause::Hook(action) };
-        if note(failures, store(offramp, &notice).await) == Some(true) {
-            telemetry::count(notice.at, "DrainsAdopted");
-            adopted.push(notice.instance);
+        if observes || note(failures, offramp.scaling.heartbeat(&instance, &action).await) == Some(true) {
+            let notice = Notice::new(instance, offramp.clock.now(), Cause::Hook(action));
+            if note(failures, store(offramp, &notice).await) == Some(true) {
+                telemetry::count(notice.at, "DrainsAdopted");
+                adopted.push(notice.instance);
+            }
         }
     }
     adopted

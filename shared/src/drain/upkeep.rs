@@ -1,18 +1,21 @@
-//! The minute's chores: our hook on the groups, and our marks on the Nodes.
+//! The minute's chores: our hook on the Auto Scaling groups, our marks on the Nodes, and the gate's spent holds.
 
 use offramp_core::{
-    marks::{self, Fate, Marks, Why},
+    drain::{
+        model::{Hold, HoldState, Record},
+        rules::upkeep::{self, Question},
+    },
+    marks::{self, Fate, MARKED_LABEL},
     node::Node,
     reap::successor,
-    scaling::Lifecycle,
     settings::Mode,
 };
 use tracing::info;
 
-use super::nodes::counted;
+use super::{inbox::Inbox, runner::counted};
 use crate::{
     Error, Offramp,
-    cluster::{Cluster, unless_gone},
+    cluster::{Cluster, Workloads, unless_gone},
     error::note,
     hooks,
 };
@@ -23,22 +26,25 @@ pub(super) async fn run(offramp: &Offramp, failures: &mut Vec<String>) {
         hooks::install(offramp, failures).await;
     }
     let Some(cluster) = &offramp.cluster else { return };
-    let listed = if settings.exclude_cordoned { cluster.nodes().await } else { cluster.marked_nodes().await };
+    let listed = Workloads(cluster).nodes((!settings.exclude_cordoned).then_some(MARKED_LABEL)).await;
     // An unreachable cluster has an alarm of its own.
-    let Ok(Some(nodes)) = counted(offramp, unless_gone(listed)) else { return };
+    let Ok(Some(seen)) = counted(offramp, unless_gone(listed)) else { return };
 
-    let mut changes: Vec<_> =
-        (marks::exclude_cordoned(&nodes, settings.exclude_cordoned, offramp.clock.now()).into_iter())
-            .map(|(node, wanted)| (node, wanted, "following its cordon"))
-            .collect();
-    let outlived = note(failures, outlived(offramp, &nodes).await).unwrap_or_default();
-    changes.extend(
-        outlived.into_iter().map(|node| (node, node.unmarked(), "undoing our marks: it is in service")),
-    );
+    let nodes: Vec<Node> = seen.iter().map(|(node, _)| node.clone()).collect();
+    let following = marks::exclude_cordoned(&nodes, settings.exclude_cordoned, offramp.clock.now());
+    let outlived = note(failures, outlived(offramp, &seen).await).unwrap_or_default();
+    let changes = (following.into_iter().map(|(node, wanted)| (node, wanted, "following its cordon")))
+        .chain(outlived.into_iter().map(|(node, reason)| (node, node.unmarked(), reason)));
     for (node, wanted, reason) in changes {
         info!(node = node.name, instance = node.instance.as_ref().map(|it| it.as_str()), mode = %settings.mode, "{reason}");
         if settings.mode == Mode::Act {
             note(failures, apply(cluster, node, &wanted).await);
+        }
+    }
+    if let Some(holds) = note(failures, async { Ok::<_, Error>(offramp.store()?.holds().all().await?) }.await)
+    {
+        for (hold, revision) in holds.items.iter().filter(|(hold, _)| hold.state() == HoldState::Released) {
+            note(failures, forget_if_spent(offramp, cluster, hold, *revision).await);
         }
     }
 }
@@ -49,34 +55,64 @@ async fn apply(cluster: &Cluster, node: &Node, wanted: &Node) -> Result<(), Erro
     Ok(cluster.change_node(node, change).await?)
 }
 
-/// The Nodes were read first, so a mark seen there is older than the states that are read here.
-async fn outlived<'a>(offramp: &Offramp, nodes: &'a [Node]) -> Result<Vec<&'a Node>, Error> {
-    let of_departure = |node: &'a Node| Some((node, node.marks().filter(|it| it.why != Why::Cordoned)?));
-    let mut marked: Vec<(&Node, Marks)> = nodes.iter().filter_map(of_departure).collect();
+/// The Nodes were read first, so a mark seen there is older than the notices and states that are read here.
+async fn outlived<'a>(
+    offramp: &Offramp,
+    nodes: &'a [(Node, bool)],
+) -> Result<Vec<(&'a Node, &'static str)>, Error> {
+    let mut marked: Vec<_> =
+        nodes.iter().filter_map(|(node, deleted)| Some((node, *deleted, node.marks()?))).collect();
+    marked.retain(|(.., marks)| upkeep::question(marks, &[]) != Question::None);
     if marked.is_empty() {
         return Ok(Vec::new());
     }
-    let notices = offramp.table()?.notices().await?;
-    marked
-        .retain(|(_, marks)| !notices.iter().any(|notice| Some(&notice.instance) == marks.instance.as_ref()));
-    let instances: Vec<_> = marked.iter().filter_map(|(_, marks)| marks.instance.clone()).collect();
-    let members = offramp.scaling.members(&instances).await?;
+    let inbox = Inbox::read(offramp.store()?).await?;
+    let asks_fate =
+        marked.iter().filter(|(.., marks)| upkeep::question(marks, inbox.all()) == Question::Fate);
+    let members = offramp
+        .scaling
+        .members(&Vec::from_iter(asks_fate.filter_map(|(.., marks)| marks.instance.clone())))
+        .await?;
 
     let mut outlived = Vec::new();
-    for (node, marks) in marked {
-        let Some(instance) = &marks.instance else { continue };
-        let fate = match members.iter().find(|member| member.instance == *instance).map(|member| member.state)
-        {
-            Some(Lifecycle::InService) => Fate::InService,
-            None | Some(Lifecycle::Released) => {
-                let others = offramp.ec2.instances_at(node, offramp.settings.vpc()?).await?;
-                successor(node, instance, &others).map_or(Fate::Other, |_| Fate::Replaced)
+    for (node, deleted, marks) in marked {
+        let now = offramp.clock.now();
+        match (upkeep::question(&marks, inbox.all()), &marks.instance) {
+            (Question::Sign, _) if upkeep::has_lost_its_sign(node, deleted, &marks, now) => {
+                outlived.push((node, "undoing our label: its departure was called off"));
             }
-            Some(_) => Fate::Other,
-        };
-        if marks::outlived(node, &marks, fate, offramp.clock.now()) {
-            outlived.push(node);
+            (Question::Fate, Some(instance)) => {
+                let fate =
+                    match upkeep::fate(members.iter().find(|it| it.instance == *instance).map(|it| it.state))
+                    {
+                        Some(fate) => fate,
+                        None => {
+                            let others = offramp.ec2.instances_at(node, offramp.settings.vpc()?).await?;
+                            successor(node, instance, &others).map_or(Fate::Other, |_| Fate::Replaced)
+                        }
+                    };
+                outlived.extend(
+                    marks::outlived(node, &marks, fate, now)
+                        .then_some((node, "undoing our marks: it is in service")),
+                );
+            }
+            _ => {}
         }
     }
     Ok(outlived)
+}
+
+async fn forget_if_spent(
+    offramp: &Offramp,
+    cluster: &Cluster,
+    hold: &Hold,
+    revision: u64,
+) -> Result<(), Error> {
+    let (store, seen) = (offramp.store()?, Workloads(cluster).node(hold.node()).await?);
+    if upkeep::is_spent(hold, seen.as_ref().map(|(node, deleted)| (node, *deleted))) {
+        let call_off = |record: &Record| Ok(upkeep::called_off(record, offramp.clock.now()));
+        store.records().amend(hold.instance(), call_off).await?;
+        store.holds().forget(hold, revision).await?;
+    }
+    Ok(())
 }

@@ -3,90 +3,79 @@
 //! Every action runs as its own future, so a heartbeat never queues behind a load balancer call. None is
 //! spawned: dropping the worker stops them all, just as a kill would.
 
-use futures::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
+use std::pin::pin;
+
+use futures::{FutureExt, Stream, StreamExt, future::BoxFuture};
 use jiff::{SignedDuration, Timestamp};
 use offramp_core::{
-    drain::{Action, Board, Finished, Notice, Observation, Outcome, Report},
+    drain::{
+        board::Board,
+        model::{Action, Finished, Observation, Outcome, Report},
+    },
     seconds,
 };
 use tracing::{info, warn};
 
-use super::perform::Hands;
-use crate::{Error, Offramp, clock::sleep, telemetry};
+use super::{
+    node_events::NodeEvents,
+    runner::{Runner, Running},
+};
+use crate::{Error, telemetry};
 
-const LOOK_FOR_NOTICES: SignedDuration = seconds(2);
-
-/// Actions under way, each with the time that it began.
-pub(super) type Running<'a> = FuturesUnordered<BoxFuture<'a, Option<(Observation, Timestamp)>>>;
+pub(super) const LOOK_FOR_NOTICES: SignedDuration = seconds(2);
 
 pub(super) struct Worker<'a> {
-    offramp: &'a Offramp,
-    hands: Hands<'a>,
+    runner: &'a Runner<'a>,
+    /// When to stop starting new work.
+    closing: Timestamp,
+    cancelled: BoxFuture<'a, ()>,
 }
 
 impl<'a> Worker<'a> {
-    /// `writer` tells this worker's stores from another's.
-    pub fn new(offramp: &'a Offramp, writer: &'a str) -> Result<Self, Error> {
-        Ok(Self { offramp, hands: Hands::new(offramp, writer)? })
+    pub fn new(runner: &'a Runner<'a>, closing: Timestamp) -> Self {
+        Self { runner, closing, cancelled: std::future::pending().boxed() }
     }
 
-    /// Works on the table's notices until none is left, or until `closing`; then stores what it knows.
-    pub async fn serve(
-        &self,
-        notices: Vec<Notice>,
-        closing: Timestamp,
-        deadline: Timestamp,
-        finished: &mut Vec<Finished>,
-    ) -> Result<(), Error> {
-        let (table, clock) = (self.offramp.table()?, &self.offramp.clock);
-        let inbox = futures::stream::repeat(()).filter_map(move |()| async move {
-            sleep(LOOK_FOR_NOTICES).await;
-            table.notices().await.inspect_err(|error| warn!(%error, "cannot look for notices")).ok()
-        });
-        let watch = |_: &Board, reports: Vec<Report>| {
-            finished.extend(reports.into_iter().filter_map(|report| match report {
-                Report::Finished(finished) => Some(finished),
-                _ => None,
-            }));
-        };
-        // Stores that hang are given up early enough to release the lease.
-        let last_moment = deadline - deadline.duration_since(closing) / 4;
-        clock.before(last_moment, self.run(notices, inbox, closing, watch)).await.unwrap_or(Ok(()))
+    /// Once `cancelled` is ready, every departure ends where it stands.
+    pub fn until(self, cancelled: BoxFuture<'a, ()>) -> Self {
+        Self { cancelled, ..self }
     }
 
-    pub async fn run(
-        &self,
-        notices: Vec<Notice>,
-        inbox: impl futures::Stream<Item = Vec<Notice>>,
-        closing: Timestamp,
-        mut watch: impl FnMut(&Board, Vec<Report>),
+    /// Works until the board is empty or it is closing time. `first` and `later` are looks at who is leaving.
+    pub async fn run<B: AsMut<Board>>(
+        self,
+        mut board: B,
+        first: Observation,
+        later: impl Stream<Item = Observation>,
+        mut watch: impl FnMut(&mut B, Vec<Report>),
     ) -> Result<(), Error> {
-        let clock = &self.offramp.clock;
-        let mut inbox = std::pin::pin!(inbox);
-        let mut running = Running::new();
-        let mut board = Board::new(self.offramp.settings.clone());
-        board.observe(Observation::Inbox(notices), clock.now(), clock.now());
+        let Self { runner, mut closing, cancelled } = self;
+        let (offramp, clock) = (runner.offramp(), &runner.offramp().clock);
+        let (mut later, mut cancelled) = (pin!(later), cancelled.fuse());
+        let (mut running, mut events) = (Running::new(), NodeEvents::new(offramp));
+        board.as_mut().observe(first, clock.now(), clock.now());
         loop {
             let now = clock.now();
             if now >= closing {
-                board.wind_down(now);
+                board.as_mut().wind_down(now);
             }
-            let decision = board.decide(self.offramp.elb.budgets(), now);
-            let mut reports = Vec::new();
+            let decision = board.as_mut().decide(offramp.elb.budgets(), now);
+            let (mut reports, mut calls) = (Vec::new(), Vec::new());
             for action in decision.actions {
                 match action {
+                    Action::Report(Report::Event(event)) => events.push(event),
                     Action::Report(report) => reports.push(report),
-                    action => running.push(self.hands.start(action, now).boxed()),
+                    call => calls.push(call),
                 }
             }
+            runner.start(calls, now, &mut running);
             reports.iter().for_each(|report| log(report, now));
-            watch(&board, reports);
-            if running.is_empty() && (board.is_empty() || now >= closing) {
-                return board
-                    .stranded()
-                    .map_or(Ok(()), |failure| Err(Error::Partial(vec![failure.to_owned()])));
-            }
+            watch(&mut board, reports);
 
+            let board = board.as_mut();
+            if running.is_empty() && events.is_empty() && (board.is_empty() || now >= closing) {
+                return Error::if_any(board.failures().cloned().collect());
+            }
             let rested = now + board.rest();
             let mut wake = decision.wake.max(rested);
             loop {
@@ -95,7 +84,12 @@ impl<'a> Worker<'a> {
                     Some(done) = running.next() => {
                         done.into_iter().for_each(|(observation, began)| board.observe(observation, began, clock.now()));
                     }
-                    Some(notices) = inbox.next() => board.observe(Observation::Inbox(notices), now, clock.now()),
+                    Some(inbox) = later.next() => board.observe(inbox, now, clock.now()),
+                    Some(()) = events.next() => if !events.is_empty() { continue },
+                    () = &mut cancelled => {
+                        closing = clock.now();
+                        board.cancel(closing);
+                    }
                     () = clock.sleep_until(wake) => break,
                 }
                 wake = rested;
@@ -111,10 +105,21 @@ fn log(report: &Report, now: Timestamp) {
             warn!(%instance, blockers = blockers.join("; "), "past half its deadline");
             telemetry::count(now, "DrainsPastHalfDeadline");
         }
-        Report::Finished(Finished { instance, outcome, trigger, seconds, balancers, blockers, warnings }) => {
+        Report::Finished(Finished {
+            instance,
+            outcome,
+            reason,
+            trigger,
+            seconds,
+            balancers,
+            blockers,
+            warnings,
+            ..
+        }) => {
             let (blockers, warnings) =
                 (blockers.join("; "), Vec::from_iter(warnings.iter().cloned()).join("; "));
-            info!(%instance, %outcome, %trigger, seconds, balancers, blockers, warnings, "finished");
+            let reason = serde_json::json!(reason);
+            info!(%instance, %outcome, reason = reason.as_str(), %trigger, seconds, balancers, blockers, warnings, "finished");
             let metric = match outcome {
                 Outcome::Clean => "DrainsClean",
                 Outcome::Forced => "DrainsForced",
@@ -123,5 +128,6 @@ fn log(report: &Report, now: Timestamp) {
             };
             telemetry::metrics(now, &[(metric, 1.0), ("DrainSeconds", *seconds)]);
         }
+        _ => {}
     }
 }

@@ -1,0 +1,1 @@
+//! The decisions that only the `offramp` command makes.

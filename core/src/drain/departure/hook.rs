@@ -1,0 +1,98 @@
+//! The lifecycle action that holds the instance: heartbeats while we work, then Complete.
+
+use jiff::{SignedDuration, Timestamp};
+
+use super::Journal;
+use crate::{
+    drain::model::{Action, Failure, Recurring, Terms, Timing},
+    seconds,
+};
+
+/// Until we know the hook's timeout. The shortest that there can be is 30 s.
+const FIRST_GAP: SignedDuration = seconds(10);
+/// A heartbeat is also how we learn that an action ended without us.
+const LONGEST_GAP: SignedDuration = seconds(60);
+
+#[derive(Debug, Default)]
+pub(crate) struct Hook {
+    gap: Option<SignedDuration>,
+    heartbeat: Recurring,
+    /// A step wants a heartbeat from this time or later.
+    proof_wanted: Option<Timestamp>,
+    complete: Recurring,
+    ended: bool,
+}
+
+impl Hook {
+    pub fn knows_terms(&self) -> bool {
+        self.gap.is_some()
+    }
+
+    pub fn take_terms(&mut self, terms: &Terms) {
+        self.gap =
+            Some(terms.hook.map_or(FIRST_GAP, |hook| (seconds(hook.heartbeat_seconds) / 4).min(LONGEST_GAP)));
+    }
+
+    /// Whether the action, if there is one, was live at `since` or later. If not, a heartbeat will find out.
+    pub fn prove(&mut self, journal: &Journal, since: Timestamp) -> bool {
+        let proved = journal.record().action().is_none() || self.heartbeat.since(since);
+        if !proved {
+            self.proof_wanted = self.proof_wanted.max(Some(since));
+        }
+        proved
+    }
+
+    pub fn tend(&mut self, journal: &Journal, now: Timestamp) -> Option<Action> {
+        let (instance, action) = (journal.instance(), journal.record().action().filter(|_| !self.ended)?);
+        if journal.is_working() {
+            let unproved = self.proof_wanted.is_some_and(|since| !self.heartbeat.since(since));
+            let due = unproved || self.heartbeat.is_older_than(self.gap.unwrap_or(FIRST_GAP), now);
+            self.heartbeat
+                .start(due, now)
+                .then(|| Action::Heartbeat { instance: instance.clone(), action: action.clone() })
+        } else {
+            let due = journal.is_settled(now);
+            self.complete
+                .start(due, now)
+                .then(|| Action::Complete { instance: instance.clone(), action: action.clone() })
+        }
+    }
+
+    /// Whether nothing of ours holds the instance any more.
+    pub fn has_let_go(&self, journal: &Journal) -> bool {
+        self.ended || journal.record().action().is_none()
+    }
+
+    pub fn end(&mut self) {
+        self.ended = true;
+    }
+
+    /// The check that brought a live notice began with a heartbeat.
+    pub fn take_check(&mut self, timing: Timing) {
+        if !self.heartbeat.is_busy() {
+            self.heartbeat.finish(Ok(()), timing);
+        }
+    }
+
+    /// Says whether the action has ended.
+    pub fn take_heartbeat(&mut self, result: Result<bool, Failure>, timing: Timing) -> bool {
+        self.ended |= result == Ok(false);
+        self.heartbeat.finish(result, timing);
+        self.ended
+    }
+
+    pub fn take_completion(&mut self, result: Result<(), Failure>, timing: Timing) {
+        self.ended |= self.complete.finish(result, timing).is_some();
+    }
+
+    /// Why a step has waited in vain for its heartbeat.
+    pub fn proof_failure(&self) -> Option<&Failure> {
+        self.heartbeat
+            .failure()
+            .filter(|_| self.proof_wanted.is_some_and(|since| !self.heartbeat.since(since)))
+    }
+
+    pub fn completion(&self) -> &Recurring {
+        &self.complete
+    }
+}

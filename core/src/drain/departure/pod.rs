@@ -1,0 +1,277 @@
+//! One pod on the departing Node, and our requests that it stop.
+
+use jiff::Timestamp;
+
+use super::{Hook, Journal};
+use crate::{
+    drain::{
+        model::{
+            Action, Answer, Blocker, DisruptionBudget, Failure, MOST_REMARKS, PodEntry, Recurring, Refusal,
+            Resident, Timing,
+        },
+        rules::{
+            deadline::{Timetable, patience},
+            evict::{self, Next, Phase},
+            retire,
+        },
+    },
+    marks::LEAVING_TAINT,
+    node::{self, PodKind, PodState},
+};
+
+/// What a pod's fate depends on, beside the pod itself.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Surroundings {
+    pub phase: Phase,
+    pub node_ready: bool,
+    /// Whether a pod that is not critical has yet to go, and whether one of those goes first.
+    pub ordinary_remain: (bool, bool),
+    pub times: Timetable,
+    pub now: Timestamp,
+}
+
+/// How far the overriding of a refusal has come.
+#[derive(Debug, Default)]
+struct Override {
+    due: Option<Timestamp>,
+    /// The record's line for it, the version that has that, and when it was written.
+    written: Option<(String, u32, Timestamp)>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Pod {
+    it: Resident,
+    came_back: bool,
+    /// It came back after those that did had been asked to stop.
+    too_late: bool,
+    goes_first: bool,
+    /// The API server has accepted our eviction or deletion.
+    asked: bool,
+    refusal: Option<Refusal>,
+    overriding: Override,
+    eviction: Recurring,
+    deletion: Recurring,
+}
+
+impl Pod {
+    pub fn new(it: Resident, came_back: bool, too_late: bool, entry: Option<&PodEntry>) -> Self {
+        Self {
+            it,
+            came_back,
+            too_late,
+            goes_first: entry.is_some_and(|entry| entry.goes_first_for.is_some()),
+            asked: false,
+            refusal: None,
+            overriding: Override::default(),
+            eviction: Recurring::default(),
+            deletion: Recurring::default(),
+        }
+    }
+
+    pub fn resident(&self) -> &Resident {
+        &self.it
+    }
+
+    pub fn pod(&self) -> &node::Pod {
+        &self.it.pod
+    }
+
+    pub fn came_back(&self) -> bool {
+        self.came_back
+    }
+
+    pub fn goes_first(&self) -> bool {
+        self.goes_first
+    }
+
+    pub fn was_asked(&self) -> bool {
+        self.asked || self.deletion.is_busy()
+    }
+
+    pub fn has_run_to_its_end(&self) -> bool {
+        self.pod().state == PodState::Finished && !self.was_asked() && !self.eviction.is_busy()
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        self.asked || self.pod().state != PodState::Live
+    }
+
+    pub fn is_refused(&self) -> bool {
+        self.refusal.is_some() && !self.is_stopping()
+    }
+
+    pub fn is_refused_by_a_budget(&self) -> bool {
+        self.is_refused() && self.refusal == Some(Refusal::Budget)
+    }
+
+    /// Its entry in the record.
+    pub fn entry<'a>(&self, journal: &'a mut Journal) -> &'a mut PodEntry {
+        let (pod, entries) = (self.pod(), &mut journal.edit().pods);
+        let new = || PodEntry {
+            name: pod.id.to_string(),
+            has_volumes: !pod.claims.is_empty(),
+            ..PodEntry::default()
+        };
+        entries.entry(pod.id.uid.clone()).or_insert_with(new)
+    }
+
+    pub fn update(&mut self, it: Resident) {
+        self.it = it;
+    }
+
+    pub fn go_first(&mut self, balancer: &str, journal: &mut Journal) {
+        if !self.goes_first && !self.came_back {
+            self.goes_first = true;
+            self.entry(journal).goes_first_for = Some(balancer.to_owned());
+        }
+    }
+
+    pub fn next(&self, around: Surroundings, journal: &Journal) -> Next {
+        let (Surroundings { phase, times, now, .. }, pod, policy) = (around, self.pod(), journal.policy());
+        let (stopping, came_back, goes_first) = (self.is_stopping(), self.came_back, self.goes_first);
+        let node_not_ready = !around.node_ready;
+        match pod.kind {
+            _ if pod.state == PodState::Finished || self.too_late => Next::Skip,
+            PodKind::Mirror => Next::Skip,
+            PodKind::DaemonSet => {
+                let (own_address, tolerates_taint) = (!pod.host_network, pod.tolerates(LEAVING_TAINT));
+                let facts = retire::Facts {
+                    stopping,
+                    own_address,
+                    tolerates_taint,
+                    came_back,
+                    goes_first,
+                    node_not_ready,
+                };
+                retire::next(facts, phase, policy, times.retire_by(pod.grace()), now)
+            }
+            PodKind::Workload => {
+                let goes_later = pod.critical
+                    && if goes_first { around.ordinary_remain.1 } else { around.ordinary_remain.0 };
+                let (refused, unready) = (self.refusal.is_some(), !self.it.ready);
+                let facts = evict::Facts {
+                    stopping,
+                    refused,
+                    came_back,
+                    goes_first,
+                    goes_later,
+                    unready,
+                    node_not_ready,
+                };
+                evict::next(facts, phase, policy, times.stop_by(pod.grace()), now)
+            }
+        }
+    }
+
+    pub fn evict(
+        &mut self,
+        journal: &Journal,
+        afford: impl FnOnce() -> bool,
+        now: Timestamp,
+    ) -> Option<Action> {
+        let due =
+            self.eviction.is_free(now) && self.eviction.is_older_than(journal.times().eviction_gap(), now);
+        let action =
+            || Action::Evict { instance: journal.instance().clone(), pod: Box::new(self.it.pod.clone()) };
+        self.eviction.start(due && afford(), now).then(action)
+    }
+
+    pub fn delete(
+        &mut self,
+        journal: &Journal,
+        afford: impl FnOnce() -> bool,
+        now: Timestamp,
+    ) -> Option<Action> {
+        let evidence = match self.pod().kind {
+            PodKind::Workload => {
+                "its eviction was refused, and only its grace period is left before the deadline"
+            }
+            _ if self.goes_first => "it is a DaemonSet pod that keeps a leaving node in a load balancer",
+            _ => "it is a DaemonSet pod with an address of its own on a leaving node",
+        };
+        let due = self.deletion.is_free(now) && afford();
+        let instance = journal.instance();
+        self.deletion.start(due, now).then(|| Action::Delete {
+            instance: instance.clone(),
+            pod: Box::new(self.it.pod.clone()),
+            evidence,
+        })
+    }
+
+    /// Says whether its refusal may be overridden now. First a heartbeat shows that nobody has released the
+    /// instance. Then the record gets the override, so that no crash can leave the drain looking clean.
+    pub fn prepare_override(
+        &mut self,
+        budgets: &[DisruptionBudget],
+        hook: &mut Hook,
+        journal: &mut Journal,
+        now: Timestamp,
+    ) -> bool {
+        let due = *self.overriding.due.get_or_insert(now);
+        // A reclaim takes the instance whatever has become of its hook.
+        if !journal.policy().is_urgent() && !hook.prove(journal, due) {
+            return false;
+        }
+        if self.refusal == Some(Refusal::NamespaceTerminating) {
+            return true;
+        }
+        if self.overriding.written.is_none() {
+            let line = format!("pod {} was deleted although {}", self.pod().id, self.why_refused(budgets));
+            let overridden = &mut journal.edit().overridden;
+            if overridden.len() < MOST_REMARKS {
+                overridden.insert(line.clone());
+            }
+            self.overriding.written = Some((line, journal.store_now(), now));
+        }
+        let patience = journal.times().patience(patience::TABLE);
+        self.overriding
+            .written
+            .as_ref()
+            .is_some_and(|(_, version, at)| journal.has_stored(*version) || now >= *at + patience)
+    }
+
+    pub fn take_eviction(&mut self, result: Result<Answer, Failure>, journal: &mut Journal, timing: Timing) {
+        let Some(answer) = self.eviction.finish(result, timing).filter(|_| !self.asked) else { return };
+        (self.asked, self.refusal) = match answer {
+            Answer::Accepted => (true, None),
+            Answer::Refused(refusal) => (false, Some(refusal)),
+        };
+        // It gave way at the last moment, before any DELETE was sent.
+        let untried = !self.deletion.is_busy() && self.deletion.failure().is_none();
+        if let Some((line, ..)) = self.overriding.written.take_if(|_| self.asked && untried) {
+            journal.edit().overridden.remove(&line);
+        }
+        let delete_at =
+            self.delete_at(journal).filter(|_| self.refusal != Some(Refusal::NamespaceTerminating));
+        if journal.record().pods.get(&self.pod().id.uid).is_some_and(|entry| entry.delete_at != delete_at) {
+            self.entry(journal).delete_at = delete_at;
+            journal.store_soon();
+        }
+    }
+
+    pub fn take_deletion(&mut self, result: Result<(), Failure>, timing: Timing) {
+        self.asked |= self.deletion.finish(result, timing).is_some();
+        // Another try needs another heartbeat.
+        self.overriding.due = None;
+    }
+
+    fn delete_at(&self, journal: &Journal) -> Option<Timestamp> {
+        (self.is_refused() && journal.policy().doomed).then(|| journal.times().stop_by(self.pod().grace()))
+    }
+
+    fn why_refused(&self, budgets: &[DisruptionBudget]) -> String {
+        let names =
+            Vec::from_iter(budgets.iter().filter(|it| it.covers(self.pod())).map(ToString::to_string));
+        self.refusal.as_ref().map(|refusal| refusal.clause(&names)).unwrap_or_default()
+    }
+
+    pub fn blocker(&self, budgets: &[DisruptionBudget], journal: &Journal) -> Blocker<'_> {
+        let pod = &self.pod().id;
+        match self.deletion.failure() {
+            None if self.is_refused() => {
+                Blocker::Refused { pod, why: self.why_refused(budgets), delete_at: self.delete_at(journal) }
+            }
+            failure => Blocker::Pod { pod, failure: failure.or(self.eviction.failure()) },
+        }
+    }
+}

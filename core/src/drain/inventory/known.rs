@@ -1,0 +1,167 @@
+//! What we know of one load balancer.
+
+use jiff::{SignedDuration, Timestamp};
+
+use crate::{
+    drain::{
+        model::{
+            Balancer, BalancerId, Failure, Leaving, Listed, Recurring, Removal, Sighting, TargetType, Timing,
+        },
+        rules::guard,
+    },
+    ids::InstanceId,
+    seconds,
+};
+
+/// A deregistration rests on a read at most this old. Someone else may have made the call since.
+const FRESH_READ: SignedDuration = seconds(20);
+
+#[derive(Debug)]
+pub(crate) struct Known {
+    id: BalancerId,
+    /// `None` for one that a record names, until a listing or one of its targets shows which.
+    targets: Option<TargetType>,
+    settles: bool,
+    ports: Vec<u16>,
+    /// Whether its tags name our cluster, if they have been read.
+    tagged: Option<bool>,
+    /// Reads and deregistrations take turns, so that no read can undo what a later call told us.
+    read: Recurring,
+    removal: Recurring,
+    /// The departing instances' registered targets in the latest read, the most pressing first.
+    pending: Vec<Removal>,
+    /// The count of arrivals by which every healthy instance of the latest read could be leaving.
+    reserve_spent_at: usize,
+    delay: Option<u32>,
+    delay_read: Recurring,
+}
+
+impl Known {
+    pub fn new(id: BalancerId, settles: bool) -> Self {
+        Self {
+            id,
+            targets: None,
+            settles,
+            ports: Vec::new(),
+            tagged: None,
+            read: Recurring::default(),
+            removal: Recurring::default(),
+            pending: Vec::new(),
+            reserve_spent_at: 0,
+            delay: None,
+            delay_read: Recurring::default(),
+        }
+    }
+
+    pub fn id(&self) -> &BalancerId {
+        &self.id
+    }
+
+    pub fn targets(&self) -> Option<TargetType> {
+        self.targets
+    }
+
+    pub fn is_by_address(&self) -> bool {
+        self.targets == Some(TargetType::Ip)
+    }
+
+    pub fn settles(&self) -> bool {
+        self.settles
+    }
+
+    pub fn ports(&self) -> &[u16] {
+        &self.ports
+    }
+
+    pub fn tagged(&self) -> Option<bool> {
+        self.tagged
+    }
+
+    pub fn read(&self) -> &Recurring {
+        &self.read
+    }
+
+    pub fn removal(&self) -> &Recurring {
+        &self.removal
+    }
+
+    pub fn delay(&self) -> Option<u32> {
+        self.delay
+    }
+
+    pub fn delay_read(&self) -> &Recurring {
+        &self.delay_read
+    }
+
+    pub fn failure(&self) -> Option<&Failure> {
+        self.read.failure().or(self.removal.failure())
+    }
+
+    pub fn is_free(&self, now: Timestamp) -> bool {
+        self.read.is_free(now) && !self.removal.is_busy()
+    }
+
+    /// Nothing, once the read that showed them is stale.
+    pub fn pending(&self, now: Timestamp) -> &[Removal] {
+        if self.read.is_older_than(FRESH_READ, now) { &[] } else { &self.pending }
+    }
+
+    pub fn has_reserve(&self, arrivals: usize) -> bool {
+        arrivals < self.reserve_spent_at
+    }
+
+    pub(super) fn take_listing(&mut self, Listed { balancer, ports }: Listed) {
+        (self.targets, self.settles, self.ports) = (Some(balancer.targets), balancer.settles, ports);
+    }
+
+    pub(super) fn take_tags(&mut self, tagged: bool) {
+        self.tagged = Some(tagged);
+    }
+
+    pub(super) fn begin_read(&mut self, now: Timestamp) {
+        self.read.start(true, now);
+    }
+
+    pub(super) fn begin_removal(&mut self) {
+        // Its pause after a failure is the next read's to keep.
+        self.removal.start(true, Timestamp::MAX);
+    }
+
+    pub(super) fn begin_delay_read(&mut self, now: Timestamp) {
+        self.delay_read.start(true, now);
+    }
+
+    pub(super) fn take_read(
+        &mut self,
+        result: Result<Vec<Sighting>, Failure>,
+        (leaving, arrivals): (&Leaving, usize),
+        timing: Timing,
+    ) -> Option<Vec<Sighting>> {
+        self.pending = Vec::new();
+        let sightings = self.read.finish(result, timing)?;
+        let shown = sightings
+            .first()
+            .map(|it| if it.instance.is_some() { TargetType::Instance } else { TargetType::Ip });
+        self.targets = self.targets.or(shown);
+        let balancer =
+            self.targets.map(|targets| Balancer { id: self.id.clone(), targets, settles: self.settles });
+        self.reserve_spent_at = arrivals + balancer.map_or(0, |it| guard::reserve(&it, &sightings, leaving));
+        Some(sightings)
+    }
+
+    pub(super) fn set_pending(&mut self, pending: Vec<Removal>) {
+        self.pending = pending;
+    }
+
+    pub(super) fn take_removal(&mut self, removed: &[InstanceId], failure: Option<Failure>, timing: Timing) {
+        let removed: std::collections::HashSet<_> = removed.iter().collect();
+        // A call that failed may still have worked, and repeating it could restart the delay: read first.
+        self.pending.retain(|removal| failure.is_none() && !removed.contains(&removal.instance));
+        self.removal.finish(failure.map_or(Ok(()), Err), timing);
+    }
+
+    pub(super) fn take_delay(&mut self, result: Result<u32, Failure>, timing: Timing) -> Option<u32> {
+        self.delay = Some(self.delay_read.finish(result, timing)?);
+        self.delay
+    }
+}

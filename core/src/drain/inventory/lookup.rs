@@ -1,0 +1,40 @@
+//! A call that is repeated, and its latest answer.
+
+use jiff::Timestamp;
+
+use crate::drain::model::{Failure, Recurring, Timing};
+
+#[derive(Debug, Default)]
+pub(crate) struct Lookup<T> {
+    call: Recurring,
+    answer: T,
+}
+
+impl<T> Lookup<T> {
+    pub fn call(&self) -> &Recurring {
+        &self.call
+    }
+
+    /// The latest, which is empty before the first.
+    pub fn answer(&self) -> &T {
+        &self.answer
+    }
+
+    pub fn since(&self, time: Timestamp) -> Option<&T> {
+        self.call.since(time).then_some(&self.answer)
+    }
+
+    pub fn begin(&mut self, now: Timestamp) {
+        self.call.start(true, now);
+    }
+
+    pub fn take(&mut self, result: Result<T, Failure>, timing: Timing) {
+        self.merge(result, timing, |answer, new| *answer = new);
+    }
+
+    pub fn merge<U>(&mut self, result: Result<U, Failure>, timing: Timing, merge: impl FnOnce(&mut T, U)) {
+        if let Some(new) = self.call.finish(result, timing) {
+            merge(&mut self.answer, new);
+        }
+    }
+}

@@ -1,0 +1,136 @@
+//! What drain reads from the cluster.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::{
+    ids::InstanceId,
+    marks::Mark,
+    node::{Labels, Node, Pod, Sign},
+};
+
+/// The cluster's EC2 Nodes. It takes them one at a time, so that they need not all be in memory.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct NodeIndex {
+    names: BTreeMap<InstanceId, String>,
+    excluded: BTreeSet<InstanceId>,
+}
+
+impl NodeIndex {
+    pub fn add(&mut self, node: Node) {
+        // A kubelet that came back under another name leaves its old Node behind.
+        let Some(instance) = node.instance.clone().filter(|it| node.ready || !self.names.contains_key(it))
+        else {
+            return;
+        };
+        if node.has(Mark::Exclude) {
+            self.excluded.insert(instance.clone());
+        }
+        self.names.insert(instance, node.name);
+    }
+
+    pub fn name(&self, instance: &InstanceId) -> Option<&str> {
+        self.names.get(instance).map(String::as_str)
+    }
+
+    pub fn into_names(self) -> BTreeMap<InstanceId, String> {
+        self.names
+    }
+
+    pub(crate) fn remove(&mut self, instance: &InstanceId) {
+        self.names.remove(instance);
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.names.len()
+    }
+
+    pub(crate) fn excluded(&self) -> &BTreeSet<InstanceId> {
+        &self.excluded
+    }
+}
+
+/// A Node and its pods.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct NodeView {
+    pub node: Node,
+    /// It has a deletion timestamp.
+    pub deleted: bool,
+    pub pods: Vec<Resident>,
+    /// The volumes of the pods that stay, which will not detach.
+    pub staying_volumes: BTreeSet<String>,
+}
+
+impl NodeView {
+    pub fn sign(&self) -> Option<Sign> {
+        Sign::on(&self.node, self.deleted)
+    }
+}
+
+/// A pod on a departing Node, with what only a drain asks of it.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Resident {
+    pub pod: Pod,
+    pub ready: bool,
+    /// It has yet to start, so no budget counts it.
+    pub pending: bool,
+    /// The node's ports that lead to it. On the host's network, that is every port that it declares.
+    pub host_ports: Vec<u16>,
+    /// Nothing will make it again elsewhere.
+    pub uncontrolled: bool,
+    /// It has an `emptyDir` volume.
+    pub local_data: bool,
+    /// An annotation asks Karpenter or Cluster Autoscaler to leave it alone.
+    pub do_not_disrupt: bool,
+}
+
+impl From<Pod> for Resident {
+    /// What the pod does not say is taken in the way that protects it most.
+    fn from(pod: Pod) -> Self {
+        Self { pod, ready: true, ..Self::default() }
+    }
+}
+
+/// A Service that a load balancer can reach through a node port.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Service {
+    pub namespace: String,
+    /// Empty if someone else lists its endpoints.
+    pub selector: Labels,
+    pub node_ports: Vec<u16>,
+}
+
+/// What the API server said to an eviction.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Answer {
+    /// Or the pod was already gone.
+    Accepted,
+    Refused(Refusal),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Refusal {
+    /// A PodDisruptionBudget forbids it, or the pod is under two.
+    Budget,
+    /// The namespace's controller will delete the pod, whatever its budget says.
+    NamespaceTerminating,
+    /// A clause that quotes whoever refused.
+    Other(String),
+}
+
+impl Refusal {
+    /// Why the pod cannot be evicted. `budgets` are those that cover it, as far as we know.
+    pub(crate) fn clause(&self, budgets: &[String]) -> String {
+        match (self, budgets) {
+            (Self::Other(clause), _) => clause.clone(),
+            (Self::NamespaceTerminating, _) => "its namespace is being deleted".into(),
+            (Self::Budget, []) => "a disruption budget forbids it".into(),
+            (Self::Budget, [name]) => format!("the budget {name} forbids it"),
+            (Self::Budget, names) => format!("it is under more than one budget ({})", names.join(", ")),
+        }
+    }
+}

@@ -1,0 +1,39 @@
+//! Plain values: what drain reads, stores and asks for.
+
+mod action;
+mod addresses;
+mod balancer;
+mod blocker;
+mod cluster;
+mod disruption;
+mod hold;
+mod membership;
+mod notice;
+mod outcome;
+mod plan;
+mod policy;
+mod record;
+mod recurring;
+pub mod stored;
+
+pub use action::{
+    Action, Checked, Decision, Failure, Finished, Leaving, NodeEvent, Observation, Proof, RateLimits, Report,
+};
+pub use addresses::Addresses;
+pub(crate) use balancer::ByBalancer;
+pub use balancer::{
+    Api, Balancer, BalancerId, Health, Listed, Placement, Removal, Sighting, Target, TargetType,
+};
+pub(crate) use blocker::Blocker;
+pub use cluster::{Answer, NodeIndex, NodeView, Refusal, Resident, Service};
+pub use disruption::{DisruptionBudget, Requirement};
+pub use hold::{Hold, HoldState};
+pub(crate) use membership::USUAL_DELAY;
+pub use membership::{Membership, Stage};
+pub use notice::{Cause, HookAction, Notice, Terms, Trigger};
+pub use outcome::{Outcome, Reason};
+pub use plan::{Plan, PlannedBalancer, PlannedPod, Preview};
+pub(crate) use policy::{Evictions, Guard, Label, Policy};
+pub(crate) use record::MOST_REMARKS;
+pub use record::{PodEntry, PodProgress, Previous, Record, Step};
+pub(crate) use recurring::{Recurring, Timing};

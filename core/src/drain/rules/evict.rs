@@ -1,0 +1,200 @@
+//! For this pod: wait, evict, delete, or do not await?
+//!
+//! Unlike `kubectl drain`, this waits for the load balancers before it evicts, and takes pods with no controller
+//! or with local storage without being asked. If the instance is going either way, it deletes in the end a pod
+//! whose eviction is refused.
+
+use jiff::Timestamp;
+
+use crate::{
+    drain::model::{Answer, DisruptionBudget, Evictions, Policy, Refusal, Resident},
+    node::PodState,
+};
+
+/// Of a pod that is not a DaemonSet's, and has not finished.
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct Facts {
+    pub stopping: bool,
+    pub refused: bool,
+    /// It was created here after eviction began, so its next copy would be too.
+    pub came_back: bool,
+    /// The node cannot leave some load balancer until this pod has stopped.
+    pub goes_first: bool,
+    /// It is critical, and pods that are not, and whose turn has come, have yet to go.
+    pub goes_later: bool,
+    pub unready: bool,
+    /// With no kubelet, a pod never finishes stopping.
+    pub node_not_ready: bool,
+}
+
+/// How far the rest of the drain has come.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Phase {
+    Serving,
+    TrafficMoved,
+    /// The pods and their volumes are gone.
+    Emptied,
+    Ending,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Next {
+    Wait,
+    Evict,
+    /// Against its refusal.
+    Delete,
+    /// It is neither asked nor awaited.
+    Skip,
+}
+
+pub(crate) fn next(pod: Facts, phase: Phase, policy: &Policy, stop_by: Timestamp, now: Timestamp) -> Next {
+    let out_of_time = policy.doomed && now >= stop_by;
+    let its_turn = phase >= Phase::TrafficMoved || policy.evictions == Evictions::AtOnce;
+    let serves_nobody = pod.unready && pod.node_not_ready;
+    match pod {
+        Facts { came_back: true, stopping: false, refused: false, .. } if phase == Phase::Ending => {
+            Next::Evict
+        }
+        Facts { came_back: true, .. } | Facts { stopping: true, node_not_ready: true, .. } => Next::Skip,
+        Facts { stopping: true, .. } => Next::Wait,
+        Facts { refused: true, .. } if serves_nobody => Next::Skip,
+        Facts { refused: true, .. } if out_of_time => Next::Delete,
+        _ if out_of_time || ((its_turn || pod.goes_first) && !pod.goes_later) => Next::Evict,
+        _ => Next::Wait,
+    }
+}
+
+/// What an error from the Eviction API means. `None`: the API server has not judged the eviction.
+pub fn answer(code: u16, message: &str) -> Option<Answer> {
+    let says = |words| message.contains(words);
+    let quoted = || Refusal::Other(format!("the API server answered {code}: {}", crate::text::clip(message)));
+    Some(Answer::Refused(match code {
+        // A webhook or a policy can refuse with any code.
+        _ if says("admission webhook") || says("calling webhook") || says("ValidatingAdmissionPolicy") => {
+            quoted()
+        }
+        404 => return Some(Answer::Accepted),
+        // Another pod has the name now. Any other conflict is over the budget's status.
+        409 if says("UID in the precondition") || says("UID in precondition") => {
+            return Some(Answer::Accepted);
+        }
+        429 if says("disruption budget") => Refusal::Budget,
+        500 if says("PodDisruptionBudget") => Refusal::Budget,
+        403 if says("being terminated") => Refusal::NamespaceTerminating,
+        401 | 429 | 502..=504 => return None,
+        _ => quoted(),
+    }))
+}
+
+/// The budgets that would hold a drain up for this pod now, as the API server judges them.
+pub(crate) fn blocking<'a>(
+    it: &Resident,
+    node_ready: bool,
+    budgets: &'a [DisruptionBudget],
+) -> Vec<&'a DisruptionBudget> {
+    let covering: Vec<_> = budgets.iter().filter(|budget| budget.covers(&it.pod)).collect();
+    let blocked = match covering[..] {
+        _ if it.pending || it.pod.state != PodState::Live || !(it.ready || node_ready) => false,
+        [only] => !(only.allows_disruption || (only.lets_unready_go && !it.ready)),
+        _ => true,
+    };
+    if blocked { covering } else { Vec::new() }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        drain::{
+            model::Requirement,
+            rules::cases::{at, spot_policy},
+        },
+        node::Pod,
+    };
+
+    #[test]
+    fn a_pod_goes_when_traffic_has_moved_or_its_time_has_come() {
+        use {Next::*, Phase::*};
+        let pod = Facts::default();
+        let refused = Facts { refused: true, ..pod };
+        let dead = Facts { unready: true, node_not_ready: true, ..pod };
+        let (hook, by_hand, spot) = (Policy::HOOK, Policy::BY_HAND, spot_policy());
+        for (facts, phase, policy, now, expected) in [
+            (pod, Serving, hook, 99, Wait),
+            (pod, Serving, hook, 100, Evict),
+            (pod, Serving, by_hand, 100, Wait),
+            (pod, Serving, spot, 0, Evict),
+            (pod, TrafficMoved, hook, 0, Evict),
+            (Facts { goes_first: true, ..pod }, Serving, hook, 0, Evict),
+            (Facts { goes_later: true, ..pod }, TrafficMoved, hook, 99, Wait),
+            (Facts { goes_later: true, ..pod }, TrafficMoved, hook, 100, Evict),
+            (refused, TrafficMoved, hook, 99, Evict),
+            (refused, TrafficMoved, hook, 100, Delete),
+            (refused, Serving, spot, 100, Delete),
+            (refused, TrafficMoved, by_hand, 9999, Evict),
+            (Facts { stopping: true, ..refused }, TrafficMoved, hook, 100, Wait),
+            (Facts { stopping: true, node_not_ready: true, ..pod }, TrafficMoved, hook, 0, Skip),
+            (dead, TrafficMoved, hook, 0, Evict),
+            (Facts { refused: true, ..dead }, TrafficMoved, hook, 100, Skip),
+            (Facts { node_not_ready: true, ..refused }, TrafficMoved, hook, 0, Evict),
+            (Facts { came_back: true, ..pod }, Emptied, hook, 100, Skip),
+            (Facts { came_back: true, ..pod }, Ending, hook, 0, Evict),
+            (Facts { came_back: true, ..refused }, Ending, hook, 100, Skip),
+        ] {
+            assert_eq!(
+                next(facts, phase, &policy, at(100), at(now)),
+                expected,
+                "{facts:?} {phase:?} at {now}"
+            );
+        }
+    }
+
+    #[test]
+    fn any_answer_but_gone_or_busy_is_a_refusal() {
+        for (code, message, expected) in [
+            (404, r#"pods "web" not found"#, "Accepted"),
+            (404, r#"admission webhook "guard.example" denied the request"#, "guard.example"),
+            (409, "the UID in the precondition (a) does not match the UID in record (b)", "Accepted"),
+            (409, "Precondition failed: UID in precondition: a, UID in object meta: b", "Accepted"),
+            (409, r#"Operation cannot be fulfilled on poddisruptionbudgets.policy "db""#, "answered 409"),
+            (429, "Cannot evict pod as it would violate the pod's disruption budget.", "Budget"),
+            (429, "Too many requests, please try again later.", "None"),
+            (429, r#"admission webhook "guard.example" denied the request"#, "guard.example"),
+            (500, "This pod has more than one PodDisruptionBudget", "Budget"),
+            (500, r#"Internal error occurred: failed calling webhook "dead.example""#, "dead.example"),
+            (403, "namespace doomed because it is being terminated", "NamespaceTerminating"),
+            (422, "ValidatingAdmissionPolicy 'keep' denied request", "keep"),
+            (503, "apiserver is shutting down", "None"),
+            (401, "Unauthorized", "None"),
+        ] {
+            assert!(format!("{:?}", answer(code, message)).contains(expected), "{code} {message}");
+        }
+        assert!(format!("{:?}", answer(500, &"x".repeat(667_000))).len() < 1200);
+    }
+
+    #[test]
+    fn a_budget_blocks_as_the_api_server_would_have_it() {
+        let budget = |allows_disruption, lets_unready_go| DisruptionBudget {
+            selector: vec![Requirement::DoesNotExist("exempt".into())],
+            allows_disruption,
+            lets_unready_go,
+            ..DisruptionBudget::default()
+        };
+        let ready = Resident::from(Pod::default());
+        let unready = Resident { ready: false, ..ready.clone() };
+        let exempt =
+            Resident::from(Pod { labels: [("exempt".into(), String::new())].into(), ..Pod::default() });
+        for (pod, node_ready, budgets, expected) in [
+            (&ready, true, vec![budget(false, true)], 1),
+            (&ready, true, vec![budget(true, false)], 0),
+            (&ready, true, vec![budget(true, true), budget(true, true)], 2),
+            (&exempt, true, vec![budget(false, false)], 0),
+            (&unready, true, vec![budget(false, true)], 0),
+            (&unready, true, vec![budget(false, false)], 1),
+            (&unready, false, vec![budget(false, false)], 0),
+            (&Resident { pending: true, ..unready.clone() }, true, vec![budget(false, false)], 0),
+        ] {
+            assert_eq!(blocking(pod, node_ready, &budgets).len(), expected, "{pod:?} {budgets:?}");
+        }
+    }
+}

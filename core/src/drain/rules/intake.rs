@@ -1,0 +1,301 @@
+//! Which notices are live, and which departure do they belong to?
+
+use jiff::{SignedDuration, Timestamp};
+
+use crate::{
+    drain::model::{Cause, HookAction, Notice, Previous, Proof, Reason, Record, Stage, Step},
+    ids::InstanceId,
+    scaling::{Lifecycle, Member},
+    seconds,
+};
+
+/// From a spot warning to the reclaim.
+const SPOT_NOTICE: SignedDuration = seconds(120);
+/// How long after its deadline a finished spot drain or hold still takes in what follows it.
+const SEQUEL: SignedDuration = seconds(3600);
+/// How long after a hook's drain a hold or a spot warning can only be that departure's tail. Later, a warm
+/// pool may have sent the instance back.
+const TAIL: SignedDuration = seconds(300);
+
+/// When EC2 takes the instance. `None` if that is past.
+pub fn reclaim_at(warned: Option<Timestamp>, now: Timestamp) -> Option<Timestamp> {
+    Some(warned.unwrap_or(now).min(now) + SPOT_NOTICE).filter(|reclaim_at| *reclaim_at > now)
+}
+
+/// Who is responsible for an instance that has had a spot warning.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum SpotOwner {
+    /// This Auto Scaling group, which has our hook.
+    Hooked(String),
+    /// Ours to take out of its load balancers, if it is a Node and the gate acts.
+    Unhooked,
+    Left,
+}
+
+/// `hooked`: the member's Auto Scaling group has our hook.
+pub fn spot_owner(member: Option<Member>, hooked: bool) -> SpotOwner {
+    match member {
+        Some(Member { state: Lifecycle::Released, .. }) => SpotOwner::Left,
+        Some(Member { group, .. }) if hooked => SpotOwner::Hooked(group),
+        _ => SpotOwner::Unhooked,
+    }
+}
+
+/// Events are best effort. These are the actions, of instances that wait in a hook, that no notice tells of.
+pub fn unnoticed(waiting: Vec<Member>, notices: &[Notice]) -> Vec<(InstanceId, HookAction)> {
+    let noticed = |id: &InstanceId| notices.iter().any(|it| it.instance == *id && it.action().is_some());
+    let unnoticed = waiting.into_iter().filter(|member| !noticed(&member.instance));
+    unnoticed.map(|Member { instance, group, .. }| (instance, HookAction { group, token: None })).collect()
+}
+
+/// An instance's notices, by what Auto Scaling says of them.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub(crate) struct Sorted {
+    /// Oldest first.
+    pub live: Vec<Notice>,
+    pub ended: Vec<Notice>,
+    /// To be checked again.
+    pub unproved: Vec<Notice>,
+    /// Refused by AWS until their deadline.
+    pub dropped: Vec<Notice>,
+    pub failure: Option<String>,
+}
+
+/// `allowed` is a drain's time.
+pub(crate) fn sort(proofs: Vec<(Notice, Proof)>, allowed: SignedDuration, now: Timestamp) -> Sorted {
+    let mut sorted = Sorted::default();
+    for (notice, proof) in proofs {
+        let pile = match &proof {
+            Proof::NotNeeded | Proof::Beats(Err(_) | Ok(Some(Lifecycle::Waiting | Lifecycle::Leaving))) => {
+                &mut sorted.live
+            }
+            // That a heartbeat fails for an action that has ended is not documented, so the state must agree.
+            Proof::Beats(Ok(_)) | Proof::Ended => &mut sorted.ended,
+            Proof::Refused(_) if now >= notice.at + allowed => &mut sorted.dropped,
+            Proof::Refused(_) | Proof::Unanswered(_) => &mut sorted.unproved,
+        };
+        pile.push(notice);
+        if let Proof::Refused(failure) | Proof::Unanswered(failure) = proof {
+            sorted.failure = Some(failure);
+        }
+    }
+    sorted.live.sort_by_key(|notice| notice.at);
+    sorted
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Relation {
+    /// The record is unfinished, and these are its notices.
+    Resumes,
+    /// They tell of what is over, and start nothing.
+    Repeats,
+    /// A hook after a finished spot drain: it is completed, and the outcome stands.
+    Trails,
+    /// The record is a finished hold's. They go on with the steps that it left out.
+    Continues,
+    Unrelated,
+}
+
+/// Whether the notice tells only of a departure that is over.
+pub(crate) fn repeats(last: &Record, notice: &Notice) -> bool {
+    let is_news_of_others = notice.is_hold() || notice.reclaim_at().is_some();
+    let is_tail = |completed| is_news_of_others && last.action().is_some() && notice.at <= completed + TAIL;
+    let is_of = |completed| last.holds(notice) || is_tail(completed);
+    notice.action().is_none() && last.at(Step::Completed).is_some_and(is_of)
+}
+
+/// How the notices relate to the instance's latest record.
+pub(crate) fn relation(last: &Record, notices: &Sorted) -> Relation {
+    let Sorted { live, ended, unproved, dropped, .. } = notices;
+    let is_sequel = |notice: &Notice| notice.at <= last.deadline + SEQUEL;
+    if !last.reached(Step::Completed) {
+        // Notices are deleted only once their record is closed, so an open record is ours if they remain.
+        let ours = [live, ended, unproved, dropped].into_iter().flatten().any(|notice| last.holds(notice));
+        let follows_hold = last.is_hold_only() && live.iter().any(is_sequel);
+        return if ours || follows_hold { Relation::Resumes } else { Relation::Unrelated };
+    }
+    let mut news = live.iter().filter(|it| !repeats(last, it));
+    let held = last.is_hold_only() && last.reason != Some(Reason::CalledOff);
+    match news.clone().next() {
+        None => Relation::Repeats,
+        Some(first) if !is_sequel(first) => Relation::Unrelated,
+        Some(first) if held && !matches!(first.cause, Cause::Manual { .. }) => Relation::Continues,
+        Some(_) if last.reclaim_at().is_some() && news.any(|it| it.action().is_some()) => Relation::Trails,
+        Some(_) => Relation::Unrelated,
+    }
+}
+
+/// The record that the notices go on from or begin, and its revision in the table. `deadline` is a new one's.
+pub(crate) fn open(
+    previous: Previous,
+    notices: &Sorted,
+    deadline: impl Fn(&Notice) -> Timestamp,
+    now: Timestamp,
+) -> Option<(Record, u64)> {
+    let begin = |after: Option<&str>, first: Option<&Notice>| {
+        first.map(|it| Record {
+            terms_pending: it.group().is_some(),
+            ..Record::new(it.clone(), after, deadline(it))
+        })
+    };
+    let (mut last, revision) = match previous {
+        Previous::None => return Some((begin(None, notices.live.first())?, 0)),
+        Previous::Unreadable { id, why } => {
+            let mut record = begin(Some(&id), notices.live.first())?;
+            record.blind_since = Some(now);
+            record.warn(format!("drained afresh, as its earlier record cannot be read: {why}"));
+            return Some((record, 0));
+        }
+        Previous::Record { record, revision } => (*record, revision),
+    };
+    match relation(&last, notices) {
+        Relation::Repeats => None,
+        Relation::Resumes
+            if notices.live.is_empty() && notices.ended.is_empty() && notices.dropped.is_empty() =>
+        {
+            None
+        }
+        Relation::Resumes | Relation::Trails => Some((last, revision)),
+        Relation::Continues => {
+            let has_left = last.balancers.values().all(|it| matches!(it.stage, Stage::Gone | Stage::Deleted));
+            last.steps.retain(|step, _| match step {
+                Step::Guarded | Step::Completed => false,
+                Step::LeftBalancers => has_left,
+                _ => true,
+            });
+            // They told of what the hold left undone.
+            last.warnings.clear();
+            (last.outcome, last.reason, last.blockers) = (None, None, Vec::new());
+            Some((last, revision))
+        }
+        Relation::Unrelated => {
+            let first = notices.live.iter().find(|it| !repeats(&last, it));
+            let mut record = begin(Some(&last.id), first)?;
+            if last.is_restorable() {
+                // An NLB that `offramp drain` left may still be settling, and `restore` needs every target.
+                record.balancers = last.balancers;
+                for membership in record.balancers.values_mut().filter(|it| it.stage == Stage::Gone) {
+                    (membership.stage, membership.ours, membership.removals) = (Stage::Draining, false, 0);
+                }
+            }
+            Some((record, 0))
+        }
+    }
+}
+
+/// Whether the notices show that the record's lifecycle action is over, or can never be completed.
+pub(crate) fn ends(record: &Record, notices: &Sorted) -> bool {
+    let token = |action: Option<&HookAction>| action?.token.clone();
+    let is_later = |it: &Notice| token(record.action()).zip(token(it.action())).is_some_and(|(a, b)| a != b);
+    notices.ended.iter().chain(&notices.dropped).any(|it| record.holds(it))
+        || notices.live.iter().any(is_later)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        drain::rules::cases::{at, by_hand, hold, hook, instance, record, spot},
+        node::Sign,
+    };
+
+    fn live(live: Vec<Notice>) -> Sorted {
+        Sorted { live, ..Sorted::default() }
+    }
+
+    fn closed(notice: Notice, reason: Reason) -> Record {
+        let mut record = record(notice);
+        record.close(reason, at(60));
+        record
+    }
+
+    #[test]
+    fn a_notice_is_live_only_if_the_heartbeat_and_the_state_agree() {
+        let failed = || "no".to_owned();
+        for (proof, second, piles) in [
+            (Proof::NotNeeded, 0, [1, 0, 0, 0]),
+            (Proof::Beats(Ok(Some(Lifecycle::Waiting))), 0, [1, 0, 0, 0]),
+            (Proof::Beats(Err(failed())), 0, [1, 0, 0, 0]),
+            (Proof::Beats(Ok(Some(Lifecycle::InService))), 0, [0, 1, 0, 0]),
+            (Proof::Beats(Ok(None)), 0, [0, 1, 0, 0]),
+            (Proof::Ended, 0, [0, 1, 0, 0]),
+            (Proof::Unanswered(failed()), 9999, [0, 0, 1, 0]),
+            (Proof::Refused(failed()), 1799, [0, 0, 1, 0]),
+            (Proof::Refused(failed()), 1800, [0, 0, 0, 1]),
+        ] {
+            let it = sort(vec![(hook("a", 0), proof.clone())], seconds(1800), at(second));
+            assert_eq!(
+                [it.live, it.ended, it.unproved, it.dropped].map(|pile| pile.len()),
+                piles,
+                "{proof:?}"
+            );
+        }
+    }
+
+    #[test]
+    fn one_departure_has_one_record() {
+        use Reason::{CalledOff, Finished, HoldCapped};
+        use Relation::*;
+        let cordon = || hold(Sign::Cordon, 0);
+        let unproved = Sorted { unproved: vec![hook("a", 0)], ..live(vec![spot(9)]) };
+        for (last, notices, expected) in [
+            (record(hook("a", 0)), live(vec![hook("a", 0)]), Resumes),
+            (record(hook("a", 0)), unproved, Resumes),
+            (record(hook("a", 0)), live(vec![hook("b", 900)]), Unrelated),
+            (record(by_hand(0)), live(vec![hook("a", 9)]), Unrelated),
+            (record(cordon()), live(vec![hook("a", 500)]), Resumes),
+            (closed(hook("a", 0), Finished), live(vec![hook("b", 900)]), Unrelated),
+            (closed(hook("a", 0), Finished), live(vec![hold(Sign::Cordon, 70)]), Repeats),
+            (closed(hook("a", 0), Finished), live(vec![hold(Sign::Cordon, 900)]), Unrelated),
+            (closed(hook("a", 0), Finished), live(vec![spot(70)]), Repeats),
+            (closed(spot(0), Finished), live(vec![spot(0)]), Repeats),
+            (closed(spot(0), Finished), live(vec![spot(0), hook("a", 900)]), Trails),
+            (closed(cordon(), Finished), live(vec![hook("a", 100)]), Continues),
+            (closed(cordon(), HoldCapped), live(vec![hold(Sign::Deletion, 500)]), Continues),
+            (closed(cordon(), Finished), live(vec![hook("a", 9000)]), Unrelated),
+            (closed(cordon(), Finished), live(vec![by_hand(100)]), Unrelated),
+            (closed(cordon(), CalledOff), live(vec![hook("a", 100)]), Unrelated),
+        ] {
+            assert_eq!(relation(&last, &notices), expected, "{:?} then {notices:?}", last.notices);
+        }
+    }
+
+    #[test]
+    fn a_hook_decides_a_holds_outcome_anew_and_never_a_spot_drains() {
+        for (first, outcome_stands) in [(spot(0), true), (hold(Sign::Cordon, 0), false)] {
+            let previous =
+                Previous::Record { record: Box::new(closed(first, Reason::Finished)), revision: 7 };
+            let (record, revision) = open(previous, &live(vec![hook("a", 200)]), |_| at(1), at(200)).unwrap();
+            assert_eq!((record.outcome.is_some(), revision), (outcome_stands, 7));
+        }
+    }
+
+    #[test]
+    fn an_action_ends_when_aws_says_so_or_a_later_one_is_live() {
+        let ended = |notice| Sorted { ended: vec![notice], ..Sorted::default() };
+        for (notices, expected) in [
+            (ended(hook("a", 0)), true),
+            (ended(hook("older", 0)), false),
+            (live(vec![hook("b", 9)]), true),
+            (live(vec![hook("", 9), spot(9)]), false),
+        ] {
+            assert_eq!(ends(&record(hook("a", 0)), &notices), expected, "{notices:?}");
+        }
+    }
+
+    #[test]
+    fn a_spot_warning_counts_from_when_it_was_sent_and_never_from_the_future() {
+        let cases = [(Some(70), Some(190)), (None, Some(320)), (Some(900), Some(320)), (Some(80), Some(200))];
+        for (warned, expected) in cases {
+            assert_eq!(reclaim_at(warned.map(at), at(200)), expected.map(at).filter(|it| *it > at(200)));
+        }
+    }
+
+    #[test]
+    fn only_a_hooks_notice_spares_an_instance_adoption() {
+        let waiting =
+            || vec![Member { instance: instance(1), group: "workers".into(), state: Lifecycle::Waiting }];
+        assert_eq!([spot(0), hook("a", 0)].map(|notice| unnoticed(waiting(), &[notice]).len()), [1, 0]);
+    }
+}

@@ -1,0 +1,139 @@
+//! May the exclusion label go on?
+//!
+//! A controller deregisters a labelled Node from all the groups that it manages at once. So the label waits
+//! until we know that none of them needs the guard, and have seen each target that could vanish with no trace
+//! of its wait. Reading those groups shows that, at the price of a second pass over them. On a busy board, reads
+//! that were made for others often do.
+
+use jiff::{SignedDuration, Timestamp};
+
+use super::deadline::{Timetable, patience};
+use crate::{
+    drain::model::{Label, TargetType},
+    ec2::Tags,
+    seconds,
+};
+
+/// A read vouches for about as long as a pass takes: the first read of a pass is that old at its end.
+const PASS_PER_GROUP: SignedDuration = SignedDuration::from_millis(600);
+const LONGEST_PASS: SignedDuration = seconds(180);
+
+pub(crate) fn pass(groups: usize) -> SignedDuration {
+    (PASS_PER_GROUP * i32::try_from(groups).unwrap_or(i32::MAX)).min(LONGEST_PASS)
+}
+
+/// As the load balancer controller, EKS Auto Mode and the in-tree provider tag their groups.
+pub(crate) fn is_tagged_for(cluster: &str, tags: &Tags) -> bool {
+    tags.get("elbv2.k8s.aws/cluster").is_some_and(|its| its == cluster)
+        || tags.get("eks:eks-cluster-name").is_some_and(|its| its == cluster)
+        || tags.contains_key(&format!("kubernetes.io/cluster/{cluster}"))
+}
+
+/// Whether the label could take a Node out of the group. What could not be read might be true.
+pub(crate) fn acts_on(targets: Option<TargetType>, tagged: Option<bool>, bound: Option<bool>) -> bool {
+    targets != Some(TargetType::Ip) && (tagged != Some(false) || bound != Some(false))
+}
+
+/// Of a listing, or of a group that the label acts on, that has not been read for this departure.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Unread {
+    /// A recent read showed more healthy instances than have begun to leave since.
+    pub vouched: bool,
+    pub failing_since: Option<Timestamp>,
+}
+
+pub(crate) fn is_waited_for(unread: Unread, times: &Timetable, now: Timestamp) -> bool {
+    !unread.vouched && unread.failing_since.is_none_or(|since| now < since + times.patience(patience::SEARCH))
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Facts {
+    /// Something that is unread [is waited for](is_waited_for).
+    pub searching: bool,
+    pub guarded: bool,
+    /// How many Nodes would be excluded with this one, of how many. `None` until they have been listed.
+    pub census: Option<(usize, usize)>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Verdict {
+    Now,
+    Wait,
+    /// The rest of the cluster could not carry the traffic.
+    NoRoom,
+}
+
+pub(crate) fn verdict(facts: Facts, label: Label, times: &Timetable, now: Timestamp) -> Verdict {
+    match (label, facts.census) {
+        (Label::AtOnce, _) => Verdict::Now,
+        (Label::AfterSearchIfRoom, None) => Verdict::Wait,
+        (Label::AfterSearchIfRoom, Some((excluded, all))) if excluded * 2 > all => Verdict::NoRoom,
+        _ if facts.guarded => Verdict::Wait,
+        // A hold has a way to end that harms nobody, so it never labels on a guess.
+        (Label::AfterSearch, _) if now >= times.search_until() => Verdict::Now,
+        _ if facts.searching => Verdict::Wait,
+        _ => Verdict::Now,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::drain::rules::cases::{at, until};
+
+    #[test]
+    fn waits_for_the_search_the_guard_and_room_in_the_cluster() {
+        use {Label::*, Verdict::*};
+        for (label, searching, guarded, census, now, expected) in [
+            (AtOnce, true, true, None, 0, Now),
+            (AfterSearch, true, false, None, 599, Wait),
+            (AfterSearch, true, false, None, 600, Now),
+            (AfterSearch, false, true, None, 600, Wait),
+            (AfterSearch, false, false, Some((9, 9)), 0, Now),
+            (AfterSearchIfRoom, false, false, None, 0, Wait),
+            (AfterSearchIfRoom, true, false, Some((1, 4)), 600, Wait),
+            (AfterSearchIfRoom, false, false, Some((2, 4)), 0, Now),
+            (AfterSearchIfRoom, false, false, Some((3, 5)), 0, NoRoom),
+        ] {
+            let facts = Facts { searching, guarded, census };
+            assert_eq!(verdict(facts, label, &until(1800), at(now)), expected, "{label:?} {facts:?}");
+        }
+    }
+
+    #[test]
+    fn a_read_that_fails_is_waited_for_a_minute_and_less_in_a_short_drain() {
+        for (vouched, failing_since, deadline, now, expected) in [
+            (false, None, 1800, 500, true),
+            (true, None, 1800, 0, false),
+            (false, Some(10), 1800, 69, true),
+            (false, Some(10), 1800, 70, false),
+            (false, Some(10), 100, 20, false),
+        ] {
+            let unread = Unread { vouched, failing_since: failing_since.map(at) };
+            assert_eq!(is_waited_for(unread, &until(deadline), at(now)), expected, "{unread:?}");
+        }
+    }
+
+    #[test]
+    fn only_a_group_that_is_known_to_be_unmanaged_is_beyond_the_label() {
+        let instances = Some(TargetType::Instance);
+        for (targets, tagged, bound, expected) in [
+            (instances, Some(false), Some(false), false),
+            (instances, Some(true), Some(false), true),
+            (instances, Some(false), Some(true), true),
+            (instances, None, Some(false), true),
+            (instances, Some(false), None, true),
+            (None, Some(true), None, true),
+            (Some(TargetType::Ip), Some(true), Some(true), false),
+        ] {
+            assert_eq!(acts_on(targets, tagged, bound), expected, "{targets:?} {tagged:?} {bound:?}");
+        }
+        for (key, value, expected) in [
+            ("elbv2.k8s.aws/cluster", "prod", true),
+            ("elbv2.k8s.aws/cluster", "staging", false),
+            ("kubernetes.io/cluster/prod", "owned", true),
+        ] {
+            assert_eq!(is_tagged_for("prod", &[(key.into(), value.into())].into()), expected);
+        }
+    }
+}

@@ -1,0 +1,116 @@
+//! Which pods does a load balancer send traffic to?
+
+use std::net::IpAddr;
+
+use crate::drain::model::{Resident, Service, Target};
+
+/// Where one of the instance's targets leads.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Route {
+    address: Option<IpAddr>,
+    port: Option<u16>,
+}
+
+impl Route {
+    /// `listeners` are a Classic ELB's instance ports.
+    pub fn of(target: &Target, listeners: &[u16]) -> Vec<Self> {
+        match target.port {
+            None if !listeners.is_empty() => {
+                listeners.iter().map(|port| Self { address: None, port: Some(*port) }).collect()
+            }
+            port => vec![Self { address: target.address, port }],
+        }
+    }
+
+    /// Whether the target is this very pod, which its controller keeps registered for as long as it lives.
+    pub fn is(&self, it: &Resident) -> bool {
+        self.address.is_some_and(|address| it.pod.addresses.contains(&address))
+            && (!it.pod.host_network || self.is_host_port_of(it))
+    }
+
+    fn is_host_port_of(&self, it: &Resident) -> bool {
+        self.port.is_some_and(|port| it.host_ports.contains(&port))
+    }
+
+    /// The pods that it leads to, which may be none. `None`: nothing explains it, so it could be any.
+    pub fn pods<'a>(&self, pods: &[&'a Resident], services: &[Service]) -> Option<Vec<&'a Resident>> {
+        let matching =
+            |leads: &dyn Fn(&Resident) -> bool| Vec::from_iter(pods.iter().copied().filter(|it| leads(it)));
+        let some = |pods: Vec<&'a Resident>| Some(pods).filter(|pods| !pods.is_empty());
+        let through_service = || {
+            let has_port = |it: &&Service| self.port.is_some_and(|port| it.node_ports.contains(&port));
+            let service = services.iter().find(has_port).filter(|it| !it.selector.is_empty())?;
+            Some(matching(&|Resident { pod, .. }| {
+                pod.id.namespace == service.namespace
+                    && service.selector.iter().all(|(key, value)| pod.labels.get(key) == Some(value))
+            }))
+        };
+        some(matching(&|it| self.is(it)))
+            .or_else(through_service)
+            .or_else(|| some(matching(&|it| self.is_host_port_of(it))))
+    }
+}
+
+/// The same for all of a load balancer's routes together.
+pub(crate) fn behind<'a>(
+    routes: &[Route],
+    pods: &[&'a Resident],
+    services: &[Service],
+) -> Option<Vec<&'a Resident>> {
+    let each: Option<Vec<_>> = routes.iter().map(|route| route.pods(pods, services)).collect();
+    each.filter(|each| !each.is_empty()).map(|each| each.concat())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::node::{Pod, PodId};
+
+    fn pod(namespace: &str, name: &str, last: u8, host_ports: &[u16]) -> Resident {
+        let pod = Pod {
+            id: PodId { namespace: namespace.into(), name: name.into(), uid: String::new() },
+            labels: [("app".into(), name.into())].into(),
+            addresses: vec![[10, 0, 0, last].into()],
+            host_network: last == 1,
+            ..Pod::default()
+        };
+        Resident { host_ports: host_ports.to_vec(), ..pod.into() }
+    }
+
+    fn service(port: u16, app: Option<&str>) -> Service {
+        let selector = app.map(|app| ("app".into(), app.into())).into_iter().collect();
+        Service { namespace: "shop".into(), selector, node_ports: vec![port] }
+    }
+
+    #[test]
+    fn a_target_leads_through_a_node_port_a_host_port_or_an_address() {
+        let pods = [
+            pod("shop", "web", 5, &[]),
+            pod("other", "web", 6, &[]),
+            pod("shop", "mqtt", 7, &[1883]),
+            pod("shop", "ingress", 1, &[443]),
+            pod("shop", "proxy", 1, &[]),
+        ];
+        let services = [service(30080, Some("web")), service(30081, Some("elsewhere")), service(30082, None)];
+        for (address, port, listeners, expected) in [
+            (None, Some(30080), &[][..], Some("shop/web")),
+            (None, Some(30081), &[], Some("")),
+            (None, Some(30082), &[], None),
+            (None, Some(1883), &[], Some("shop/mqtt")),
+            (None, Some(9), &[], None),
+            (Some(6), Some(30080), &[], Some("other/web")),
+            (Some(1), Some(443), &[], Some("shop/ingress")),
+            (Some(1), Some(30080), &[], Some("shop/web")),
+            (None, None, &[30080, 1883], Some("shop/web shop/mqtt")),
+            (None, None, &[30080, 9], None),
+            (None, None, &[], None),
+        ] {
+            let target =
+                Target { address: address.map(|last| [10, 0, 0, last].into()), port, placement: None };
+            let found = behind(&Route::of(&target, listeners), &Vec::from_iter(&pods), &services);
+            let names =
+                found.map(|pods| Vec::from_iter(pods.iter().map(|it| it.pod.id.to_string())).join(" "));
+            assert_eq!(names.as_deref(), expected, "{target:?} {listeners:?}");
+        }
+    }
+}

@@ -1,0 +1,119 @@
+//! Which marks, holds and leases have outlived their reason?
+
+use jiff::{SignedDuration, Timestamp};
+
+use crate::{
+    drain::model::{Hold, HoldState, Notice, Reason, Record, Step},
+    marks::{self, Fate, Marks, Why},
+    node::{Node, Sign},
+    scaling::Lifecycle,
+    seconds,
+};
+
+/// No holder's clock is this far ahead of ours.
+const LONGEST_LEASE: SignedDuration = seconds(120);
+
+/// Whether a lease's end is one that no holder could have written. It would stop every drain.
+pub fn is_implausible_lease(ends: Option<Timestamp>, now: Timestamp) -> bool {
+    ends.is_none_or(|ends| ends > now + LONGEST_LEASE)
+}
+
+/// What must be known before a Node's marks can be judged.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Question {
+    /// A departure is at work on it, or the marks follow a cordon by the operator's setting.
+    None,
+    /// Whether the sign that a hold was made for is still there.
+    Sign,
+    /// What became of the instance.
+    Fate,
+}
+
+pub fn question(marks: &Marks, notices: &[Notice]) -> Question {
+    match marks.purpose().sign() {
+        _ if notices.iter().any(|notice| Some(&notice.instance) == marks.instance.as_ref()) => Question::None,
+        Some(_) => Question::Sign,
+        None if marks.why == Why::Cordoned => Question::None,
+        None => Question::Fate,
+    }
+}
+
+/// `None`: only a look for a successor at the Node's name and addresses can tell.
+pub fn fate(state: Option<Lifecycle>) -> Option<Fate> {
+    match state {
+        Some(Lifecycle::InService) => Some(Fate::InService),
+        None | Some(Lifecycle::Released) => None,
+        Some(_) => Some(Fate::Other),
+    }
+}
+
+/// Whether a hold's label has outlived the sign that brought it.
+pub fn has_lost_its_sign(node: &Node, deleted: bool, marks: &Marks, now: Timestamp) -> bool {
+    Sign::on(node, deleted).is_none() || marks::outlived(node, marks, Fate::Other, now)
+}
+
+/// Whether the gate may hold the node again. `seen` is the Node of that name, and whether it is deleted.
+pub fn is_spent(hold: &Hold, seen: Option<(&Node, bool)>) -> bool {
+    let is_its = |(node, _): &(&Node, bool)| node.instance.as_ref() == Some(hold.instance());
+    hold.state() == HoldState::Released
+        && seen.filter(is_its).is_none_or(|(node, deleted)| Sign::on(node, deleted).is_none())
+}
+
+/// The record of a hold whose Node has lost its sign. `None` if there is nothing to add to it.
+pub fn called_off(record: &Record, now: Timestamp) -> Option<Record> {
+    let mut closed = Some(record).filter(|it| it.is_hold_only() && !it.reached(Step::Completed))?.clone();
+    closed.close(Reason::CalledOff, now);
+    Some(closed)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        drain::rules::cases::{at, hold, hook, instance, record},
+        marks::{Mark, Purpose},
+    };
+
+    fn node(cordoned: bool) -> Node {
+        Node { instance: Some(instance(1)), cordoned, ..Node::default() }
+    }
+
+    #[test]
+    fn a_lease_that_ends_far_ahead_or_at_no_time_is_nobodys() {
+        let judged =
+            [Some(20), Some(120), Some(121), None].map(|ends| is_implausible_lease(ends.map(at), at(0)));
+        assert_eq!(judged, [false, false, true, true]);
+    }
+
+    #[test]
+    fn marks_are_judged_by_what_they_were_made_for() {
+        for (purpose, notices, expected) in [
+            (Purpose::of(Why::Leaving), vec![], Question::Fate),
+            (Purpose::of(Why::Leaving), vec![hook("a", 0)], Question::None),
+            (Purpose::of(Why::Cordoned), vec![], Question::None),
+            (Purpose::following(Sign::Autoscaler), vec![], Question::Sign),
+        ] {
+            let marks = node(false).marked_for(&[Mark::Exclude], purpose, at(0)).marks().unwrap();
+            assert_eq!(question(&marks, &notices), expected, "{purpose:?}");
+        }
+    }
+
+    #[test]
+    fn a_holds_label_and_the_hold_itself_stay_for_as_long_as_any_sign_does() {
+        let hold = Hold::new(instance(1), "node".into(), Sign::Cordon, at(420), at(0));
+        for (cordoned, deleted, gone) in [(true, false, false), (false, true, false), (false, false, true)] {
+            let node = node(cordoned).marked_for(&[Mark::Exclude], Purpose::following(Sign::Cordon), at(0));
+            assert_eq!(has_lost_its_sign(&node, deleted, &node.marks().unwrap(), at(9)), gone);
+            assert_eq!(is_spent(&hold.released(), Some((&node, deleted))), gone);
+        }
+        assert!(is_spent(&hold.released(), None) && !is_spent(&hold, None));
+    }
+
+    #[test]
+    fn only_a_holds_unfinished_record_is_called_off() {
+        let closed = called_off(&record(hold(Sign::Cordon, 0)), at(9)).unwrap();
+        assert_eq!(closed.reason, Some(Reason::CalledOff));
+        assert_eq!([closed, record(hook("a", 0))].map(|it| called_off(&it, at(10))), [None, None]);
+    }
+}

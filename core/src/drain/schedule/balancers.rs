@@ -1,0 +1,226 @@
+//! Which load balancer calls to make next, for all departures together.
+//!
+//! The work is a loop over load balancers: read one, and deregister whoever is leaving it in one call. The
+//! departure that has waited longest steers the loop, and every other rides along. A late arrival so joins the
+//! loop where it is, and a steady stream of them starves nobody.
+
+use std::collections::{BTreeSet, HashMap};
+
+use jiff::{SignedDuration, Timestamp};
+
+use super::needs::{Need, Needs, Read};
+use crate::{
+    drain::{
+        departure::{Context, Standing},
+        inventory::Known,
+        model::{Action, Api, BalancerId, RateLimits, Removal, Stage},
+        rules::deregister::Next,
+    },
+    ids::InstanceId,
+    rate::{Budget, Call, Urgency},
+    seconds,
+};
+
+/// Reads are quicker than deregistrations, and would go stale in a longer queue than this.
+const LONGEST_QUEUE: usize = 8;
+/// The list is also read after each notice and before each completion, so this only finds new groups sooner.
+const RELIST: SignedDuration = seconds(300);
+const LEAST_LIST_GAP: SignedDuration = seconds(1);
+/// The most ARNs in one `DescribeTags`.
+const MOST_TAGGED: usize = 20;
+/// The hints would order the search, so it waits this long for them.
+const HINT_PATIENCE: SignedDuration = seconds(1);
+/// A departure's unlikely load balancers give way to the likely ones of those who come this much later.
+const REST_GIVES_WAY: SignedDuration = seconds(120);
+
+/// One decision's spending of the rate limits.
+pub(super) struct Round<'a> {
+    limits: RateLimits,
+    /// A further limit on the calls about target groups.
+    slower: Option<&'a mut Budget>,
+    cx: &'a Context<'a>,
+    calls: Vec<Action>,
+    /// The load balancers that have a call in this round: for their targets, and for their delay.
+    taken: [BTreeSet<&'a BalancerId>; 2],
+    /// For each API, when the departures were noticed whose deregistrations are waiting for the rate limit.
+    queues: [Vec<Timestamp>; 2],
+}
+
+impl<'a> Round<'a> {
+    pub fn new(limits: RateLimits, slower: Option<&'a mut Budget>, cx: &'a Context<'a>) -> Self {
+        Self { limits, slower, cx, calls: Vec::new(), taken: Default::default(), queues: Default::default() }
+    }
+
+    /// Each call goes to the most pressing need.
+    pub fn plan(mut self, departures: &[Standing<'a>]) -> Vec<Action> {
+        let (spot, ordinary) =
+            departures.split_at(departures.partition_point(|it| it.journal.policy().is_urgent()));
+        self.list(departures);
+        self.deregister(departures);
+        for need in [Need::Confirm, Need::Search, Need::Rest] {
+            spot.iter().for_each(|it| self.read(*it, need, Urgency::Urgent));
+        }
+        ordinary.iter().for_each(|it| self.read(*it, Need::Confirm, Urgency::Ordinary));
+        if departures.iter().any(|it| !it.node.is_absent()) {
+            self.read_tags();
+        }
+
+        let turns = |it: &Standing<'a>| {
+            [(SignedDuration::ZERO, Need::Search), (REST_GIVES_WAY, Need::Rest)]
+                .map(|(later, need)| (it.record().noticed() + later, need, *it))
+        };
+        let mut turns: Vec<_> = ordinary.iter().flat_map(turns).collect();
+        turns.sort_by_key(|(turn, ..)| *turn);
+        turns.into_iter().for_each(|(_, need, it)| self.read(it, need, Urgency::Ordinary));
+        departures.iter().for_each(|it| self.read(*it, Need::Poll, Urgency::Spare));
+        self.calls
+    }
+
+    fn afford(&mut self, api: Api, call: Call, urgency: Urgency) -> bool {
+        let (now, mut limit) = (self.cx.now, self.limits[api as usize]);
+        let slower = self.slower.as_deref_mut().filter(|_| api == Api::V2 && urgency != Urgency::Urgent);
+        let paid = limit.spend(call, urgency, now).is_ok()
+            && slower.is_none_or(|it| it.spend(call, urgency, now).is_ok());
+        if paid {
+            self.limits[api as usize] = limit;
+        }
+        paid
+    }
+
+    /// Whether a read of some load balancer could still be paid for. Working out a departure's needs costs more.
+    fn has_any_left(&self, urgency: Urgency) -> bool {
+        let allows = |mut limit: Budget| limit.spend(Call::Read, urgency, self.cx.now).is_ok();
+        let slower = self.slower.as_deref().filter(|_| urgency != Urgency::Urgent);
+        (allows(self.limits[Api::V2 as usize]) && slower.is_none_or(|it| allows(*it)))
+            || (self.cx.inventory.balancers.any_is_classic() && allows(self.limits[Api::Classic as usize]))
+    }
+
+    fn list(&mut self, departures: &[Standing<'a>]) {
+        let urgency =
+            departures.iter().map(|it| it.journal.policy().urgency).min().unwrap_or(Urgency::Ordinary);
+        for api in Api::BOTH {
+            let (listing, now) = (self.cx.inventory.balancers.listing(api), self.cx.now);
+            let awaited = departures.iter().any(|it| !listing.since(it.search.listing_needed()));
+            let due = listing.is_older_than(if awaited { LEAST_LIST_GAP } else { RELIST }, now);
+            if due && listing.is_free(now) && self.afford(api, Call::Read, urgency) {
+                self.calls.push(Action::List { api, urgency });
+            }
+        }
+    }
+
+    fn read_tags(&mut self) {
+        let mut untagged = self.cx.inventory.balancers.untagged().cloned().peekable();
+        while untagged.peek().is_some() && self.afford(Api::V2, Call::Read, Urgency::Ordinary) {
+            self.calls.push(Action::ReadTags { balancers: untagged.by_ref().take(MOST_TAGGED).collect() });
+        }
+    }
+
+    fn deregister(&mut self, departures: &[Standing<'a>]) {
+        let now = self.cx.now;
+        let labelled = departures.iter().filter(|it| it.is_past_label());
+        let labelled: HashMap<&InstanceId, &Standing<'a>> =
+            labelled.map(|it| (it.journal.instance(), it)).collect();
+        if labelled.is_empty() {
+            return;
+        }
+        let candidates = |known: &'a Known| {
+            let labelled = &labelled;
+            known.pending(now).iter().filter_map(move |removal| {
+                let departure = *labelled.get(&removal.instance)?;
+                Some((departure, removal, next(departure, known, removal)?))
+            })
+        };
+        let mut ready = Vec::new();
+        for known in self.cx.inventory.balancers.with_pending().filter(|it| it.is_free(now)) {
+            if let Some((first, ..)) = candidates(known).find(|(.., next)| *next == Next::Deregister) {
+                ready.push((first.journal.policy().urgency, first.record().noticed(), known));
+            }
+        }
+        ready.sort_by_key(|(urgency, noticed, known)| (*urgency, *noticed, known.read().fresh()));
+
+        for (urgency, noticed, known) in ready {
+            let api = known.id().api();
+            if !self.queues[api as usize].is_empty() {
+                self.queues[api as usize].push(noticed);
+                continue;
+            }
+            // One call serves everyone, so it waits for a store that is going well.
+            let is_storing = |(it, _, next): (&Standing<'_>, _, _)| {
+                next == Next::AwaitStore && it.journal.saving().failure().is_none()
+            };
+            if urgency != Urgency::Urgent
+                && !known.read().is_older_than(seconds(5), now)
+                && candidates(known).any(is_storing)
+            {
+                continue;
+            }
+            if self.afford(api, Call::Write, urgency) {
+                let removals = candidates(known).filter(|(.., next)| *next == Next::Deregister);
+                let removals = removals.map(|(_, removal, _)| removal.clone()).collect();
+                self.taken[0].insert(known.id());
+                self.calls.push(Action::Deregister { balancer: known.id().clone(), removals, urgency });
+            } else {
+                self.queues[api as usize].push(noticed);
+            }
+        }
+    }
+
+    fn read(&mut self, departure: Standing<'a>, need: Need, urgency: Urgency) {
+        let (balancers, now) = (&self.cx.inventory.balancers, self.cx.now);
+        let noticed = departure.record().noticed();
+        let is_behind_queue = |queue: &Vec<Timestamp>| {
+            urgency != Urgency::Urgent && queue.get(LONGEST_QUEUE - 1).is_some_and(|last| *last <= noticed)
+        };
+        let queued = [0, 1].map(|api| is_behind_queue(&self.queues[api]));
+        let awaits_hints = balancers.hints().is_busy() && now < departure.search.joined() + HINT_PATIENCE;
+        // With its whole search behind the queue, there is no need to work out what it is.
+        let is_stalled = queued[Api::V2 as usize]
+            && !balancers.any_is_classic()
+            && departure.is_past_label()
+            && departure.exits.last_healthy().is_empty()
+            && departure.journal.policy().deregisters;
+        if !self.has_any_left(urgency)
+            || (need != Need::Confirm && awaits_hints)
+            || (need == Need::Search && is_stalled)
+        {
+            return;
+        }
+        for Read { known, of_delay, leads_to_a_write } in Needs(departure).reads(need) {
+            let (id, api) = (known.id(), known.id().api());
+            let is_free = if of_delay { known.delay_read().is_free(now) } else { known.is_free(now) };
+            if !is_free
+                || (leads_to_a_write && queued[api as usize])
+                || self.taken[usize::from(of_delay)].contains(id)
+            {
+                continue;
+            }
+            if !self.afford(api, Call::Read, urgency) {
+                if self.has_any_left(urgency) { continue } else { break }
+            }
+            self.taken[usize::from(of_delay)].insert(id);
+            let (balancer, urgency) = (id.clone(), urgency.min(Urgency::Ordinary));
+            self.calls.push(match of_delay {
+                true => Action::ReadDelay { balancer, urgency },
+                false => {
+                    let instances =
+                        balancers.leaving().keys().filter(|_| api == Api::Classic).cloned().collect();
+                    Action::Read { balancer, instances, urgency }
+                }
+            });
+        }
+    }
+}
+
+/// What to do about a departure's targets in the latest read. `None` until we know that each address was still
+/// the instance's after that read.
+fn next(departure: &Standing<'_>, known: &Known, removal: &Removal) -> Option<Next> {
+    let membership =
+        departure.record().balancers.get(known.id()).filter(|it| it.stage == Stage::Registered)?;
+    let read = known.read().fresh()?;
+    let had = |address| {
+        departure
+            .host()
+            .is_some_and(|host| departure.claims.had(address, read, host, departure.node.inspection()))
+    };
+    removal.targets.iter().all(|it| it.address.is_none_or(had)).then(|| departure.next_in(known, membership))
+}

@@ -1,0 +1,183 @@
+//! The reads of load balancers that one departure could use, by how much it needs them.
+
+use jiff::{SignedDuration, Timestamp};
+
+use crate::{
+    drain::{
+        departure::{Exits, Standing},
+        inventory::{Known, Likelihood},
+        model::{Api, BalancerId, Membership, Stage, Step},
+        rules::{deregister::Next, guard},
+    },
+    seconds,
+};
+
+/// How often to look at a load balancer that holds a departure back for an unknown time.
+const LOOK_AGAIN: SignedDuration = seconds(5);
+/// And at one whose controller may register a pod again while it drains.
+const LOOK_FOR_RETURN: SignedDuration = seconds(15);
+/// Between two reads of one that offered nothing to deregister.
+const LEAST_GAP: SignedDuration = seconds(1);
+/// A departure that is in no more load balancers than this can afford to know every delay.
+const FEW: usize = 20;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Need {
+    /// A wait should be over.
+    Confirm,
+    /// To find the instance or to deregister it, where it is or may well be.
+    Search,
+    /// To make sure that it is not where nothing hints at.
+    Rest,
+    /// Worth only what nobody else wants.
+    Poll,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Read<'a> {
+    pub known: &'a Known,
+    /// Of its delay, and not its targets.
+    pub of_delay: bool,
+    /// It is for a deregistration, and would go stale in a long queue of those.
+    pub leads_to_a_write: bool,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Needs<'a>(pub Standing<'a>);
+
+impl<'a> Needs<'a> {
+    /// In the order to make them.
+    pub fn reads(self, need: Need) -> Vec<Read<'a>> {
+        match need {
+            Need::Confirm => self.confirmations(),
+            Need::Search => {
+                let mut reads: Vec<_> = self.unread(need).chain(self.registered()).collect();
+                reads.sort_by_key(|(rank, it)| (*rank, it.known.read().fresh()));
+                reads.into_iter().map(|(_, read)| read).collect()
+            }
+            Need::Rest => self.unread(need).map(|(_, read)| read).collect(),
+            Need::Poll => self.polls(),
+        }
+    }
+
+    fn member(self, id: &BalancerId) -> Option<(&'a Known, &'a Membership)> {
+        self.0.cx.inventory.balancers.get(id).zip(self.0.record().balancers.get(id))
+    }
+
+    fn ago(self, most: SignedDuration) -> Timestamp {
+        self.0.cx.now - self.0.journal.times().patience(most)
+    }
+
+    fn look(known: &'a Known) -> Read<'a> {
+        Read { known, of_delay: false, leads_to_a_write: false }
+    }
+
+    fn delay((known, membership): (&'a Known, &'a Membership)) -> Option<Read<'a>> {
+        membership.delay.is_none().then_some(Read { of_delay: true, ..Self::look(known) })
+    }
+
+    /// Each with its rank among the reads of its need.
+    fn unread(self, wanted: Need) -> impl Iterator<Item = (u8, Read<'a>)> {
+        let (Standing { search, cx, journal, .. }, awaits_label) = (self.0, self.0.awaits_label());
+        let (balancers, writes) =
+            (&cx.inventory.balancers, self.0.is_past_label() && journal.policy().deregisters);
+        let unread =
+            search.unread().iter().filter_map(|id| balancers.get(id)).filter(|it| search.can_read(it));
+        unread.filter_map(move |known| {
+            let likelihood = balancers.likelihood(known);
+            let holds_label = awaits_label && balancers.is_within_labels_reach(known, search.joined());
+            let (need, rank) = match likelihood {
+                _ if holds_label && balancers.vouches_for(known, cx.now) => (Need::Poll, 0),
+                _ if holds_label => (Need::Search, likelihood as u8),
+                Likelihood::Unlikely => (Need::Rest, 0),
+                _ if awaits_label => (Need::Rest, 0),
+                _ => (Need::Search, likelihood as u8),
+            };
+            let leads_to_a_write = writes && need == Need::Search;
+            (need == wanted).then_some((rank, Read { leads_to_a_write, ..Self::look(known) }))
+        })
+    }
+
+    fn registered(self) -> impl Iterator<Item = (u8, Read<'a>)> {
+        let (it, now, look_again) = (self.0, self.0.cx.now, self.ago(LOOK_AGAIN));
+        let ids = if it.is_past_label() { it.exits.registered() } else { it.exits.last_healthy() };
+        ids.iter().filter_map(move |id| {
+            let (known, membership) = self.member(id)?;
+            let is_pending =
+                || known.pending(now).iter().any(|removal| removal.instance == *it.journal.instance());
+            let is_stale =
+                || known.read().is_older_than(LEAST_GAP, now) || !known.read().since(it.search.joined());
+            match it.next_in(known, membership) {
+                Next::Deregister
+                    if it.search.can_read(known)
+                        && is_stale()
+                        && known.removal().is_free(now)
+                        && !is_pending() =>
+                {
+                    Some((0, Read { leads_to_a_write: true, ..Self::look(known) }))
+                }
+                next if next.is_watched() && membership.read <= look_again => Some((0, Self::look(known))),
+                _ => None,
+            }
+        })
+    }
+
+    fn confirmations(self) -> Vec<Read<'a>> {
+        let (Standing { exits, cx, .. }, look_again) = (self.0, self.ago(LOOK_AGAIN));
+        let mut reads = Vec::new();
+        for (due, id) in exits.leaving().take_while(|(due, _)| *due <= cx.now) {
+            let Some(member @ (known, it)) = self.member(id) else { continue };
+            // It was still draining when it should have been gone, so its delay is not the one that we expected.
+            let delay = Self::delay(member).filter(|_| it.read >= due && it.stage == Stage::Draining);
+            reads.extend(
+                delay.into_iter().chain((it.read < due || it.read <= look_again).then(|| Self::look(known))),
+            );
+        }
+        if cx.now >= exits.end() && (exits.registered().is_empty() || self.0.has_given_up_on_the_rest()) {
+            reads.extend(
+                exits
+                    .left_long_ago(self.0.record())
+                    .filter_map(|id| self.member(id))
+                    .map(|(known, _)| Self::look(known)),
+            );
+        }
+        if !self.0.node.is_absent() {
+            let returns =
+                |it: &Membership| it.stage == Stage::Draining && it.read <= self.ago(LOOK_FOR_RETURN);
+            let pods =
+                exits.by_address().iter().filter_map(|id| self.member(id)).filter(|(_, it)| returns(it));
+            reads.extend(pods.map(|(known, _)| Self::look(known)));
+        }
+        reads.extend(self.pressing_delays().filter_map(|id| Self::delay(self.member(id)?)));
+        reads
+    }
+
+    /// A plan and the guard need every delay, and a Classic ELB's answers mean little without its own. Of the
+    /// rest, one shows what to expect.
+    fn pressing_delays(self) -> impl Iterator<Item = &'a BalancerId> {
+        let Standing { exits, cx, supposed, guard, .. } = self.0;
+        let all = supposed || matches!(guard, Some(guard::Verdict::HoldUntil(_)));
+        let ids = self.0.record().balancers.keys();
+        let sample = ids.clone().filter(|id| id.api() == Api::V2).take(usize::from(!exits.expects_a_delay()));
+        let most = if all || cx.inventory.balancers.any_is_classic() { usize::MAX } else { 0 };
+        sample.chain(ids.take(most).filter(move |id| all || id.api() == Api::Classic))
+    }
+
+    fn polls(self) -> Vec<Read<'a>> {
+        let (Standing { exits, cx, .. }, record) = (self.0, self.0.record());
+        let mut reads: Vec<_> = self.unread(Need::Poll).map(|(_, read)| read).collect();
+        // Someone else made the call, at a time that we do not know.
+        let poll_again = self.ago(LOOK_AGAIN).min(cx.now - Exits::lap(record));
+        let is_anothers = |it: &Membership| it.stage == Stage::Draining && !it.ours && it.read <= poll_again;
+        let leaving = exits.leaving().rev().filter_map(|(_, id)| self.member(id));
+        reads.extend(leaving.clone().filter(|(_, it)| is_anothers(it)).map(|(known, _)| Self::look(known)));
+
+        if record.balancers.len() <= FEW {
+            reads.extend(record.balancers.keys().filter_map(|id| Self::delay(self.member(id)?)));
+        } else if record.reached(Step::Found) && exits.registered().is_empty() {
+            // A delay that is shorter than expected matters only in the last wait to end.
+            reads.extend(leaving.map_while(Self::delay).take(2));
+        }
+        reads
+    }
+}

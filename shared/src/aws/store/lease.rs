@@ -1,0 +1,60 @@
+//! The item that says which invocation works.
+
+use aws_sdk_dynamodb::types::AttributeValue::S;
+use jiff::SignedDuration;
+use offramp_core::drain::rules::upkeep::is_implausible_lease;
+use tracing::warn;
+
+use super::{
+    Items,
+    items::{millis, time},
+};
+use crate::aws::AwsError;
+
+const KEY: &str = "lease";
+
+#[derive(Clone, Copy)]
+pub(crate) struct Lease<'a>(pub(super) Items<'a>);
+
+impl Lease<'_> {
+    /// Takes or renews it. Says whether `holder` has it.
+    pub async fn take(self, holder: &str, term: SignedDuration) -> Result<bool, AwsError> {
+        let now = self.0.now();
+        let put = self.0.put(KEY, KEY).item("holder", S(holder.into())).item("ends", millis(now + term));
+        let if_free = (put.clone())
+            .condition_expression("attribute_not_exists(#ends) OR #ends <= :now OR #holder = :holder")
+            .expression_attribute_names("#ends", "ends")
+            .expression_attribute_names("#holder", "holder")
+            .expression_attribute_values(":now", millis(now))
+            .expression_attribute_values(":holder", S(holder.into()));
+        if self.0.write(if_free, "take the lease").await? {
+            return Ok(true);
+        }
+        let held = self.0.query(KEY, Some(1), "read the lease").await?;
+        let Some(ends) = held
+            .first()
+            .map(|item| time(item, "ends"))
+            .filter(|ends| is_implausible_lease(*ends, self.0.now()))
+        else {
+            return Ok(false);
+        };
+        warn!(ends = ends.map(|it| it.to_string()), "taking over a lease that no holder could have written");
+        self.0.write(put, "take the lease over").await
+    }
+
+    /// Does nothing if another holder has it.
+    pub async fn release(self, holder: &str) -> Result<(), AwsError> {
+        let deletion = (self.0.deletion(KEY, KEY))
+            .condition_expression("#holder = :holder")
+            .expression_attribute_names("#holder", "holder")
+            .expression_attribute_values(":holder", S(holder.into()));
+        self.0.delete(deletion, "release the lease").await
+    }
+
+    /// A write whose condition cannot hold. It shows whether we may write.
+    pub async fn probe(self) -> Result<(), AwsError> {
+        let put =
+            self.0.put(KEY, KEY).condition_expression("attribute_exists(pk) AND attribute_not_exists(pk)");
+        self.0.write(put, "write").await.map(drop)
+    }
+}

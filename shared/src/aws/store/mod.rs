@@ -1,0 +1,65 @@
+//! Drain's DynamoDB table, one type for each kind of item.
+//!
+//! | `pk` | `sk` | Holds |
+//! |---|---|---|
+//! | `lease` | `lease` | Who works, and until when |
+//! | `notice` | The notice's key | A notice whose departure has not ended |
+//! | `hold` | The instance id | The gate's hold on a node |
+//! | `by-hand` | A number | The turn of a drain by hand that is running |
+//! | `hints` | `hints` | The load balancers in which earlier drains found a node |
+//! | The instance id | The record's id | A departure's record |
+//!
+//! Notices are apart from records so that storing one never races with the lease's holder, and so that the
+//! holder's frequent look for them reads little.
+
+mod hints;
+mod holds;
+mod items;
+mod lease;
+mod notices;
+mod records;
+mod turns;
+
+use aws_sdk_dynamodb::Client;
+pub use holds::Holds;
+use items::Items;
+pub use items::Readable;
+pub use notices::Notices;
+pub use records::Records;
+pub use turns::Turns;
+
+pub(crate) use self::{hints::Hints, lease::Lease};
+use crate::Clock;
+
+#[derive(Clone, Copy)]
+pub struct Store<'a>(Items<'a>);
+
+impl<'a> Store<'a> {
+    pub(crate) fn new(client: &'a Client, name: &'a str, clock: &'a Clock) -> Self {
+        Self(Items::new(client, name, clock))
+    }
+
+    pub fn notices(&self) -> Notices<'a> {
+        Notices(self.0)
+    }
+
+    pub fn records(&self) -> Records<'a> {
+        Records(self.0)
+    }
+
+    pub fn holds(&self) -> Holds<'a> {
+        Holds(self.0)
+    }
+
+    pub fn turns(&self) -> Turns<'a> {
+        Turns(self.0)
+    }
+
+    pub(crate) fn lease(&self) -> Lease<'a> {
+        Lease(self.0)
+    }
+
+    pub(crate) fn hints(&self) -> Hints<'a> {
+        Hints(self.0)
+    }
+}

@@ -1,0 +1,208 @@
+//! What a drain reads of the cluster, and its requests that pods stop.
+
+use std::collections::BTreeSet;
+
+use k8s_openapi::{
+    api::{core::v1 as api, policy::v1::PodDisruptionBudget},
+    apimachinery::pkg::apis::meta::v1::{LabelSelector, Time},
+};
+use kube::{
+    Api,
+    api::{ApiResource, DynamicObject, EvictParams, GroupVersionKind, ListParams, ObjectMeta, PostParams},
+};
+use offramp_core::{
+    drain::{
+        model::{Answer, DisruptionBudget, NodeEvent, NodeIndex, NodeView, Refusal, Requirement, Service},
+        rules::evict,
+    },
+    node::{Node, Pod, PodKind},
+    text::clip,
+};
+
+use super::{Cluster, ClusterError, convert, no_answer, only};
+
+#[derive(Clone, Copy)]
+pub(crate) struct Workloads<'a>(pub &'a Cluster);
+
+impl Workloads<'_> {
+    /// `spec.providerID` is no field selector, so this takes a whole listing.
+    pub async fn index(self) -> Result<NodeIndex, ClusterError> {
+        let mut index = NodeIndex::default();
+        self.0
+            .list("list Nodes", Api::all, ListParams::default(), |node| index.add(convert::node(node)))
+            .await?;
+        Ok(index)
+    }
+
+    /// The Node, and whether it has a deletion timestamp.
+    pub async fn node(self, name: &str) -> Result<Option<(Node, bool)>, ClusterError> {
+        let get = |client| async move { Api::<api::Node>::all(client).get_opt(name).await };
+        Ok(self.0.call(&format!("read the Node {name}"), get).await?.map(convert::node_and_deletion))
+    }
+
+    /// The same for all that match a label selector.
+    pub async fn nodes(self, selector: Option<&str>) -> Result<Vec<(Node, bool)>, ClusterError> {
+        let (mut nodes, params) =
+            (Vec::new(), ListParams { label_selector: selector.map(Into::into), ..ListParams::default() });
+        self.0
+            .list("list Nodes", Api::all, params, |node| nodes.push(convert::node_and_deletion(node)))
+            .await?;
+        Ok(nodes)
+    }
+
+    pub async fn inspect(self, name: &str) -> Result<Option<Box<NodeView>>, ClusterError> {
+        let mut view = Box::<NodeView>::default();
+        let Some(found) = self.node(name).await? else { return Ok(None) };
+        (view.node, view.deleted) = found;
+        let params = ListParams::default().fields(&format!("spec.nodeName={name}"));
+        self.0
+            .list(&format!("list the pods on {name}"), Api::all, params, |pod| {
+                view.pods.push(convert::resident(pod))
+            })
+            .await?;
+        for pod in view.pods.iter().map(|it| &it.pod).filter(|pod| pod.kind != PodKind::Workload) {
+            for claim in &pod.claims {
+                view.staying_volumes.extend(self.0.volume_of(&pod.id.namespace, claim).await?);
+            }
+        }
+        Ok(Some(view))
+    }
+
+    /// Those that have a node port.
+    pub async fn services(self) -> Result<Vec<Service>, ClusterError> {
+        let service = |it: api::Service| {
+            let (mut service, spec) = (Service::default(), it.spec?);
+            service.node_ports =
+                spec.ports?.iter().filter_map(|port| u16::try_from(port.node_port?).ok()).collect();
+            (service.namespace, service.selector) =
+                (it.metadata.namespace?, spec.selector.unwrap_or_default());
+            (!service.node_ports.is_empty()).then_some(service)
+        };
+        let mut services = Vec::new();
+        self.0
+            .list("list Services", Api::all, ListParams::default(), |it| services.extend(service(it)))
+            .await?;
+        Ok(services)
+    }
+
+    /// The ARNs and names of the target groups that TargetGroupBindings name.
+    pub async fn bindings(self) -> Result<BTreeSet<String>, ClusterError> {
+        let resource =
+            ApiResource::from_gvk(&GroupVersionKind::gvk("elbv2.k8s.aws", "v1beta1", "TargetGroupBinding"));
+        let mut groups = BTreeSet::new();
+        let each = |it: DynamicObject| {
+            groups.extend(
+                ["targetGroupARN", "targetGroupName"]
+                    .iter()
+                    .filter_map(|field| it.data["spec"][field].as_str().map(clip)),
+            );
+        };
+        match self
+            .0
+            .list(
+                "list TargetGroupBindings",
+                |client| Api::all_with(client, &resource),
+                ListParams::default(),
+                each,
+            )
+            .await
+        {
+            // With no such resource defined, there are none.
+            Err(error) if error.code() != Some(404) => Err(error),
+            _ => Ok(groups),
+        }
+    }
+
+    pub async fn budgets(self) -> Result<Vec<DisruptionBudget>, ClusterError> {
+        let mut budgets = Vec::new();
+        self.0
+            .list("list disruption budgets", Api::all, ListParams::default(), |it| budgets.extend(budget(it)))
+            .await?;
+        Ok(budgets)
+    }
+
+    pub async fn evict(self, pod: &Pod) -> Result<Answer, ClusterError> {
+        match self.send_eviction(pod).await {
+            // A dead webhook is given as long by default as we give the whole call, so its refusal never arrives.
+            Err(ClusterError::Unreachable { cause, .. }) if cause == no_answer() => {
+                Ok(Answer::Refused(Refusal::Other(format!("its eviction got {cause}"))))
+            }
+            other => other.map(|(answer, _)| answer),
+        }
+    }
+
+    /// It is sent once: the caller decides when to ask again. Gives the error too, if that was the answer's form.
+    pub async fn send_eviction(self, pod: &Pod) -> Result<(Answer, Option<ClusterError>), ClusterError> {
+        let params = EvictParams { delete_options: Some(only(&pod.id.uid)), ..EvictParams::default() };
+        let evict = |client| async move {
+            Api::<api::Pod>::namespaced(client, &pod.id.namespace).evict(&pod.id.name, &params).await
+        };
+        let attempt = format!("evict {}", pod.id);
+        let Err(status) = self.0.call_once(&attempt, evict).await? else {
+            return Ok((Answer::Accepted, None));
+        };
+        let error = ClusterError::answered(&attempt, &status);
+        match evict::answer(status.code, &status.message) {
+            Some(answer) => Ok((answer, Some(error))),
+            None => Err(error),
+        }
+    }
+
+    pub async fn tell(self, it: &NodeEvent) -> Result<(), ClusterError> {
+        let node = Some(it.node.clone());
+        let event = api::Event {
+            metadata: ObjectMeta { generate_name: Some("offramp.".into()), ..ObjectMeta::default() },
+            // As the kubelet does it, the name stands for the UID: `kubectl describe node` looks for that.
+            involved_object: api::ObjectReference {
+                kind: Some("Node".into()),
+                name: node.clone(),
+                uid: node,
+                ..Default::default()
+            },
+            source: Some(api::EventSource { component: Some("offramp".into()), host: None }),
+            type_: Some(if it.warning { "Warning" } else { "Normal" }.into()),
+            reason: Some(it.reason.clone()),
+            message: Some(clip(&it.message)),
+            first_timestamp: Some(Time(it.at)),
+            last_timestamp: Some(Time(it.at)),
+            count: Some(1),
+            ..api::Event::default()
+        };
+        let create = |client| async move {
+            Api::<api::Event>::namespaced(client, "default").create(&PostParams::default(), &event).await
+        };
+        let attempt = format!("write an Event on the Node {}", it.node);
+        self.0
+            .call_once(&attempt, create)
+            .await?
+            .map(drop)
+            .map_err(|status| ClusterError::answered(&attempt, &status))
+    }
+}
+
+/// `None` for one that selects no pod.
+fn budget(it: PodDisruptionBudget) -> Option<DisruptionBudget> {
+    let (mut budget, spec, status) = (DisruptionBudget::default(), it.spec?, it.status.unwrap_or_default());
+    (budget.namespace, budget.name, budget.selector) =
+        (it.metadata.namespace?, it.metadata.name?, requirements(spec.selector?)?);
+    budget.allows_disruption = status.disruptions_allowed > 0;
+    budget.lets_unready_go = spec.unhealthy_pod_eviction_policy.as_deref() == Some("AlwaysAllow")
+        || (status.desired_healthy > 0 && status.current_healthy >= status.desired_healthy);
+    Some(budget)
+}
+
+fn requirements(selector: LabelSelector) -> Option<Vec<Requirement>> {
+    let labels = selector
+        .match_labels
+        .into_iter()
+        .flatten()
+        .map(|(key, value)| Some(Requirement::In(key, vec![value])));
+    let expressions = selector.match_expressions.into_iter().flatten().map(|it| match it.operator.as_str() {
+        "In" => Some(Requirement::In(it.key, it.values?)),
+        "NotIn" => Some(Requirement::NotIn(it.key, it.values?)),
+        "Exists" => Some(Requirement::Exists(it.key)),
+        "DoesNotExist" => Some(Requirement::DoesNotExist(it.key)),
+        _ => None,
+    });
+    labels.chain(expressions).collect()
+}

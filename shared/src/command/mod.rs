@@ -1,0 +1,1 @@
+//! The reads that only the `offramp` command makes.

@@ -1,0 +1,215 @@
+//! What an operator does to a drain: run one by hand, undo it, or give one more time.
+//!
+//! A drain by hand has a record but no notice in the table and no lease, so the function never carries it on, and
+//! it never takes the function's work.
+
+use futures::{FutureExt, StreamExt, future::join_all, stream};
+use jiff::{SignedDuration, Timestamp};
+use offramp_core::{
+    drain::{
+        board::Board,
+        model::{Cause, Notice, Previous, Record, Report, Step},
+        rules::{deadline, restore},
+    },
+    ids::InstanceId,
+    node::Node,
+};
+use serde::Serialize;
+use tracing::warn;
+
+use super::{
+    inbox::Inbox,
+    runner::{Runner, addresses},
+    worker::{LOOK_FOR_NOTICES, Worker},
+};
+use crate::{
+    Error, Offramp,
+    aws::{Fault, Turns, unless},
+    clock::sleep,
+    cluster::unless_gone,
+    error::note,
+};
+
+/// Of the looks for notices, which come every two seconds.
+const RENEW_TURNS_EVERY: usize = 3;
+
+/// Refuses an instance that EC2 does not show in the VPC.
+pub async fn notice(offramp: &Offramp, instance: &InstanceId) -> Result<Notice, Error> {
+    let vpc = offramp.settings.vpc()?;
+    match offramp.ec2.instances_by_id(std::slice::from_ref(instance)).await?.pop() {
+        None => Err(Error::Refused(format!("EC2 has no instance {instance} in this account and region"))),
+        Some(found) if found.vpc.as_ref() != Some(vpc) => {
+            Err(Error::Refused(format!("{instance} is not in {vpc}")))
+        }
+        Some(mut found) => {
+            let cause = Cause::Manual { group: found.tags.remove("aws:autoscaling:groupName") };
+            Ok(Notice::new(instance.clone(), offramp.clock.now(), cause))
+        }
+    }
+}
+
+fn refuse_if_leaving(inbox: &Inbox, instance: &InstanceId) -> Result<(), Error> {
+    let why = match inbox.for_the_function().iter().find(|notice| notice.instance == *instance) {
+        Some(notice) if notice.is_hold() => "is held by the gate for another party",
+        Some(_) => "is being terminated",
+        None => return Ok(()),
+    };
+    Err(Error::Refused(format!("{instance} {why}, and the function is draining it")))
+}
+
+/// Drains the instances together, on a board that the caller has made from the same settings, and gives their
+/// records in the same order. An earlier instance goes before a later one, if a load balancer cannot lose both.
+///
+/// `watch` is called after each decision, with the steps that were reached. Once `cancelled` is ready, each drain
+/// that is still running ends as `interrupted`.
+pub async fn drain<B: AsMut<Board>>(
+    offramp: &Offramp,
+    instances: &[InstanceId],
+    board: B,
+    cancelled: impl Future<Output = ()> + Send,
+    watch: impl FnMut(&mut B, Vec<Report>),
+) -> Result<Vec<Record>, Error> {
+    let store = offramp.store()?;
+    let mut notices = Vec::new();
+    for instance in instances {
+        notices.push(notice(offramp, instance).await?);
+    }
+    let before = Inbox::read(store).await?;
+    instances.iter().try_for_each(|instance| refuse_if_leaving(&before, instance))?;
+    // The function would wait out a missing permission. A person should hear of it now, before any change.
+    Error::if_any(crate::doctor::access(offramp).await?.into_iter().map(|it| it.detail).collect())?;
+
+    let writer = format!("manual-{:016x}", fastrand::u64(..));
+    let runner = &Runner::new(offramp, &writer)?;
+    for notice in notices {
+        let turn = store.turns().take(&notice.instance).await?;
+        runner.by_hand().insert(notice.instance.clone(), (notice, turn));
+    }
+    let ours = move || Vec::from_iter(runner.by_hand().values().cloned());
+    let look = async move || {
+        let inbox = Inbox::read(store).await?;
+        let with_holds = |(notice, _): (Notice, u64)| {
+            Vec::from_iter(inbox.holds_on(&notice.instance)).into_iter().chain([notice])
+        };
+        Ok::<_, Error>(inbox.observation(ours().into_iter().flat_map(with_holds).collect()))
+    };
+    let later = stream::iter(1..).filter_map(move |count: usize| async move {
+        sleep(LOOK_FOR_NOTICES).await;
+        let due = if count.is_multiple_of(RENEW_TURNS_EVERY) { ours() } else { Vec::new() };
+        let renewals =
+            join_all(due.iter().map(|(notice, turn)| store.turns().renew(&notice.instance, *turn))).await;
+        renewals.into_iter().filter_map(Result::err).for_each(|error| warn!(%error, "cannot renew a turn"));
+        look().await.inspect_err(|error| warn!(%error, "cannot look for other drains")).ok()
+    });
+    let worker = Worker::new(runner, Timestamp::MAX).until(cancelled.boxed());
+    let result = async { worker.run(board, look().await?, later, watch).await }.await;
+    // A turn that cannot be ended lapses.
+    join_all(ours().iter().map(|(notice, _)| runner.discard(notice))).await;
+    result?;
+
+    let mut records = Vec::new();
+    for instance in instances {
+        match store.records().of(instance).await?.into_iter().find_map(by_hand) {
+            Some(record) => records.push(record),
+            None => return Err(Error::Refused(format!("the record of {instance} cannot be read back"))),
+        }
+    }
+    Ok(records)
+}
+
+fn by_hand(stored: Previous) -> Option<Record> {
+    if let Previous::Record { record, .. } = stored { Some(*record).filter(restore::applies) } else { None }
+}
+
+#[derive(Debug, Default, Serialize)]
+pub struct Restored {
+    pub node: Option<String>,
+    pub balancers: Vec<String>,
+    /// If there is any, running it again finishes the work.
+    pub failures: Vec<String>,
+}
+
+/// Ends the drain if it is still running, removes our marks from the Node, and registers its targets again.
+pub async fn restore(offramp: &Offramp, instance: &InstanceId) -> Result<Restored, Error> {
+    let (store, clock) = (offramp.store()?, &offramp.clock);
+    let nothing = || Error::Refused(format!("{instance} has no drain by hand to undo"));
+    let record = by_hand(store.records().latest(instance).await?).ok_or_else(nothing)?;
+    refuse_if_leaving(&Inbox::read(store).await?, instance)?;
+    let same = |latest: &Record| if latest.id == record.id { Ok(()) } else { Err(nothing()) };
+    let call_off = |latest: &Record| same(latest).map(|()| restore::called_off(latest, clock.now()));
+    let record = store.records().amend(instance, call_off).await?.ok_or_else(nothing)?;
+    await_end(store.turns(), offramp, instance).await?;
+
+    let mut restored = Restored::default();
+    let failures = &mut restored.failures;
+    // The label goes first, or the controller would deregister it again.
+    if let Some(cluster) = &offramp.cluster {
+        let marked = note(failures, unless_gone(cluster.marked_nodes().await)).flatten().unwrap_or_default();
+        for node in marked.iter().filter(|node| node.instance.as_ref() == Some(instance)) {
+            if node.has_foreign_marks() {
+                failures.push(format!(
+                    "cannot undo the marks on the Node {}: another version of Offramp listed them",
+                    node.name
+                ));
+            } else {
+                restored.node = note(failures, cluster.change_node(node, Node::unmarked).await)
+                    .map(|()| node.name.clone());
+            }
+        }
+    } else if let Some(node) = &record.node {
+        failures.push(format!("cannot undo our marks on the Node {node}: no cluster is named"));
+    }
+
+    let addresses = addresses(offramp, vec![instance.clone()]).await?.remove(instance).unwrap_or_default();
+    for (id, targets) in restore::targets(&record, &addresses) {
+        let registered = unless(Fault::Gone, offramp.elb.register(id, instance, &targets).await);
+        restored.balancers.extend(note(failures, registered).flatten().map(|()| id.to_string()));
+    }
+    restored.balancers.sort();
+    if restored.failures.is_empty() {
+        let finish = |latest: &Record| {
+            let mut latest =
+                Some(latest).filter(|it| it.id == record.id && !it.reached(Step::Restored)).cloned();
+            latest.iter_mut().for_each(|it| _ = it.steps.insert(Step::Restored, clock.now()));
+            Ok(latest)
+        };
+        note(&mut restored.failures, store.records().amend(instance, finish).await);
+    }
+    Ok(restored)
+}
+
+/// Until a running drain has seen that it was called off, it could undo what we restore.
+async fn await_end(turns: Turns<'_>, offramp: &Offramp, instance: &InstanceId) -> Result<(), Error> {
+    const PACE: SignedDuration = SignedDuration::from_millis(500);
+    let limit = offramp.clock.now() + Turns::TERM * 2;
+    while turns.running().await?.iter().any(|(its, _)| its == instance) {
+        if offramp.clock.now() >= limit {
+            return Err(Error::Refused(format!(
+                "`offramp drain` is still at work on {instance}: stop it, and try again"
+            )));
+        }
+        sleep(PACE).await;
+    }
+    Ok(())
+}
+
+/// Moves a running drain's deadline `by` later, or as far as its hook allows. Gives the deadline before, and the record.
+pub async fn extend(
+    offramp: &Offramp,
+    instance: &InstanceId,
+    by: SignedDuration,
+) -> Result<(Timestamp, Record), Error> {
+    let records = offramp.store()?.records();
+    let nothing = || Error::Refused(format!("{instance} has no drain to extend"));
+    let Previous::Record { record, .. } = records.latest(instance).await? else { return Err(nothing()) };
+    let hook = match record.action() {
+        Some(action) => offramp.scaling.hook(&action.group).await?,
+        None => None,
+    };
+    let extend = |latest: &Record| {
+        deadline::extended(latest, hook, by)
+            .map(Some)
+            .map_err(|why| Error::Refused(format!("cannot give {instance} more time: {why}")))
+    };
+    Ok((record.deadline, records.amend(instance, extend).await?.ok_or_else(nothing)?))
+}
