@@ -114,19 +114,6 @@ async fn holds_for_an_nlb_although_it_crashed_right_after_deregistering() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn deregisters_only_once_the_membership_is_stored() {
-    let (stack, node, other) = two_nodes();
-    stack.world().add_balancer("web", Kind::Alb, 10).with(&[&node, &other]);
-    stack.world().fail("PutItem", "revision", Fault::ServerError);
-    stack.world().scale_in(&node);
-    sleep(100.0).await;
-    assert!(stack.world().count("DescribeTargetHealth") > 0, "it was found");
-    assert_eq!(stack.world().count("DeregisterTargets"), 0);
-    stack.world().heal();
-    left_clean(&stack, &node).await;
-}
-
-#[tokio::test(start_paused = true)]
 async fn does_not_repeat_a_deregistration_that_timed_out_after_its_effect() {
     let (stack, node, other) = two_nodes();
     stack.world().add_balancer("web", Kind::Alb, 60).with(&[&node, &other]);

@@ -29,7 +29,7 @@ async fn repeats_of_an_event_and_a_spot_warning_make_one_drain() {
         ["DeregisterTargets", "CompleteLifecycleAction"].map(|action| stack.world().count(action)),
         [1, 1]
     );
-    assert!(stack.world().table.keys().all(|(pk, _)| *pk == node));
+    assert!(stack.world().table.keys().all(|(pk, _)| *pk == node || pk == "hints"));
 }
 
 #[tokio::test(start_paused = true)]

@@ -17,6 +17,7 @@ fn two_in_many_groups(prepare: impl FnOnce(&Stack, &str, &str)) -> (Stack, ApiSe
     let run = Load::new(2, 300, 0.0).set_up();
     let (stack, leaving): (_, [String; 2]) = (run.stack, run.nodes.try_into().unwrap());
     prepare(&stack, &leaving[0], &leaving[1]);
+    stack.world().balancers.values_mut().for_each(|group| _ = group.tagged());
     let nodes = ApiServer::serve(&stack);
     stack.route_events("drain");
     stack.run_schedule(30.0);

@@ -1,13 +1,26 @@
 mod balancers;
+mod budgets;
+mod by_hand;
 mod deadlines;
 mod events;
 mod exclusion;
+mod failures;
+mod guard;
+mod hints;
 mod load;
 mod marks;
 mod nodes;
+mod outages;
+mod outcomes;
+mod pacing;
+mod plans;
 mod pods;
+mod policies;
+mod refusals;
+mod scene;
 mod traffic;
 mod upgrade;
+mod workloads;
 
 use offramp_core::drain::{Outcome, Record};
 use offramp_tests::{sim::Release, stack::Stack};

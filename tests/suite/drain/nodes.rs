@@ -42,7 +42,7 @@ async fn finds_the_node_by_provider_id_and_labels_it_before_deregistering() {
 #[tokio::test]
 async fn leaves_the_load_balancers_and_is_forced_when_the_cluster_cannot_be_used() {
     let (stack, _cluster) = stack_with_cluster().await;
-    stack.set("MAX_DRAIN_SECONDS", 12).route_events("drain");
+    stack.route_events("drain");
     let sound = stack.world().cluster.clone().unwrap();
     let silent = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
     let [impostor, ..] = certificates().unwrap();
@@ -57,6 +57,9 @@ async fn leaves_the_load_balancers_and_is_forced_when_the_cluster_cannot_be_used
         let [instance, other] = [(); 2].map(|()| stack.world().launch());
         stack.world().add_balancer("web", Kind::Alb, 1).with(&[&instance, &other]);
         stack.world().cluster = Some(broken);
+        // A call that times out is made once more before it counts as failed.
+        let deadline = if cause.starts_with("no answer") { "23" } else { "6" };
+        stack.world().workers().tags.insert("offramp/max-drain-seconds".into(), deadline.into());
         let (release, record) = is_forced(&stack, &instance).await;
         assert_eq!(release.still_serving, [""; 0]);
         assert_has(record.blockers, cause);

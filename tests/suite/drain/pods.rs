@@ -46,7 +46,7 @@ async fn evicts_before_the_node_has_left_only_for_the_deadline_the_guard_or_spot
         cluster.add_node().await,
         cluster.add_node().await,
     ];
-    cluster.add_pod("slow", &late.1, json!({"terminationGracePeriodSeconds": 15})).await;
+    cluster.add_pod("slow", &late.1, json!({"terminationGracePeriodSeconds": 9})).await;
     cluster.add_pod("quick", &late.1, json!({})).await;
     cluster.add_pod("only", &last.1, json!({})).await;
     cluster.add_pod("spot", &spot.1, json!({})).await;
@@ -73,7 +73,7 @@ async fn evicts_before_the_node_has_left_only_for_the_deadline_the_guard_or_spot
     until("the slow pod is evicted", async || !cluster.is_live("slow").await).await;
     assert!(cluster.is_live("quick").await);
     let (_, record) = stack.departed(&late.0).await;
-    assert!(record.at(Step::Evicting).unwrap() + offramp_core::seconds(15) <= record.deadline);
+    assert!(record.at(Step::Evicting).unwrap() + offramp_core::seconds(9) <= record.deadline);
     assert!(record.outcome == Some(Outcome::Forced) && !cluster.is_live("quick").await);
     assert_has(record.warnings, "evicted before the node left");
 }
