@@ -1,0 +1,294 @@
+//! What must hold after any storm. Each check has a name, which a failure prints.
+
+use jiff::Timestamp;
+use offramp_core::drain::{Outcome, Record, Step};
+
+use super::{Scene, Way, Weather, scene::Leaver, weather::Outage};
+use crate::{
+    kubernetes::paused::{How, Owner, Pod},
+    sim::{Release, STACK},
+};
+
+/// A killed holder's lease, the minute until the next invocation, and its first calls.
+const LATENESS: f64 = 90.0;
+/// How much sooner than planned a step may come.
+const TOLERANCE: f64 = 2.0;
+
+type Check = Result<(), String>;
+
+/// Gives what the storm came to.
+pub(super) async fn judge(
+    scene: &Scene,
+    weather: Weather,
+    last_fault: Timestamp,
+) -> Result<Vec<String>, String> {
+    let stack = &scene.stack;
+    let mut seen = Vec::new();
+    for leaver in &scene.leavers {
+        let (instance, mut records) = (&leaver.instance, stack.records(&leaver.instance).await);
+        ensure!("one-record", records.len() <= 1, "{leaver:?} has {} records", records.len());
+        let release =
+            stack.world().releases.iter().find(|it| it.instance == *instance && it.hook == STACK).cloned();
+        let mut pods = scene.cluster.as_ref().map(|it| it.state().pods().to_vec()).unwrap_or_default();
+        pods.retain(|pod| pod.instance == *instance);
+        let departure = Departure { scene, weather, leaver, record: records.pop(), release, pods };
+        departure.check(stack.seconds(last_fault)).map_err(|broken| format!("{broken}: {leaver:?}"))?;
+        seen.extend(departure.tally());
+    }
+    let mut world = stack.world();
+    ensure!("complaints", world.complaints.is_empty(), "{:?}", world.complaints);
+    for instance in &scene.staying {
+        let addresses = Vec::from_iter(world.primary_eni(instance).addresses.iter().map(ToString::to_string));
+        let removed = |id: &String| world.balancers.values_mut().any(|it| it.removals(id) > 0);
+        ensure!(
+            "bystanders",
+            !addresses.iter().chain([instance]).any(removed),
+            "{instance} was deregistered"
+        );
+    }
+    drop(world);
+    let pods = scene.cluster.as_ref().map(|it| it.state().pods().to_vec()).unwrap_or_default();
+    let stopped = pods.iter().find(|pod| scene.staying.contains(&pod.instance) && !pod.is_live());
+    ensure!("bystanders", stopped.is_none(), "a pod of a Node that stays was stopped: {stopped:?}");
+    Ok(seen)
+}
+
+/// All times are in the simulation's seconds.
+struct Departure<'a> {
+    scene: &'a Scene,
+    weather: Weather,
+    leaver: &'a Leaver,
+    /// A table that is down does not hold a hook, so a badly timed kill can cost the record or its end.
+    record: Option<Record>,
+    release: Option<Release>,
+    pods: Vec<Pod>,
+}
+
+impl Departure<'_> {
+    fn check(&self, last_fault: f64) -> Check {
+        self.the_hook_is_completed_in_time(last_fault)?;
+        self.an_outage_delays_nothing_that_matters()?;
+        let Some(record) = &self.record else { return Ok(()) };
+        self.no_pod_is_overridden_before_its_time(record)?;
+        self.the_guard_holds(record)?;
+        if record.outcome == Some(Outcome::Clean) {
+            self.traffic_had_moved(record)?;
+            self.every_pod_had_its_time(record)?;
+        }
+        Ok(())
+    }
+
+    fn the_hook_is_completed_in_time(&self, last_fault: f64) -> Check {
+        if matches!(self.leaver.way, Way::ByHand | Way::Spot { hook_after: None }) {
+            return Ok(());
+        }
+        let Some(release) = &self.release else {
+            return Err("[hook-completed] it was never released".into());
+        };
+        ensure!("hook-completed", release.completed, "its hook timed out");
+        // A lost event is made up for by the next run of the schedule.
+        let able = (self.seconds(release.at) - release.seconds).max(last_fault);
+        let deadline = self.record.as_ref().map(|record| self.seconds(record.deadline));
+        let latest = able + LATENESS + f64::from(self.scene.max_drain);
+        ensure!(
+            "deadline-kept",
+            deadline.is_none_or(|it| it <= latest),
+            "its deadline slipped to {deadline:?}"
+        );
+        let due = deadline.map_or(latest, |deadline| deadline.max(able) + LATENESS);
+        ensure!("hook-in-time", self.seconds(release.at) <= due, "it was completed late: {release:?}");
+        Ok(())
+    }
+
+    /// With time to spare, it leaves its groups and its pods are told to stop, whatever the outcome is called.
+    fn an_outage_delays_nothing_that_matters(&self) -> Check {
+        let (Some(release), Way::Hook) = (&self.release, self.leaver.way) else { return Ok(()) };
+        if self.weather == Weather::Faults {
+            return Ok(());
+        }
+        let Scene { longest_wait, max_drain, .. } = *self.scene;
+        let left = release.still_serving.is_empty() || 2 * longest_wait > max_drain;
+        ensure!("leaves-in-time", left, "it was still in {:?}", release.still_serving);
+        // An override waits for its record.
+        let unrecorded = matches!(self.weather, Weather::Outage(Outage::Table | Outage::Records));
+        let budgets = self.scene.cluster.as_ref().map(|it| it.state().budgets.clone()).unwrap_or_default();
+        let protected = |pod: &Pod| pod.webhook.is_some() || budgets.iter().any(|it| it.app == pod.app);
+        let mut owed =
+            self.originals().filter(|pod| pod.owner != Owner::DaemonSet && !(unrecorded && protected(pod)));
+        let untold = owed.find(|pod| pod.stop.as_ref().is_none_or(|stop| stop.at > self.end()));
+        ensure!("told-in-time", untold.is_none(), "{:?} was not told to stop", untold.map(describe));
+        Ok(())
+    }
+
+    fn no_pod_is_overridden_before_its_time(&self, record: &Record) -> Check {
+        let span = record.span().as_secs_f64();
+        for pod in &self.pods {
+            let Some(stop) = pod.stop.as_ref().filter(|stop| stop.how == How::Overridden) else { continue };
+            ensure!(
+                "by-hand-never-overrides",
+                self.leaver.way != Way::ByHand,
+                "{} was deleted",
+                describe(pod)
+            );
+            let its_time =
+                self.seconds(record.deadline) - (f64::from(pod.grace) + margin(span)).min(span / 2.0);
+            let at = stop.at;
+            ensure!(
+                "override-not-early",
+                at >= its_time - TOLERANCE,
+                "{} was deleted at {at}, not {its_time}",
+                describe(pod)
+            );
+            ensure!(
+                "clean-overrides-nothing",
+                record.outcome != Some(Outcome::Clean),
+                "{} was deleted",
+                describe(pod)
+            );
+        }
+        Ok(())
+    }
+
+    /// Whether we took the last target out ourselves, or had a controller do it by our label.
+    fn the_guard_holds(&self, record: &Record) -> Check {
+        let Some(lonely) = self.leaver.lonely.as_ref().filter(|_| !self.leaver.is_spot()) else {
+            return Ok(());
+        };
+        let Some(removed) = self.removed_from(&lonely.group) else { return Ok(()) };
+        let (scene, span) = (self.scene, record.span().as_secs_f64());
+        let began = scene.start + f64::from(self.leaver.at);
+        let ends = [
+            Some(began + f64::from(scene.last_target_wait)),
+            Some(self.seconds(record.deadline) - f64::from(scene.longest_wait) - margin(span)),
+            lonely.relieved.map(|second| scene.start + f64::from(second)),
+            (self.weather == Weather::Faults).then(|| began + (span / 10.0).min(60.0)),
+        ];
+        let end = ends.into_iter().flatten().fold(f64::INFINITY, f64::min);
+        ensure!("guard-holds", removed >= end - TOLERANCE, "its last target went at {removed}, not {end}");
+        Ok(())
+    }
+
+    fn traffic_had_moved(&self, record: &Record) -> Check {
+        // A spot drain labels at once, and cannot know of a target that a controller removes before its first read.
+        let knowable =
+            |group: &&String| !self.leaver.is_spot() || record.balancers.keys().any(|id| id.name() == *group);
+        let serving = self.still_serving(record);
+        let serving = Vec::from_iter(serving.iter().filter(knowable));
+        ensure!("clean-has-left", serving.is_empty(), "it was called clean while in {serving:?}");
+        for pod in &self.pods {
+            let in_traffic = pod.stop.iter().flat_map(|stop| &stop.in_traffic).filter(knowable);
+            let unsaid = Vec::from_iter(
+                in_traffic.filter(|group| !warns_of(record, group) && !warns_of(record, &pod.name)),
+            );
+            ensure!(
+                "clean-traffic-moved",
+                unsaid.is_empty(),
+                "{} was stopped while behind {unsaid:?}",
+                describe(pod)
+            );
+        }
+        Ok(())
+    }
+
+    fn every_pod_had_its_time(&self, record: &Record) -> Check {
+        let has_kubelet =
+            self.scene.cluster.as_ref().is_some_and(|it| it.state().has_kubelet(&self.leaver.instance));
+        for pod in self.originals().filter(|pod| !warns_of(record, &pod.name)) {
+            let asked = pod.stop.as_ref().filter(|stop| stop.at <= self.end());
+            ensure!("clean-pods-asked", asked.is_some(), "{} was not asked to stop", describe(pod));
+            let done = asked.is_some_and(|stop| {
+                let needed = pod.grace.min(pod.stops_in);
+                stop.grace >= needed && stop.at + f64::from(needed) <= self.end() + 0.01
+            });
+            ensure!(
+                "clean-pods-had-time",
+                done || !has_kubelet,
+                "{} was cut short at {}",
+                describe(pod),
+                self.end()
+            );
+        }
+        Ok(())
+    }
+
+    fn tally(&self) -> Vec<String> {
+        let record = self.record.as_ref();
+        let outcome = record
+            .map_or("unrecorded".into(), |it| it.outcome.map_or("unfinished".into(), |it| it.to_string()));
+        let stopped = |how| self.pods.iter().any(|pod| pod.stop.as_ref().is_some_and(|stop| stop.how == how));
+        let traits = [
+            ("by hand", self.leaver.way == Way::ByHand),
+            ("spot", self.leaver.is_spot()),
+            ("guarded", record.is_some_and(|it| it.reached(Step::Guarded))),
+            ("in an outage", matches!(self.weather, Weather::Outage(_))),
+            ("with an eviction", stopped(How::Evicted)),
+            ("with an override", stopped(How::Overridden)),
+            ("with a pod that came back", self.pods.iter().any(|pod| pod.is_copy)),
+        ];
+        traits
+            .into_iter()
+            .filter(|(_, holds)| *holds)
+            .map(|(what, _)| what.to_owned())
+            .chain([outcome])
+            .collect()
+    }
+
+    fn seconds(&self, at: Timestamp) -> f64 {
+        self.scene.stack.seconds(at)
+    }
+
+    /// The pods that were there before the drain. Those that came back are asked once, and not awaited.
+    fn originals(&self) -> impl Iterator<Item = &Pod> {
+        self.pods.iter().filter(|pod| !pod.is_copy)
+    }
+
+    fn ended(&self) -> Timestamp {
+        let completed = || self.record.as_ref()?.at(Step::Completed);
+        self.release
+            .as_ref()
+            .map(|it| it.at)
+            .or_else(completed)
+            .unwrap_or_else(|| self.scene.stack.world().now)
+    }
+
+    fn end(&self) -> f64 {
+        self.seconds(self.ended())
+    }
+
+    /// When the instance was deregistered, unless it only went with the instance.
+    fn removed_from(&self, group: &str) -> Option<f64> {
+        let at =
+            self.scene.stack.world().balancers.get_mut(group)?.of(&self.leaver.instance).next()?.deregistered;
+        at.filter(|at| *at > Timestamp::UNIX_EPOCH).map(|at| self.seconds(at))
+    }
+
+    /// The groups that could reach the instance or its DaemonSet pods when the drain ended.
+    fn still_serving(&self, record: &Record) -> Vec<String> {
+        let at = self.ended();
+        let mut world = self.scene.stack.world();
+        let own = [self.leaver.instance.clone(), world.instance(&self.leaver.instance).address.clone()];
+        let of_pods = self.pods.iter().filter(|pod| !warns_of(record, &pod.name)).map(|pod| &pod.address);
+        let ids = Vec::from_iter(own.iter().filter(|_| self.release.is_none()).chain(of_pods));
+        let serving =
+            world.balancers.values().filter(|it| ids.iter().any(|id| it.serves(id, None, world.nlb_lag, at)));
+        let at_release = self.release.iter().flat_map(|release| release.still_serving.clone());
+        serving.map(|it| it.name.clone()).chain(at_release).collect()
+    }
+}
+
+/// What drain leaves after its last planned wait.
+fn margin(span: f64) -> f64 {
+    (span / 10.0).min(30.0)
+}
+
+fn warns_of(record: &Record, name: &str) -> bool {
+    record.warnings.iter().any(|warning| warning.contains(name))
+}
+
+fn describe(pod: &Pod) -> String {
+    let Pod { name, owner, grace, webhook, stop, .. } = pod;
+    format!(
+        "{name} ({owner:?}, {grace} s of grace, webhook {:?}, {stop:?})",
+        webhook.as_ref().map(|it| it.code)
+    )
+}
