@@ -24,7 +24,7 @@ impl Quota {
     /// AWS does not publish it. This assumes that of EC2's describes, and throttling slows us further.
     pub const AUTO_SCALING: Self = Self { burst: 100.0, per_second: 20.0 };
     /// Not AWS's: what we allow ourselves of a cluster's API server. With Events, no second has over 200 calls.
-    pub(crate) const API_SERVER: Self = Self { burst: 35.0, per_second: 165.0 };
+    pub(crate) const API_SERVER: Self = Self { burst: 33.0, per_second: 163.0 };
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

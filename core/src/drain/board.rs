@@ -1,32 +1,27 @@
 //! Every departure and every load balancer, in one place.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 
-use ipnet::IpNet;
 use jiff::{SignedDuration, Timestamp};
 
 use super::{
-    departure::{Context, Departure, Parts, Seating, Standing},
+    departure::{Context, Departure, Parts, Roster, Seating},
     inbox::{Inbox, Intake},
     inventory::Inventory,
     model::{
-        Action, BalancerId, Checked, Decision, Failure, Health, Leaving, Notice, Observation, Preview,
-        Previous, Proof, RateLimits, Reason, Record, Removal, Sighting, Stage, Step, Target, Timing,
+        Action, BalancerId, Checked, Decision, Failure, Leaving, Notice, Observation, Preview, Previous,
+        Proof, RateLimits, Reason, Record, Sighting, Stage, Timing,
     },
     plan,
-    rules::{deadline::patience, guard::Cover},
+    rules::deadline::patience,
     schedule::Schedule,
 };
 use crate::{ids::InstanceId, node::Pod, seconds, settings::Settings};
 
 /// No step needs a finer clock, and waking this often leaves no wake-up to forget.
 const TICK: SignedDuration = seconds(1);
-/// While calls to the API server are waiting for its rate limit.
+/// In a drain of a few seconds, or while calls to the API server are waiting for its rate limit.
 const QUICK_TICK: SignedDuration = SignedDuration::from_millis(100);
-/// Each store in flight holds a copy of its record.
-const MOST_STORES: usize = 25;
-/// A drain by hand has no next invocation to store its outcome, and someone is waiting.
-const LAST_STORE_PATIENCE: SignedDuration = seconds(30);
 
 /// Drain's whole state. It can be lost at any moment: the table holds enough to build another.
 #[derive(Debug)]
@@ -35,7 +30,7 @@ pub struct Board {
     keep_last: bool,
     began: Option<Timestamp>,
     inboxes: BTreeMap<InstanceId, Inbox>,
-    departures: BTreeMap<InstanceId, Departure>,
+    roster: Roster,
     inventory: Inventory,
     schedule: Schedule,
     /// The latest decision left a call to the API server unmade.
@@ -43,20 +38,9 @@ pub struct Board {
     longest_pause: SignedDuration,
     /// Set when the invocation is about to end.
     closing_since: Option<Timestamp>,
+    cancelled: bool,
     /// What we gave up on.
     failures: BTreeSet<Failure>,
-}
-
-/// A macro, so that it borrows only what it names.
-macro_rules! context {
-    ($board:ident, $now:expr) => {
-        Context {
-            inventory: &$board.inventory,
-            settings: &$board.settings,
-            watch_closely: watch_gap($board.departures.len()),
-            now: $now,
-        }
-    };
 }
 
 impl Board {
@@ -65,12 +49,13 @@ impl Board {
             keep_last: false,
             began: None,
             inboxes: BTreeMap::new(),
-            departures: BTreeMap::new(),
+            roster: Roster::default(),
             inventory: Inventory::new(settings.cluster.is_some()),
             schedule: Schedule::new(&settings),
             is_pacing: false,
             longest_pause: TICK,
             closing_since: None,
+            cancelled: false,
             failures: BTreeSet::new(),
             settings,
         }
@@ -83,44 +68,45 @@ impl Board {
 
     /// What to do now. `limits` is a copy of the rate limiter's state: no more is asked than it allows.
     pub fn decide(&mut self, limits: RateLimits, now: Timestamp) -> Decision {
-        let mut actions = self.advance_departures(now);
-        actions.extend(self.store_records(now));
+        let mut actions = self.advance(now);
+        let cx = Context::new(&self.inventory, &self.settings, self.roster.len(), now);
+        actions.extend(self.roster.stores(self.closing_since.is_some(), &cx));
+        for departure in self.roster.remove_if(|it| it.is_over(now)) {
+            let it = departure.parts();
+            self.failures.extend(it.failure().filter(|_| !it.journal.is_stored()).cloned());
+            self.inbox(it.journal.instance()).close(it.journal.record(), now);
+        }
         if self.closing_since.is_none() {
             for (instance, inbox) in self.inboxes.iter_mut().filter(|(_, inbox)| !inbox.is_empty()) {
-                let departure = self.departures.get(instance).map(Departure::parts);
-                actions.extend(inbox.next_call(instance, departure, &self.settings, now));
+                actions.extend(inbox.next_call(instance, self.roster.get(instance), &self.settings, now));
             }
             actions.extend(self.shared_calls(limits, now));
         }
-        let working = || self.departures.values().map(|it| &it.parts().journal).filter(|it| it.is_working());
-        let shortest = |most| working().map(|it| it.times().patience(most)).min().unwrap_or(most);
+
+        let working = self.roster.all().filter(|it| it.journal.is_working());
+        let shortest =
+            |most| working.clone().map(|it| it.journal.times().patience(most)).min().unwrap_or(most);
         self.longest_pause = shortest(patience::PAUSE_AFTER_FAILURE).max(TICK);
         let tick = if self.is_pacing { QUICK_TICK } else { (shortest(TICK * 5) / 5).max(QUICK_TICK) };
-        let deadlines = working().map(|it| it.times().deadline()).filter(|at| *at > now);
-        Decision { actions, wake: deadlines.fold(now + tick, Timestamp::min) }
+        let ends = working.clone().flat_map(|it| [it.journal.times().deadline(), it.exits.end()]);
+        Decision { actions, wake: ends.filter(|at| *at > now).fold(now + tick, Timestamp::min) }
     }
 
-    /// The most pressing first: spot departures, and then those that have waited longest.
-    fn order(&self) -> Vec<InstanceId> {
-        let journals = self.departures.values().map(|it| &it.parts().journal);
-        let mut order: Vec<_> =
-            journals.map(|it| (it.policy().urgency, it.record().noticed(), it.instance())).collect();
-        order.sort();
-        order.into_iter().map(|(.., instance)| instance.clone()).collect()
-    }
-
-    fn advance_departures(&mut self, now: Timestamp) -> Vec<Action> {
-        let mut actions = Vec::new();
+    fn advance(&mut self, now: Timestamp) -> Vec<Action> {
+        let (mut actions, count) = (Vec::new(), self.roster.len());
         self.is_pacing = false;
-        for instance in self.order() {
-            let cx = context!(self, now);
-            let Some(departure) = self.departures.get_mut(&instance) else { continue };
+        for departure in self.roster.in_turn() {
+            let cx = Context::new(&self.inventory, &self.settings, count, now);
             let Parts { journal, hook, .. } = departure.parts_mut();
             if let Some(since) = self.closing_since {
                 // The hook must last until the next invocation.
                 hook.prove(journal, since);
             }
-            if journal.is_working() && (self.closing_since.is_none() || now >= journal.times().deadline()) {
+            if self.cancelled {
+                departure.conclude(Reason::Cancelled, &cx);
+            } else if journal.is_working()
+                && (self.closing_since.is_none() || now >= journal.times().deadline())
+            {
                 actions.extend(departure.advance(&cx, &mut |calls, urgency| {
                     let paid = self.schedule.afford_api_server(calls, urgency, now);
                     self.is_pacing |= !paid;
@@ -129,52 +115,15 @@ impl Board {
             }
             actions.extend(departure.tend(&cx));
             if departure.parts().has_resolved_to_label() {
-                self.inventory.nodes.note_label(&instance);
+                self.inventory.nodes.note_label(departure.parts().journal.instance());
             }
         }
         actions
     }
 
-    fn store_records(&mut self, now: Timestamp) -> Vec<Action> {
-        let cx = context!(self, now);
-        let mut queue: Vec<&mut Parts> = self.departures.values_mut().map(Departure::parts_mut).collect();
-        let gap = store_gap(queue.iter().map(|it| it.journal.record().balancers.len()).sum());
-        let room =
-            MOST_STORES.saturating_sub(queue.iter().filter(|it| it.journal.saving().is_busy()).count());
-        // Whoever has waited longest for the table goes first.
-        queue.sort_by_key(|it| (it.journal.policy().urgency, it.journal.saving().fresh()));
-        let store = |it: &mut Parts| {
-            if it.journal.pass_checkpoint(gap, now) {
-                it.note_blockers(&cx);
-            }
-            it.journal.store(gap, self.closing_since.is_some(), now)
-        };
-        let stores = queue.into_iter().filter_map(store).take(room).collect();
-
-        let is_over = |_: &InstanceId, departure: &mut Departure| {
-            let it @ Parts { journal, .. } = departure.parts();
-            let gives_up = !journal.policy().doomed
-                && journal.decided_at().is_some_and(|at| now >= at + LAST_STORE_PATIENCE);
-            (it.has_let_go() && journal.record().reached(Step::Completed) && journal.is_stored())
-                || (gives_up && it.failure().is_some())
-        };
-        for (instance, departure) in self.departures.extract_if(.., is_over) {
-            self.failures.extend(
-                departure.parts().failure().filter(|_| !departure.parts().journal.is_stored()).cloned(),
-            );
-            self.inboxes.entry(instance).or_default().close(departure.parts().journal.record(), now);
-        }
-        stores
-    }
-
     fn shared_calls(&mut self, limits: RateLimits, now: Timestamp) -> Vec<Action> {
-        let cx = context!(self, now);
-        let working = self
-            .order()
-            .into_iter()
-            .map(|it| self.departures[&it].parts())
-            .filter(|it| it.journal.is_working());
-        let standings: Vec<Standing<'_>> = working.map(|it| it.standing(&cx)).collect();
+        let cx = Context::new(&self.inventory, &self.settings, self.roster.len(), now);
+        let standings: Vec<_> = self.roster.working().into_iter().map(|it| it.standing(&cx)).collect();
         let calls = self.schedule.calls(&standings, limits, &cx);
         calls.iter().for_each(|call| self.inventory.begin(call, now));
         calls
@@ -182,231 +131,152 @@ impl Board {
 
     /// Takes in the result of an action that was started at `began`.
     pub fn observe(&mut self, observation: Observation, began: Timestamp, now: Timestamp) {
+        use Observation::*;
         self.began.get_or_insert(began);
         let timing = Timing { began, now, longest_pause: self.longest_pause };
-        let Inventory { balancers, nodes, services, budgets, attachments, terms, instances, addresses } =
-            &mut self.inventory;
+        let Self { inventory, roster, settings, .. } = self;
+        let count = roster.len();
+        let mut tell = |instance: &InstanceId, change: &mut dyn FnMut(&mut Parts)| {
+            roster.called_for(instance, began).map(change).unwrap_or(())
+        };
         match observation {
-            Observation::Inbox(notices, leaving) => self.deliver(notices, leaving),
-            Observation::Checked(instance, checked) => self.take_check(&instance, *checked, false, timing),
-            Observation::Discarded(instance) => {
-                self.inboxes.entry(instance).or_default().take_discard(timing)
-            }
-            Observation::Saved(instance, _, Ok(false)) => {
-                let outvoted = self
-                    .departures
-                    .extract_if(&instance..=&instance, |_, it| it.parts().search.joined() <= began)
-                    .next();
-                outvoted.into_iter().for_each(|(instance, it)| {
-                    self.inboxes.entry(instance).or_default().start_over(it.into_record(), now)
-                });
-            }
-            Observation::Saved(instance, version, result) => {
-                self.update(&instance, began, |it| it.journal.take_save(version, result.map(drop), timing))
-            }
-            Observation::Hints(result) => balancers.take_hints(result, timing),
-
-            Observation::Terms(group, result) => terms.entry(group).or_default().take(result, timing),
-            Observation::Heartbeat(instance, result) => {
-                self.update(&instance, began, |it| it.take_heartbeat(result, timing))
-            }
-            Observation::Completed(instance, result) => {
-                self.update(&instance, began, |it| it.hook.take_completion(result, timing))
-            }
-            Observation::HoldRenewed(instance, result) => {
-                self.update(&instance, began, |it| it.take_renewal(result, timing))
-            }
-            Observation::HoldReleased(instance, result) => {
-                self.update(&instance, began, |it| it.gate.take_release(result, timing))
-            }
-
-            Observation::Listed(api, result) => {
-                balancers.take_listing(api, result, timing).iter().for_each(|id| self.introduce(id))
-            }
-            Observation::Tags(tags) => {
-                balancers.take_tags(tags, self.settings.cluster.as_deref().unwrap_or_default())
-            }
-            Observation::Read(id, result) => match result.transpose() {
-                Some(result) => balancers
-                    .take_read(&id, result, timing)
-                    .into_iter()
-                    .for_each(|it| self.take_read(&id, it, timing)),
-                None => {
-                    balancers.forget(&id);
-                    self.departures.values_mut().for_each(|it| it.parts_mut().take_deletion(&id, now));
+            Inbox(notices, leaving) => self.deliver(notices, leaving),
+            Checked(instance, checked) => self.take_check(&instance, *checked, false, timing),
+            Discarded(instance) => self.inbox(&instance).take_discard(timing),
+            Saved(instance, _, Ok(false)) => {
+                for it in self
+                    .roster
+                    .remove_if(|it| *it.journal.instance() == instance && it.search.joined() <= began)
+                {
+                    self.inbox(&instance).start_over(it.into_record(), now);
                 }
-            },
-            Observation::Delay(id, result) => {
-                let Some(delay) = balancers.take_delay(&id, result, timing) else { return };
-                self.departures
-                    .values_mut()
-                    .map(Departure::parts_mut)
-                    .for_each(|it| it.exits.take_delay(&id, delay, &mut it.journal));
             }
-            Observation::Deregistered(id, removed, failure) => {
-                balancers.take_removal(&id, &removed, failure, timing);
+            Saved(id, version, result) => {
+                tell(&id, &mut |it| it.journal.take_save(version, result.clone().map(drop), timing))
+            }
+            Hints(result) => inventory.balancers.take_hints(result, timing),
+
+            Terms(group, result) => inventory.terms.entry(group).or_default().take(result, timing),
+            Heartbeat(id, result) => tell(&id, &mut |it| it.take_heartbeat(result.clone(), timing)),
+            Completed(id, result) => tell(&id, &mut |it| it.hook.take_completion(result.clone(), timing)),
+            HoldRenewed(id, result) => tell(&id, &mut |it| it.take_renewal(result.clone(), timing)),
+            HoldReleased(id, result) => tell(&id, &mut |it| it.gate.take_release(result.clone(), timing)),
+
+            Listed(api, result) => {
+                inventory.balancers.take_listing(api, result, timing).iter().for_each(|id| self.introduce(id))
+            }
+            Tags(tags) => {
+                inventory.balancers.take_tags(tags, settings.cluster.as_deref().unwrap_or_default())
+            }
+            Read(id, result) => self.take_read(&id, result, timing),
+            Delay(id, result) => {
+                if let Some(delay) = inventory.balancers.take_delay(&id, result, timing) {
+                    self.roster.all_mut().for_each(|it| it.exits.take_delay(&id, delay, &mut it.journal));
+                }
+            }
+            Deregistered(id, removed, failure) => {
+                inventory.balancers.take_removal(&id, &removed, failure, timing);
                 removed.iter().for_each(|instance| {
-                    self.update(instance, began, |it| it.exits.take_removal(&id, &mut it.journal, now))
+                    tell(instance, &mut |it| it.exits.take_removal(&id, &mut it.journal, now))
                 });
             }
 
-            Observation::Instances(result) => instances.merge(result, timing, |all, shown| {
-                all.extend(shown.into_iter().map(|it| (it.id.clone(), it)))
-            }),
-            Observation::Addresses(result) => {
-                for (instance, found) in addresses.finish(result, timing).unwrap_or_default() {
-                    self.update(&instance, began, |it| it.claims.take(found, began));
+            Instances(result) => inventory.take_instances(result, timing),
+            Addresses(result) => {
+                for (id, found) in inventory.addresses.finish(result, timing).unwrap_or_default() {
+                    tell(&id, &mut |it| it.claims.take(found.clone(), began));
                 }
             }
 
-            Observation::Nodes(result) => nodes.take(result, timing),
-            Observation::Bindings(result) => balancers.take_bindings(result, timing),
-            Observation::Services(result) => services.take(result, timing),
-            Observation::Budgets(result) => budgets.take(result, timing),
-            Observation::Attachments(result) => attachments.take(result, timing),
-            Observation::Inspected(instance, result) => {
-                let cx = context!(self, now);
-                let departure = self
-                    .departures
-                    .get_mut(&instance)
-                    .map(Departure::parts_mut)
-                    .filter(|it| it.search.joined() <= began);
-                if departure.is_some_and(|it| it.take_view(result, &cx, timing)) {
-                    self.inventory.nodes.forget(&instance);
+            Nodes(result) => inventory.nodes.take(result, timing),
+            Bindings(result) => inventory.balancers.take_bindings(result, timing),
+            Services(result) => inventory.services.take(result, timing),
+            Budgets(result) => inventory.budgets.take(result, timing),
+            Attachments(result) => inventory.attachments.take(result, timing),
+            Inspected(id, result) => {
+                let cx = Context::new(inventory, settings, count, now);
+                if self.roster.called_for(&id, began).is_some_and(|it| it.take_view(result, &cx, timing)) {
+                    self.inventory.nodes.forget(&id);
                 }
             }
-            Observation::Marked(instance, result) => {
-                self.update(&instance, began, |it| it.node.take_patch(result, timing))
+            Marked(id, result) => tell(&id, &mut |it| it.node.take_patch(result.clone(), timing)),
+            Evicted(id, pod, result) => tell(&id, &mut |it| it.take_eviction(&pod, result.clone(), timing)),
+            Deleted(id, pod, result) => {
+                tell(&id, &mut |it| it.take_pod_deletion(&pod, result.clone(), timing))
             }
-            Observation::Evicted(instance, pod, result) => self.update(&instance, began, |it| {
-                it.pods
-                    .get_mut(&pod)
-                    .into_iter()
-                    .for_each(|pod| pod.take_eviction(result.clone(), &mut it.journal, timing));
-            }),
-            Observation::Deleted(instance, pod, result) => self.update(&instance, began, |it| {
-                it.pods.get_mut(&pod).into_iter().for_each(|pod| pod.take_deletion(result.clone(), timing));
-            }),
         }
     }
 
-    /// Ignores the answer to a call that was made for the instance's previous departure.
-    fn update(&mut self, instance: &InstanceId, began: Timestamp, change: impl FnOnce(&mut Parts)) {
-        self.departures
-            .get_mut(instance)
-            .map(Departure::parts_mut)
-            .filter(|it| it.search.joined() <= began)
-            .map(change);
+    fn inbox(&mut self, instance: &InstanceId) -> &mut Inbox {
+        self.inboxes.entry(instance.clone()).or_default()
     }
 
     fn deliver(&mut self, notices: Vec<Notice>, mut leaving: Leaving) {
-        let mut by_instance: BTreeMap<InstanceId, Vec<Notice>> =
+        let mut by_instance: BTreeMap<_, _> =
             self.inboxes.keys().map(|it| (it.clone(), Vec::new())).collect();
-        notices
-            .into_iter()
-            .for_each(|notice| by_instance.entry(notice.instance.clone()).or_default().push(notice));
+        for notice in notices {
+            by_instance.entry(notice.instance.clone()).or_default().push(notice);
+        }
         for (instance, notices) in by_instance {
-            if !notices.is_empty() || self.departures.contains_key(&instance) {
+            if !notices.is_empty() || self.roster.get(&instance).is_some() {
                 leaving.entry(instance.clone()).or_default();
             }
-            self.inboxes.entry(instance).or_default().deliver(notices);
+            self.inbox(&instance).deliver(notices);
         }
         self.inventory.balancers.take_leaving(leaving);
     }
 
     fn take_check(&mut self, instance: &InstanceId, checked: Checked, supposed: bool, timing: Timing) {
-        let (inbox, seated) =
-            (self.inboxes.entry(instance.clone()).or_default(), self.departures.contains_key(instance));
+        let seated = self.roster.get(instance).is_some();
+        let inbox = self.inboxes.entry(instance.clone()).or_default();
         let Some(Intake { notices, opened }) = inbox.take_check(checked, seated, &self.settings, timing)
         else {
             return;
         };
         self.failures.extend(notices.failure.clone().filter(|_| !notices.dropped.is_empty()));
-        if let Some((record, revision)) = opened {
-            let board_began = self.began.unwrap_or(timing.began);
-            self.seat(
-                record,
-                Seating { revision, keep_last: self.keep_last, supposed, board_began },
-                timing.now,
-            );
-        }
-        if let Some(departure) = self.departures.get_mut(instance) {
-            departure.parts_mut().take_notices(notices, &self.settings, timing);
+        let departure = match opened {
+            Some((mut record, revision)) => {
+                self.recall(&mut record);
+                let board_began = self.began.unwrap_or(timing.began);
+                let seating = Seating { revision, keep_last: self.keep_last, supposed, board_began };
+                let parts =
+                    Parts::new(record, seating, &self.inventory.balancers, &self.settings, timing.now);
+                Some(self.roster.insert(Departure::new(parts, revision > 0)))
+            }
+            None => self.roster.called_for(instance, Timestamp::MAX),
+        };
+        if let Some(departure) = departure {
+            departure.take_notices(notices, &self.settings, timing);
         }
     }
 
-    fn seat(&mut self, mut record: Record, seating: Seating, now: Timestamp) {
-        let recall = |(id, membership): (BalancerId, super::Membership)| {
-            if membership.stage == Stage::Deleted {
-                return (id, membership);
+    /// Tells the inventory of a record's instance and load balancers, and shares one copy of each ARN.
+    fn recall(&mut self, record: &mut Record) {
+        self.inventory.balancers.note_leaving(&record.instance);
+        for (mut id, membership) in std::mem::take(&mut record.balancers) {
+            if membership.stage != Stage::Deleted {
+                let is_new;
+                (id, is_new) = self.inventory.balancers.recall(id, membership.settles);
+                is_new.then(|| self.introduce(&id));
             }
-            let (id, is_new) = self.inventory.balancers.recall(id, membership.settles);
-            if is_new {
-                self.introduce(&id);
-            }
-            (id, membership)
-        };
-        record.balancers = std::mem::take(&mut record.balancers).into_iter().map(recall).collect();
-        let mut leaving = self.inventory.balancers.leaving().clone();
-        leaving.entry(record.instance.clone()).or_default();
-        self.inventory.balancers.take_leaving(leaving);
-        let (instance, parts) = (
-            record.instance.clone(),
-            Parts::new(record, seating, &self.inventory.balancers, &self.settings, now),
-        );
-        self.departures.insert(instance, Departure::new(parts, seating.revision > 0));
+            record.balancers.insert(id, membership);
+        }
     }
 
     fn introduce(&mut self, id: &BalancerId) {
-        self.departures
-            .values_mut()
-            .map(Departure::parts_mut)
-            .for_each(|it| it.search.meet(id, it.journal.record()));
+        self.roster.all_mut().for_each(|it| it.search.meet(id, it.journal.record()));
     }
 
-    /// Any read serves every departure.
-    fn take_read(&mut self, id: &BalancerId, sightings: Vec<Sighting>, timing: Timing) {
-        let cx = context!(self, timing.now);
-        let (leaving, Some(known)) = (cx.inventory.balancers.leaving(), cx.inventory.balancers.get(id))
-        else {
-            return;
+    fn take_read(&mut self, id: &BalancerId, result: Result<Option<Vec<Sighting>>, Failure>, timing: Timing) {
+        let Some(result) = result.transpose() else {
+            self.inventory.balancers.forget(id);
+            return self.roster.all_mut().for_each(|it| it.take_deletion(id, timing.now));
         };
-        let mut claimed: HashMap<IpNet, InstanceId> = HashMap::new();
-        for record in
-            self.departures.values().map(|it| it.parts().journal.record()).filter(|_| known.is_by_address())
-        {
-            claimed.extend(record.addresses.iter().map(|network| (*network, record.instance.clone())));
-        }
-        let (mut cover, mut theirs) = (Cover::default(), HashMap::<InstanceId, Vec<(Target, Health)>>::new());
-        for Sighting { instance, target, health } in sightings {
-            let mut networks = std::iter::successors(target.address.map(IpNet::from), IpNet::supernet);
-            let owner = instance.or_else(|| networks.find_map(|network| claimed.get(&network).cloned()));
-            cover.add(health, owner.as_ref(), leaving);
-            owner
-                .into_iter()
-                .for_each(|owner| theirs.entry(owner).or_default().push((target.clone(), health)));
-        }
-
-        let (mut pending, mut controller_at_work) = (Vec::new(), false);
-        for (instance, departure) in &mut self.departures {
-            let it = departure.parts_mut();
-            if it.journal.is_working() && it.search.counts(known, timing.began) {
-                let covered = cover.covers(leaving.get(instance).copied().flatten());
-                let (targets, taken_out) =
-                    it.take_read(known, theirs.remove(instance).unwrap_or_default(), covered, &cx, timing);
-                controller_at_work |= taken_out;
-                let turn = (it.journal.policy().urgency, it.journal.record().noticed());
-                pending.extend(
-                    (!targets.is_empty()).then(|| (turn, Removal { instance: instance.clone(), targets })),
-                );
-            }
-        }
-        pending.sort_by_key(|(turn, _)| *turn);
-        self.inventory.balancers.take_pending(
-            id,
-            pending.into_iter().map(|(_, removal)| removal).collect(),
-            timing.now,
-        );
+        let Some(sightings) = self.inventory.balancers.take_read(id, result, timing) else { return };
+        let Some(known) = self.inventory.balancers.get(id) else { return };
+        let cx = Context::new(&self.inventory, &self.settings, self.roster.len(), timing.now);
+        let (pending, controller_at_work) = self.roster.take_read(known, sightings, &cx, timing);
+        self.inventory.balancers.take_pending(id, pending, timing.now);
         if controller_at_work {
             self.inventory.balancers.note_controller(timing.now);
         }
@@ -419,72 +289,67 @@ impl Board {
 
     /// Ends every departure where it stands, as when the command that runs them is stopped.
     pub fn cancel(&mut self, now: Timestamp) {
-        let cx = context!(self, now);
-        self.departures.values_mut().for_each(|it| it.conclude(Reason::Cancelled, &cx));
+        self.cancelled = true;
         self.wind_down(now);
     }
 
     pub fn is_empty(&self) -> bool {
-        self.departures.is_empty() && self.inboxes.values().all(Inbox::is_empty)
+        self.roster.len() == 0 && self.inboxes.values().all(Inbox::is_empty)
     }
 
     /// What has failed, and would make it wrong to end the invocation as a success now.
     pub fn failures(&self) -> impl Iterator<Item = &Failure> {
-        let unfinished = self.departures.values().filter_map(|it| it.parts().failure());
+        let unfinished = self.roster.all().filter_map(Parts::failure);
         self.inboxes.values().filter_map(Inbox::failure).chain(unfinished).chain(&self.failures)
     }
 
     /// What each departure is waiting for.
     pub fn blockers(&self, now: Timestamp) -> Vec<(&InstanceId, Vec<String>)> {
-        let cx = context!(self, now);
-        self.departures.iter().map(|(instance, it)| (instance, it.parts().blockers(&cx))).collect()
+        let cx = Context::new(&self.inventory, &self.settings, self.roster.len(), now);
+        self.roster.all().map(|it| (it.journal.instance(), it.blockers(&cx))).collect()
     }
 
     /// How long to gather observations before deciding again. A decision visits every departure, so a large board
     /// decides less often, and spends the tokens that gathered meanwhile all at once.
     pub fn rest(&self) -> SignedDuration {
-        let longest = if self.is_pacing { QUICK_TICK } else { TICK };
-        let departures = if self.closing_since.is_some() { 0 } else { self.departures.len() };
-        times(SignedDuration::from_millis(2), departures).min(longest)
+        let count = if self.closing_since.is_some() { 0 } else { self.roster.len() };
+        let rest = SignedDuration::from_millis(2) * i32::try_from(count).unwrap_or(i32::MAX);
+        rest.min(if self.is_pacing { QUICK_TICK } else { TICK })
     }
 
     /// Seats a departure that is only looked at: see [`Self::survey`].
     pub fn suppose(&mut self, notice: Notice, now: Timestamp) {
-        let (instance, timing) = (notice.instance.clone(), Timing { began: now, now, longest_pause: TICK });
-        self.take_check(
-            &instance,
-            Checked::new(Ok(Previous::None), vec![(notice, Proof::NotNeeded)]),
-            true,
-            timing,
-        );
+        let instance = notice.instance.clone();
+        let checked = Checked::new(Ok(Previous::None), vec![(notice, Proof::NotNeeded)]);
+        self.take_check(&instance, checked, true, Timing { began: now, now, longest_pause: TICK });
     }
 
     /// The reads that a plan still needs. `None` once each has been tried.
     pub fn survey(&mut self, limits: RateLimits, now: Timestamp) -> Option<Vec<Action>> {
-        let cx = context!(self, now);
+        let cx = Context::new(&self.inventory, &self.settings, self.roster.len(), now);
         let mut inspections = Vec::new();
-        for it in self.departures.values_mut().map(Departure::parts_mut) {
+        for it in self.roster.all_mut() {
             it.orient(&cx);
             inspections.extend(it.node.inspect(&it.journal, false, || true, now));
         }
-        let complete = self.departures.values().all(|it| plan::is_surveyed(&it.parts().standing(&cx)));
+        let complete = self.roster.all().all(|it| plan::is_surveyed(&it.standing(&cx)));
         (!complete).then(|| [inspections, self.shared_calls(limits, now)].concat())
     }
 
     /// How many load balancers have been read, of how many.
     pub fn progress(&self) -> (usize, usize) {
-        let unread = self.departures.values().map(|it| it.parts().search.unread().len()).max().unwrap_or(0);
+        let unread = self.roster.all().map(|it| it.search.unread().len()).max().unwrap_or(0);
         let all = self.inventory.balancers.all().len();
         (all.saturating_sub(unread), all)
     }
 
     pub fn pods(&self) -> impl Iterator<Item = &Pod> {
-        self.departures.values().flat_map(|it| it.parts().pods.all()).map(|it| it.pod())
+        self.roster.all().flat_map(|it| it.pods.all()).map(|it| it.pod())
     }
 
     pub fn previews(&self, now: Timestamp) -> Vec<Preview> {
-        let cx = context!(self, now);
-        self.departures.values().map(|it| plan::preview(&it.parts().standing(&cx))).collect()
+        let cx = Context::new(&self.inventory, &self.settings, self.roster.len(), now);
+        self.roster.all().map(|it| plan::preview(&it.standing(&cx))).collect()
     }
 }
 
@@ -492,20 +357,4 @@ impl AsMut<Self> for Board {
     fn as_mut(&mut self) -> &mut Self {
         self
     }
-}
-
-fn times(each: SignedDuration, count: usize) -> SignedDuration {
-    each * i32::try_from(count).unwrap_or(i32::MAX)
-}
-
-/// Looking at every Node takes two calls each, and should leave most of the API server's limit to evictions.
-fn watch_gap(departures: usize) -> SignedDuration {
-    times(SignedDuration::from_millis(60), departures).max(TICK)
-}
-
-/// The least time between two stores of a record. A small board stores at once. A busy one lets a few seconds'
-/// finds gather, and a huge one keeps to 1,000 memberships a second.
-fn store_gap(memberships: usize) -> SignedDuration {
-    let huge = times(SignedDuration::from_millis(1), memberships.saturating_sub(50_000));
-    times(SignedDuration::from_millis(2), memberships).min(seconds(3)).max(huge)
 }

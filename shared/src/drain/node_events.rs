@@ -7,7 +7,7 @@ use tracing::warn;
 
 use crate::{Offramp, cluster::Workloads, deadline::within};
 
-const GAP: SignedDuration = SignedDuration::from_millis(40);
+const GAP: SignedDuration = SignedDuration::from_millis(50);
 const LONGEST_QUEUE: SignedDuration = seconds(12);
 const TIMEOUT: SignedDuration = seconds(2);
 

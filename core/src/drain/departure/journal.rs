@@ -8,6 +8,7 @@ use crate::{
         rules::deadline::{self, Timetable, patience},
     },
     ids::InstanceId,
+    rate::Urgency,
     seconds,
     settings::Settings,
 };
@@ -70,6 +71,11 @@ impl Journal {
 
     pub fn times(&self) -> Timetable {
         Timetable::of(&self.record)
+    }
+
+    /// Orders departures: those of spot warnings first, and then those that have waited longest.
+    pub fn turn(&self) -> (Urgency, Timestamp) {
+        (self.policy.urgency, self.record.noticed())
     }
 
     pub fn is_working(&self) -> bool {

@@ -5,6 +5,7 @@
 //! parts, one to a file.
 
 mod claims;
+mod context;
 mod exits;
 mod gate;
 mod hook;
@@ -14,6 +15,7 @@ mod parts;
 mod pod;
 mod pods;
 mod reports;
+mod roster;
 mod search;
 mod standing;
 
@@ -24,13 +26,14 @@ use self::{
     search::Search,
 };
 pub(super) use self::{
+    context::Context,
     exits::Exits,
     parts::{Parts, Seating, TERMS_LIFE},
     pod::{Pod, Surroundings},
+    roster::Roster,
     standing::Standing,
 };
 use super::{
-    inventory::Inventory,
     model::{Action, BalancerId, Label, Reason, Record, Report, Resident, Step},
     rules::{
         deadline::patience,
@@ -40,28 +43,12 @@ use super::{
         volumes,
     },
 };
-use crate::{
-    marks::Mark,
-    node::{PodKind, PodState},
-    rate::Urgency,
-    seconds,
-    settings::Settings,
-};
+use crate::{marks::Mark, node::PodKind, rate::Urgency, seconds};
 
 /// How often to look at a Node whose pods need nothing of us yet.
 const WATCH_IDLY: SignedDuration = seconds(20);
 /// And at one whose sign could be taken back.
 const WATCH_SIGN: SignedDuration = seconds(5);
-
-/// What every departure's steps consult.
-#[derive(Debug, Clone, Copy)]
-pub(super) struct Context<'a> {
-    pub inventory: &'a Inventory,
-    pub settings: &'a Settings,
-    /// How often each Node whose pods are stopping can be looked at.
-    pub watch_closely: SignedDuration,
-    pub now: Timestamp,
-}
 
 /// Pays for so many calls to the API server, if its rate limit allows them now.
 pub(super) type Afford<'a> = &'a mut dyn FnMut(u32, Urgency) -> bool;
@@ -356,10 +343,17 @@ impl Departure {
                 }
                 _ => {
                     journal.reach(Step::Evicting, now);
-                    // Evictions that have time to spare leave room for other nodes' marks.
-                    let in_no_hurry =
-                        urgency == Urgency::Ordinary && now < around.times.stop_by(pod.pod().grace());
-                    pod.evict(journal, || afford(1, if in_no_hurry { Urgency::Spare } else { urgency }), now)
+                    // One with time to spare leaves room for other nodes' marks, and for those that may have to wait.
+                    let in_no_hurry = now < around.times.stop_by(pod.pod().grace())
+                        && !pod.may_be_kept_waiting(&cx.inventory.budgets);
+                    let urgency =
+                        if in_no_hurry && urgency == Urgency::Ordinary { Urgency::Spare } else { urgency };
+                    pod.evict(
+                        around.times.patience(cx.retry_gap() * 4) / 4,
+                        journal,
+                        || afford(1, urgency),
+                        now,
+                    )
                 }
             });
         }
@@ -378,13 +372,16 @@ impl Departure {
         let ip_sighting = ip_sighting.map(|id| standing.record().balancers[id].read).max();
         let Parts { journal, node, pods, .. } = &mut self.parts;
         let (times, urgency) = (journal.times(), journal.policy().urgency);
-        let is_on_its_way = |it: &Pod| it.is_stopping() && it.pod().state != PodState::Finished;
+        let around = pods.surroundings(phase, journal, cx.now);
+        // No view can show it empty while a pod has yet to be asked.
+        let is_emptying = || pods.all().iter().all(|it| it.next(around, journal) != Next::Evict);
         let gap = match () {
             () if !journal.policy().empties_the_node() => WATCH_SIGN,
-            () if pods.all().iter().any(is_on_its_way) => cx.watch_closely.min(times.eviction_gap()),
-            () if phase > Phase::Serving => times.eviction_gap(),
-            () => times.patience(WATCH_IDLY),
+            () if pods.all().iter().any(Pod::is_on_its_way) && is_emptying() => cx.watch_gap(),
+            () if phase > Phase::Serving => cx.retry_gap() * 2,
+            () => WATCH_IDLY,
         };
+        let gap = times.patience(gap * 2) / 2;
         let stale = node.inspection().is_older_than(gap, cx.now)
             || ip_sighting.is_some_and(|read| !node.inspection().since(read));
         let mark = node.mark(journal, || afford(1, urgency), cx.now);

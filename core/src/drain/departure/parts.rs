@@ -6,11 +6,13 @@ use super::{Claims, Context, Exits, Gate, Hook, Journal, Node, Pods, Search, Sta
 use crate::{
     drain::{
         inventory::{Balancers, Known},
-        model::{BalancerId, Failure, Health, NodeView, Notice, Reason, Record, Step, Target, Timing},
+        model::{
+            Answer, BalancerId, Failure, Health, NodeView, Notice, Reason, Record, Step, Target, Timing,
+        },
         rules::{addresses, guard, intake, setup::Setup},
     },
     marks::Mark,
-    node::PodState,
+    node::{PodId, PodState},
     seconds,
     settings::Settings,
 };
@@ -19,6 +21,8 @@ use crate::{
 const TAKEN_ON_WITHIN: SignedDuration = seconds(2);
 /// How long an Auto Scaling group's hook and tags are taken as read.
 pub(crate) const TERMS_LIFE: SignedDuration = seconds(60);
+/// A drain by hand has no next invocation to store its outcome, and someone is waiting.
+const LAST_STORE_PATIENCE: SignedDuration = seconds(30);
 
 /// Each part keeps its own fields private, and is told what it needs of the others.
 #[derive(Debug)]
@@ -131,11 +135,14 @@ impl Parts {
         self.journal.edit().blockers = self.blockers(cx);
     }
 
-    /// Whether nothing of ours holds the instance or its evictions any more.
-    pub fn has_let_go(&self) -> bool {
-        !self.journal.is_working()
-            && self.hook.has_let_go(&self.journal)
-            && self.gate.has_let_go(&self.journal)
+    /// Whether it may leave the board: nothing of ours holds the instance or its evictions, and the table says so.
+    pub fn is_over(&self, now: Timestamp) -> bool {
+        let Self { journal, hook, gate, .. } = self;
+        let has_let_go =
+            journal.record().reached(Step::Completed) && hook.has_let_go(journal) && gate.has_let_go(journal);
+        let gives_up = !journal.policy().doomed
+            && journal.decided_at().is_some_and(|at| now >= at + LAST_STORE_PATIENCE);
+        (has_let_go && journal.is_stored()) || (gives_up && self.failure().is_some())
     }
 
     /// Why its last calls have not been made, if they have been tried.
@@ -206,6 +213,18 @@ impl Parts {
     pub fn take_deletion(&mut self, id: &BalancerId, now: Timestamp) {
         self.search.forget(id);
         self.exits.take_deletion(id, &mut self.journal, now);
+    }
+
+    pub fn take_eviction(&mut self, pod: &PodId, result: Result<Answer, Failure>, timing: Timing) {
+        if let Some(pod) = self.pods.get_mut(pod) {
+            pod.take_eviction(result, &mut self.journal, timing);
+        }
+    }
+
+    pub fn take_pod_deletion(&mut self, pod: &PodId, result: Result<(), Failure>, timing: Timing) {
+        if let Some(pod) = self.pods.get_mut(pod) {
+            pod.take_deletion(result, timing);
+        }
     }
 
     /// Says whether the Node of that name is no longer the instance's.

@@ -1,10 +1,11 @@
 //! One pod on the departing Node, and our requests that it stop.
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 
 use super::{Hook, Journal};
 use crate::{
     drain::{
+        inventory::Lookup,
         model::{
             Action, Answer, Blocker, DisruptionBudget, Failure, MOST_REMARKS, PodEntry, Recurring, Refusal,
             Resident, Timing,
@@ -47,6 +48,8 @@ pub(crate) struct Pod {
     goes_first: bool,
     /// The API server has accepted our eviction or deletion.
     asked: bool,
+    /// Whether a budget covers it, once that has been worked out.
+    covered: Option<bool>,
     refusal: Option<Refusal>,
     overriding: Override,
     eviction: Recurring,
@@ -61,6 +64,7 @@ impl Pod {
             too_late,
             goes_first: entry.is_some_and(|entry| entry.goes_first_for.is_some()),
             asked: false,
+            covered: None,
             refusal: None,
             overriding: Override::default(),
             eviction: Recurring::default(),
@@ -94,6 +98,10 @@ impl Pod {
 
     pub fn is_stopping(&self) -> bool {
         self.asked || self.pod().state != PodState::Live
+    }
+
+    pub fn is_on_its_way(&self) -> bool {
+        self.is_stopping() && self.pod().state != PodState::Finished
     }
 
     pub fn is_refused(&self) -> bool {
@@ -163,14 +171,23 @@ impl Pod {
         }
     }
 
+    /// Whether this is its first eviction, and a PodDisruptionBudget covers it.
+    pub fn may_be_kept_waiting(&mut self, budgets: &Lookup<Vec<DisruptionBudget>>) -> bool {
+        let covers =
+            |budgets: &Vec<DisruptionBudget>| budgets.iter().any(|budget| budget.covers(&self.it.pod));
+        self.covered = self.covered.or_else(|| budgets.since(Timestamp::MIN).map(covers));
+        self.covered == Some(true) && self.refusal.is_none()
+    }
+
+    /// `gap` is the least time since its last.
     pub fn evict(
         &mut self,
+        gap: SignedDuration,
         journal: &Journal,
         afford: impl FnOnce() -> bool,
         now: Timestamp,
     ) -> Option<Action> {
-        let due =
-            self.eviction.is_free(now) && self.eviction.is_older_than(journal.times().eviction_gap(), now);
+        let due = self.eviction.is_free(now) && self.eviction.is_older_than(gap, now);
         let action =
             || Action::Evict { instance: journal.instance().clone(), pod: Box::new(self.it.pod.clone()) };
         self.eviction.start(due && afford(), now).then(action)

@@ -11,7 +11,10 @@ use crate::{
             Action, Api, BalancerId, ByBalancer, Failure, Leaving, Listed, Recurring, Removal, Sighting,
             TargetType, Timing,
         },
-        rules::{deregister::CONTROLLER_QUIET, label},
+        rules::{
+            deregister::CONTROLLER_QUIET,
+            label::{self, TagSample},
+        },
     },
     ec2::Tags,
     ids::InstanceId,
@@ -32,6 +35,7 @@ pub(crate) struct Balancers {
     listings: [Recurring; 2],
     /// Target groups of instances whose tags have not been asked for.
     untagged: BTreeSet<BalancerId>,
+    tags: TagSample,
     /// Those that may have something to deregister.
     with_pending: BTreeSet<BalancerId>,
     census: Census,
@@ -83,6 +87,10 @@ impl Balancers {
 
     pub fn untagged(&self) -> impl Iterator<Item = &BalancerId> {
         self.untagged.iter()
+    }
+
+    pub fn tags(&self) -> TagSample {
+        self.tags
     }
 
     pub fn with_pending(&self) -> impl Iterator<Item = &Known> {
@@ -152,7 +160,9 @@ impl Balancers {
             Action::ListBindings => self.bindings.begin(now),
             Action::ReadHints => self.hints.begin(now),
             Action::SaveHints(_) => self.has_new_hints = false,
-            Action::ReadTags { balancers } => balancers.iter().for_each(|id| _ = self.untagged.remove(id)),
+            Action::ReadTags { balancers } => {
+                self.tags.asked += balancers.iter().filter(|id| self.untagged.remove(id)).count();
+            }
             Action::Read { balancer, .. } => self.update(balancer, |it| it.begin_read(now)),
             Action::ReadDelay { balancer, .. } => self.update(balancer, |it| it.begin_delay_read(now)),
             Action::Deregister { balancer, .. } => self.update(balancer, Known::begin_removal),
@@ -176,6 +186,13 @@ impl Balancers {
     pub fn take_leaving(&mut self, leaving: Leaving) {
         self.arrivals += leaving.keys().filter(|instance| !self.leaving.contains_key(instance)).count();
         self.leaving = leaving;
+    }
+
+    pub fn note_leaving(&mut self, instance: &InstanceId) {
+        if !self.leaving.contains_key(instance) {
+            self.leaving.insert(instance.clone(), None);
+            self.arrivals += 1;
+        }
     }
 
     /// Gives those that are new.
@@ -222,7 +239,10 @@ impl Balancers {
 
     pub fn take_tags(&mut self, tags: Vec<(BalancerId, Tags)>, cluster: &str) {
         for (id, tags) in tags {
-            self.update(&id, |it| it.take_tags(label::is_tagged_for(cluster, &tags)));
+            let tagged = label::is_tagged_for(cluster, &tags);
+            self.tags.read += 1;
+            self.tags.unmanaged += usize::from(!tagged);
+            self.update(&id, |it| it.take_tags(tagged));
         }
     }
 

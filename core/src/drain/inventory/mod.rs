@@ -13,7 +13,7 @@ pub(super) use known::Known;
 pub(super) use lookup::Lookup;
 pub(super) use nodes::Nodes;
 
-use super::model::{Action, DisruptionBudget, Recurring, Service, Terms};
+use super::model::{Action, DisruptionBudget, Failure, Recurring, Service, Terms, Timing};
 use crate::{ec2::Instance, ids::InstanceId};
 
 #[derive(Debug)]
@@ -43,6 +43,11 @@ impl Inventory {
             instances: Lookup::default(),
             addresses: Recurring::default(),
         }
+    }
+
+    pub fn take_instances(&mut self, result: Result<Vec<Instance>, Failure>, timing: Timing) {
+        self.instances
+            .merge(result, timing, |all, shown| all.extend(shown.into_iter().map(|it| (it.id.clone(), it))));
     }
 
     /// Notes that a call which the schedule chose is under way.

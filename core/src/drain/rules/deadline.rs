@@ -139,11 +139,6 @@ impl Timetable {
         (pods_gone + LONGEST_VOLUME_WAIT.min(self.span / 4)).min(self.deadline - self.patience(MARGIN))
     }
 
-    /// How often to ask again for an eviction that was refused.
-    pub fn eviction_gap(&self) -> SignedDuration {
-        seconds(5).min(self.patience(MARGIN) / 4)
-    }
-
     /// The drain's time that a pod with this grace needs, if it has less.
     pub fn needed_for(&self, grace: SignedDuration) -> Option<SignedDuration> {
         (grace * 2 > self.span).then(|| grace * 2)

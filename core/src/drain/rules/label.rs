@@ -29,6 +29,24 @@ pub(crate) fn is_tagged_for(cluster: &str, tags: &Tags) -> bool {
         || tags.contains_key(&format!("kubernetes.io/cluster/{cluster}"))
 }
 
+/// The most ARNs in one `DescribeTags`.
+pub(crate) const MOST_TAGGED: usize = 20;
+
+/// How many target groups' tags were asked for, how many were read, and how many of those are not the cluster's.
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct TagSample {
+    pub asked: usize,
+    pub read: usize,
+    pub unmanaged: usize,
+}
+
+/// How many more target groups' tags would bring the label sooner. Each call must spare it the read of some
+/// unmanaged group, and a few calls show whether they do.
+pub(crate) fn tags_worth_reading(TagSample { asked, read, unmanaged }: TagSample) -> usize {
+    const SAMPLE: usize = 2 * MOST_TAGGED;
+    if unmanaged > 0 && unmanaged * MOST_TAGGED >= read { usize::MAX } else { SAMPLE.saturating_sub(asked) }
+}
+
 /// Whether the label could take a Node out of the group. What could not be read might be true.
 pub(crate) fn acts_on(targets: Option<TargetType>, tagged: Option<bool>, bound: Option<bool>) -> bool {
     targets != Some(TargetType::Ip) && (tagged != Some(false) || bound != Some(false))
@@ -111,6 +129,19 @@ mod tests {
         ] {
             let unread = Unread { vouched, failing_since: failing_since.map(at) };
             assert_eq!(is_waited_for(unread, &until(deadline), at(now)), expected, "{unread:?}");
+        }
+    }
+
+    #[test]
+    fn tags_are_read_first_only_while_they_turn_up_unmanaged_groups() {
+        for (asked, read, unmanaged, expected) in
+            [(0, 0, 0, 40), (40, 0, 0, 0), (40, 40, 2, usize::MAX), (40, 40, 1, 0)]
+        {
+            assert_eq!(
+                tags_worth_reading(TagSample { asked, read, unmanaged }),
+                expected,
+                "{unmanaged} of {read}"
+            );
         }
     }
 

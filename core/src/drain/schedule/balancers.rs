@@ -14,7 +14,10 @@ use crate::{
         departure::{Context, Standing},
         inventory::Known,
         model::{Action, Api, BalancerId, RateLimits, Removal, Stage},
-        rules::deregister::Next,
+        rules::{
+            deregister::Next,
+            label::{self, MOST_TAGGED},
+        },
     },
     ids::InstanceId,
     rate::{Budget, Call, Urgency},
@@ -26,8 +29,6 @@ const LONGEST_QUEUE: usize = 8;
 /// The list is also read after each notice and before each completion, so this only finds new groups sooner.
 const RELIST: SignedDuration = seconds(300);
 const LEAST_LIST_GAP: SignedDuration = seconds(1);
-/// The most ARNs in one `DescribeTags`.
-const MOST_TAGGED: usize = 20;
 /// The hints would order the search, so it waits this long for them.
 const HINT_PATIENCE: SignedDuration = seconds(1);
 /// A departure's unlikely load balancers give way to the likely ones of those who come this much later.
@@ -109,7 +110,11 @@ impl<'a> Round<'a> {
     }
 
     fn read_tags(&mut self) {
-        let mut untagged = self.cx.inventory.balancers.untagged().cloned().peekable();
+        let balancers = &self.cx.inventory.balancers;
+        // Beside a controller, they also show which deregistrations can be left to it.
+        let most =
+            if self.slower.is_some() { usize::MAX } else { label::tags_worth_reading(balancers.tags()) };
+        let mut untagged = balancers.untagged().take(most).cloned().peekable();
         while untagged.peek().is_some() && self.afford(Api::V2, Call::Read, Urgency::Ordinary) {
             self.calls.push(Action::ReadTags { balancers: untagged.by_ref().take(MOST_TAGGED).collect() });
         }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use jiff::SignedDuration;
+use jiff::{SignedDuration, Timestamp};
 
 use crate::{
     drain::{
@@ -86,8 +86,10 @@ pub(super) fn due(departures: &[Standing<'_>], cx: &Context<'_>) -> Vec<Action> 
 
         let budgets = inventory.budgets.call();
         let wanted = any(&|it| {
-            !budgets.since(it.search.joined())
-                && it.pods.all().iter().any(|pod| it.supposed || pod.is_refused_by_a_budget())
+            let names = || it.supposed || it.pods.all().iter().any(|pod| pod.is_refused_by_a_budget());
+            // Before a refusal, they only tell which evictions to ask for first.
+            let needed = if names() { it.search.joined() } else { Timestamp::MIN };
+            !it.pods.all().is_empty() && !it.record().is_hold_only() && !budgets.since(needed)
         });
         ask(budgets, wanted, Action::ListBudgets);
 

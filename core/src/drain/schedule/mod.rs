@@ -19,7 +19,7 @@ use crate::{
 /// and it makes about as many as we would.
 const BESIDE_A_CONTROLLER_PERCENT: u32 = 56;
 /// The rest is for spot departures and Events.
-const API_SERVER_SHARE_PERCENT: u32 = 80;
+const API_SERVER_SHARE_PERCENT: u32 = 88;
 
 #[derive(Debug)]
 pub(super) struct Schedule {

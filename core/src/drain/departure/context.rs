@@ -1,0 +1,30 @@
+//! What every departure's steps consult.
+
+use jiff::{SignedDuration, Timestamp};
+
+use crate::{drain::inventory::Inventory, seconds, settings::Settings};
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Context<'a> {
+    pub inventory: &'a Inventory,
+    pub settings: &'a Settings,
+    pub now: Timestamp,
+    departures: i32,
+}
+
+impl<'a> Context<'a> {
+    pub fn new(inventory: &'a Inventory, settings: &'a Settings, departures: usize, now: Timestamp) -> Self {
+        Self { inventory, settings, now, departures: i32::try_from(departures).unwrap_or(i32::MAX) }
+    }
+
+    /// How often to look at a Node whose pods are stopping. Each look takes two calls, and all of them together
+    /// should leave most of the API server's limit to evictions.
+    pub(super) fn watch_gap(&self) -> SignedDuration {
+        (SignedDuration::from_millis(50) * self.departures).max(seconds(1))
+    }
+
+    /// The same for asking again for an eviction that was refused.
+    pub(super) fn retry_gap(&self) -> SignedDuration {
+        (SignedDuration::from_millis(200) * self.departures).max(seconds(5))
+    }
+}

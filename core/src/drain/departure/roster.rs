@@ -1,0 +1,132 @@
+//! All the departures on a board, and what concerns them together.
+
+use std::collections::{BTreeMap, HashMap};
+
+use ipnet::IpNet;
+use jiff::{SignedDuration, Timestamp};
+
+use super::{Context, Departure, Parts};
+use crate::{
+    drain::{
+        inventory::Known,
+        model::{Action, Health, Removal, Sighting, Target, Timing},
+        rules::guard::Cover,
+    },
+    ids::InstanceId,
+    seconds,
+};
+
+/// Each store in flight holds a copy of its record.
+const MOST_STORES: usize = 25;
+
+#[derive(Debug, Default)]
+pub(crate) struct Roster(BTreeMap<InstanceId, Departure>);
+
+impl Roster {
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &Parts> + Clone {
+        self.0.values().map(Departure::parts)
+    }
+
+    pub fn all_mut(&mut self) -> impl Iterator<Item = &mut Parts> {
+        self.0.values_mut().map(Departure::parts_mut)
+    }
+
+    pub fn get(&self, instance: &InstanceId) -> Option<&Parts> {
+        self.0.get(instance).map(Departure::parts)
+    }
+
+    /// The one that a call which was made at `began` was for. The instance's next departure is not.
+    pub fn called_for(&mut self, instance: &InstanceId, began: Timestamp) -> Option<&mut Parts> {
+        self.0.get_mut(instance).map(Departure::parts_mut).filter(|it| it.search.joined() <= began)
+    }
+
+    /// Those that are being worked on, the most pressing first.
+    pub fn working(&self) -> Vec<&Parts> {
+        let mut working: Vec<_> = self.all().filter(|it| it.journal.is_working()).collect();
+        working.sort_by_key(|it| it.journal.turn());
+        working
+    }
+
+    pub fn in_turn(&mut self) -> Vec<&mut Departure> {
+        let mut all: Vec<_> = self.0.values_mut().collect();
+        all.sort_by_key(|it| it.parts().journal.turn());
+        all
+    }
+
+    pub fn insert(&mut self, departure: Departure) -> &mut Parts {
+        let instance = departure.parts().journal.instance().clone();
+        self.0.entry(instance).insert_entry(departure).into_mut().parts_mut()
+    }
+
+    pub fn remove_if(&mut self, goes: impl Fn(&Parts) -> bool) -> Vec<Departure> {
+        self.0.extract_if(.., |_, it| goes(it.parts())).map(|(_, departure)| departure).collect()
+    }
+
+    /// Whoever has waited longest for the table goes first. `closing`: there will be no later chance.
+    pub fn stores(&mut self, closing: bool, cx: &Context<'_>) -> Vec<Action> {
+        let gap = store_gap(self.all().map(|it| it.journal.record().balancers.len()).sum());
+        let room = MOST_STORES.saturating_sub(self.all().filter(|it| it.journal.saving().is_busy()).count());
+        let mut queue: Vec<_> = self.all_mut().collect();
+        queue.sort_by_key(|it| (it.journal.policy().urgency, it.journal.saving().fresh()));
+        let store = |it: &mut Parts| {
+            if it.journal.pass_checkpoint(gap, cx.now) {
+                it.note_blockers(cx);
+            }
+            it.journal.store(gap, closing, cx.now)
+        };
+        queue.into_iter().filter_map(store).take(room).collect()
+    }
+
+    /// Any read serves every departure. Gives what it leaves to deregister, the most pressing first, and whether
+    /// it shows a controller at work.
+    pub fn take_read(
+        &mut self,
+        known: &Known,
+        sightings: Vec<Sighting>,
+        cx: &Context<'_>,
+        timing: Timing,
+    ) -> (Vec<Removal>, bool) {
+        let leaving = cx.inventory.balancers.leaving();
+        let mut claimed: HashMap<IpNet, InstanceId> = HashMap::new();
+        for record in self.all().map(|it| it.journal.record()).filter(|_| known.is_by_address()) {
+            claimed.extend(record.addresses.iter().map(|network| (*network, record.instance.clone())));
+        }
+        let mut cover = Cover::default();
+        let mut theirs: HashMap<InstanceId, Vec<(Target, Health)>> = HashMap::with_capacity(self.len());
+        for Sighting { instance, target, health } in sightings {
+            let mut networks = std::iter::successors(target.address.map(IpNet::from), IpNet::supernet);
+            let owner = instance.or_else(|| networks.find_map(|network| claimed.get(&network).cloned()));
+            cover.add(health, owner.as_ref(), leaving);
+            if let Some(owner) = owner {
+                theirs.entry(owner).or_default().push((target, health));
+            }
+        }
+
+        let (mut pending, mut controller_at_work) = (Vec::new(), false);
+        for it in self.all_mut().filter(|it| it.journal.is_working() && it.search.counts(known, timing.began))
+        {
+            let instance = it.journal.instance().clone();
+            let covered = cover.covers(leaving.get(&instance).copied().flatten());
+            let (targets, taken_out) =
+                it.take_read(known, theirs.remove(&instance).unwrap_or_default(), covered, cx, timing);
+            controller_at_work |= taken_out;
+            pending.extend((!targets.is_empty()).then(|| (it.journal.turn(), Removal { instance, targets })));
+        }
+        pending.sort_by_key(|(turn, _)| *turn);
+        (pending.into_iter().map(|(_, removal)| removal).collect(), controller_at_work)
+    }
+}
+
+/// The least time between two stores of a record. A small board stores at once. A busy one lets a few seconds'
+/// finds gather, and a huge one keeps to about 1,000 memberships a second.
+fn store_gap(memberships: usize) -> SignedDuration {
+    const HUGE: i64 = 50_000;
+    let count = i64::try_from(memberships).unwrap_or(i64::MAX);
+    SignedDuration::from_millis(count.saturating_mul(2))
+        .min(seconds(3))
+        .max(SignedDuration::from_millis(count - HUGE))
+}
