@@ -1,1 +1,79 @@
 //! The decisions that only the `offramp` command makes.
+
+mod deployment;
+mod history;
+mod names;
+mod stalled;
+mod times;
+
+pub use deployment::Deployment;
+pub use history::{ByHand, Filter, Hold, Listing, Moment, Pod, State, Summary};
+pub use names::NodeName;
+pub use stalled::{Stalled, Trace};
+pub use times::{When, Window, duration, spoken};
+
+/// What is wrong with something that was typed. Whoever shows it names the flag and the text.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct BadInput(String);
+
+impl BadInput {
+    fn new(why: impl ToString) -> Self {
+        Self(why.to_string())
+    }
+}
+
+/// The text as one word of a shell's command line.
+pub fn shell_word(text: &str) -> String {
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "_-./:@".contains(c);
+    if !text.is_empty() && text.chars().all(is_plain) {
+        text.to_owned()
+    } else {
+        format!("'{}'", text.replace('\'', r"'\''"))
+    }
+}
+
+#[cfg(test)]
+mod cases {
+    use jiff::{SignedDuration, Timestamp};
+
+    use crate::{
+        drain::model::{Cause, HookAction, Notice, Reason, Record},
+        ids::InstanceId,
+    };
+
+    /// Minutes after 14:00.
+    pub fn at(minute: i64) -> Timestamp {
+        "2026-12-01T14:00:00Z".parse::<Timestamp>().unwrap() + SignedDuration::from_mins(minute)
+    }
+
+    pub fn instance(number: u8) -> InstanceId {
+        format!("i-{number:08x}").parse().unwrap()
+    }
+
+    pub fn hook() -> Cause {
+        Cause::Hook(HookAction { group: "workers".into(), token: None })
+    }
+
+    /// Its deadline is half an hour on.
+    pub fn running(cause: Cause, minute: i64) -> Record {
+        Record::new(Notice::new(instance(1), at(minute), cause), None, at(minute + 30))
+    }
+
+    pub fn ended(from: i64, to: i64, reason: Reason) -> Record {
+        let mut record = running(hook(), from);
+        record.close(reason, at(to));
+        record
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn quotes_only_what_a_shell_would_read_as_more_than_text() {
+        for (text, word) in [("prod-1", "prod-1"), ("", "''"), ("a b", "'a b'"), ("$(it's)", r"'$(it'\''s)'")]
+        {
+            assert_eq!(super::shell_word(text), word);
+        }
+    }
+}

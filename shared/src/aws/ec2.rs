@@ -140,7 +140,8 @@ impl Ec2 {
     pub async fn instances_at(&self, node: &Node, vpc: &VpcId) -> Result<Vec<Instance>, AwsError> {
         let addresses: Vec<_> = node.addresses.iter().filter(|address| address.is_ipv4()).collect();
         let mut found = self.instances("private-ip-address", &addresses).await?;
-        found.extend(self.instances("private-dns-name", &[&node.name]).await?);
+        let name = Some(&node.name).filter(|name| !name.is_empty());
+        found.extend(self.instances("private-dns-name", name.as_slice()).await?);
         found.retain(|instance| instance.vpc.as_ref().is_none_or(|its| its == vpc));
         Ok(found)
     }

@@ -21,7 +21,7 @@ pub(crate) use request::Request;
 pub(crate) use scaling::Listed;
 pub use scaling::Scaling;
 pub(crate) use store::Lease;
-pub use store::{Holds, Notices, Readable, Records, Store, Turns};
+pub use store::{Holds, Notices, Readable, Records, StackSettings, Store, Turns};
 
 pub use crate::compat::drain::Table;
 

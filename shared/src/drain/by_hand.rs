@@ -6,6 +6,7 @@
 use futures::{FutureExt, StreamExt, future::join_all, stream};
 use jiff::{SignedDuration, Timestamp};
 use offramp_core::{
+    command::{ByHand, State},
     drain::{
         board::Board,
         model::{Cause, Notice, Previous, Record, Report, Step},
@@ -81,9 +82,9 @@ pub async fn drain<B: AsMut<Board>>(
 
     let writer = format!("manual-{:016x}", fastrand::u64(..));
     let runner = &Runner::new(offramp, &writer)?;
-    for notice in notices {
+    for notice in &notices {
         let turn = store.turns().take(&notice.instance).await?;
-        runner.by_hand().insert(notice.instance.clone(), (notice, turn));
+        runner.by_hand().insert(notice.instance.clone(), (notice.clone(), turn));
     }
     let ours = move || Vec::from_iter(runner.by_hand().values().cloned());
     let look = async move || {
@@ -108,8 +109,10 @@ pub async fn drain<B: AsMut<Board>>(
     result?;
 
     let mut records = Vec::new();
-    for instance in instances {
-        match store.records().of(instance).await?.into_iter().find_map(by_hand) {
+    for notice @ Notice { instance, .. } in &notices {
+        // An earlier drain's record would tell of another outcome.
+        match store.records().of(instance).await?.into_iter().filter_map(by_hand).find(|it| it.holds(notice))
+        {
             Some(record) => records.push(record),
             None => return Err(Error::Refused(format!("the record of {instance} cannot be read back"))),
         }
@@ -199,9 +202,16 @@ pub async fn extend(
     instance: &InstanceId,
     by: SignedDuration,
 ) -> Result<(Timestamp, Record), Error> {
-    let records = offramp.store()?.records();
+    let (store, now) = (offramp.store()?, offramp.clock.now());
+    let (records, turns) = (store.records(), store.turns().running().await?);
     let nothing = || Error::Refused(format!("{instance} has no drain to extend"));
     let Previous::Record { record, .. } = records.latest(instance).await? else { return Err(nothing()) };
+    if State::of(&record, &ByHand::seen(turns.into_iter().map(|(its, _)| its), now), now) == State::Unfinished
+    {
+        return Err(Error::Refused(format!(
+            "cannot give {instance} more time: its drain is no longer running"
+        )));
+    }
     let hook = match record.action() {
         Some(action) => offramp.scaling.hook(&action.group).await?,
         None => None,

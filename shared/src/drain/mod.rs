@@ -26,6 +26,7 @@ pub use crate::compat::drain::{manual, preview};
 use crate::{
     Error, Offramp,
     cluster::{Workloads, unless_gone},
+    command,
     deadline::within,
     doctor,
     error::note,
@@ -142,12 +143,14 @@ async fn tick(offramp: &Offramp, deadline: Timestamp) -> Result<Response, Error>
         (adopted, finished)
     };
     let upkeep = within(clock, closing, upkeep::run(offramp, &mut upkeep_failures));
-    let (resumed, (adopted, finished), ()) =
-        tokio::join!(biased; lease::work(offramp, deadline), adopt_and_work, upkeep);
+    let store_settings = within(clock, closing, command::store_settings(offramp));
+    let (resumed, (adopted, finished), (), stored) =
+        tokio::join!(biased; lease::work(offramp, deadline), adopt_and_work, upkeep, store_settings);
 
     let finished =
         [resumed, finished].into_iter().filter_map(|it| note(&mut failures, it)).flatten().collect();
     failures.extend(upkeep_failures);
+    note(&mut failures, stored);
     failures.dedup();
     Error::if_any(failures)?;
     Ok(Response { ignored: None, adopted, finished })

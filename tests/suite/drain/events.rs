@@ -29,7 +29,7 @@ async fn repeats_of_an_event_and_a_spot_warning_make_one_drain() {
         ["DeregisterTargets", "CompleteLifecycleAction"].map(|action| stack.world().count(action)),
         [1, 1]
     );
-    assert!(stack.world().table.keys().all(|(pk, _)| *pk == node || pk == "hints"));
+    assert!(stack.world().table.keys().all(|(pk, _)| *pk == node || pk == "hints" || pk == "settings"));
 }
 
 #[tokio::test(start_paused = true)]
@@ -64,7 +64,7 @@ async fn touches_nothing_for_another_hook_a_launch_or_a_strangers_spot_warning()
     }
     stack.invoke("drain", scheduled()).await.unwrap();
     let world = stack.world();
-    assert_eq!((world.writes(), world.table.len()), (vec![], 0));
+    assert!(world.writes().is_empty() && world.table.keys().all(|(pk, _)| pk == "settings"));
 }
 
 #[tokio::test(start_paused = true)]
@@ -181,7 +181,7 @@ async fn observe_mode_completes_a_hook_whose_event_was_lost() {
     stack.world().scale_in(&node);
     stack.set("MODE", "observe").invoke("drain", scheduled()).await.unwrap();
     let world = stack.world();
-    assert!(!world.is_held(&node) && world.table.is_empty());
+    assert!(!world.is_held(&node) && world.table.keys().all(|(pk, _)| pk == "settings"));
     assert!(world.writes().iter().all(|action| *action == "autoscaling:CompleteLifecycleAction"));
 }
 

@@ -7,6 +7,7 @@
 //! | `hold` | The instance id | The gate's hold on a node |
 //! | `by-hand` | A number | The turn of a drain by hand that is running |
 //! | `hints` | `hints` | The load balancers in which earlier drains found a node |
+//! | `settings` | `settings` | The stack's settings and version, for the command |
 //! | The instance id | The record's id | A departure's record |
 //!
 //! Notices are apart from records so that storing one never races with the lease's holder, and so that the
@@ -18,6 +19,7 @@ mod items;
 mod lease;
 mod notices;
 mod records;
+mod settings;
 mod turns;
 
 use aws_sdk_dynamodb::Client;
@@ -26,6 +28,7 @@ use items::Items;
 pub use items::Readable;
 pub use notices::Notices;
 pub use records::Records;
+pub use settings::StackSettings;
 pub use turns::Turns;
 
 pub(crate) use self::{hints::Hints, lease::Lease};
@@ -53,6 +56,10 @@ impl<'a> Store<'a> {
 
     pub fn turns(&self) -> Turns<'a> {
         Turns(self.0)
+    }
+
+    pub fn settings(&self) -> StackSettings<'a> {
+        StackSettings(self.0)
     }
 
     pub(crate) fn lease(&self) -> Lease<'a> {

@@ -1,0 +1,222 @@
+//! A record as people and programs see it. The stored form is free to change; this only gains fields.
+
+use std::{collections::BTreeSet, fmt, str::FromStr};
+
+use jiff::{SignedDuration, Timestamp};
+use serde::{Serialize, Serializer};
+
+use crate::{
+    command::BadInput,
+    drain::model::{Cause, Outcome, PodProgress, Reason, Record, Step, Trigger},
+    ids::InstanceId,
+    node::Sign,
+    seconds,
+};
+
+/// A drain that is still open this long after its deadline has nobody working on it.
+const ABANDONED_AFTER: SignedDuration = seconds(600);
+/// Between the clocks of two operators' machines.
+const CLOCK_SKEW: SignedDuration = seconds(5);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum State {
+    Running,
+    /// It has no outcome and never will, as when its command was killed.
+    Unfinished,
+    Ended(Outcome),
+}
+
+impl State {
+    pub const ALL: [Self; 6] = [
+        Self::Ended(Outcome::Clean),
+        Self::Ended(Outcome::Forced),
+        Self::Ended(Outcome::Interrupted),
+        Self::Ended(Outcome::Gone),
+        Self::Unfinished,
+        Self::Running,
+    ];
+
+    pub fn of(record: &Record, by_hand: &ByHand, now: Timestamp) -> Self {
+        let is_by_hand = record.trigger() == Trigger::Manual && record.action().is_none();
+        match record.outcome {
+            Some(outcome) => Self::Ended(outcome),
+            None if record.reached(Step::Restored) || now >= record.deadline + ABANDONED_AFTER => {
+                Self::Unfinished
+            }
+            None if is_by_hand && by_hand.has_lost(record) => Self::Unfinished,
+            None => Self::Running,
+        }
+    }
+}
+
+impl fmt::Display for State {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Running => f.pad("running"),
+            Self::Unfinished => f.pad("unfinished"),
+            Self::Ended(outcome) => outcome.fmt(f),
+        }
+    }
+}
+
+impl FromStr for State {
+    type Err = BadInput;
+
+    fn from_str(text: &str) -> Result<Self, BadInput> {
+        let known = Self::ALL.into_iter().find(|state| text.trim().eq_ignore_ascii_case(&state.to_string()));
+        known.ok_or_else(|| {
+            BadInput(format!("expected one of {}", Self::ALL.map(|it| it.to_string()).join(", ")))
+        })
+    }
+}
+
+impl Serialize for State {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+/// The drains by hand whose commands are alive. By default that is unknown, and any may be.
+#[derive(Debug, Clone, Default)]
+pub struct ByHand(Option<(BTreeSet<InstanceId>, Timestamp)>);
+
+impl ByHand {
+    pub fn seen(alive: impl IntoIterator<Item = InstanceId>, at: Timestamp) -> Self {
+        Self(Some((alive.into_iter().collect(), at)))
+    }
+
+    /// Says nothing of a drain that began after the look.
+    fn has_lost(&self, record: &Record) -> bool {
+        self.0.as_ref().is_some_and(|(alive, at)| {
+            record.noticed() + CLOCK_SKEW < *at && !alive.contains(&record.instance)
+        })
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Summary {
+    pub instance: InstanceId,
+    pub node: Option<String>,
+    pub trigger: Trigger,
+    pub state: State,
+    pub outcome: Option<Outcome>,
+    pub reason: Option<Reason>,
+    pub started: Timestamp,
+    /// `None` unless it has an outcome.
+    pub ended: Option<Timestamp>,
+    pub deadline: Timestamp,
+    pub timeline: Vec<Moment>,
+    /// Their names, in order.
+    pub balancers: Vec<Box<str>>,
+    pub pods: Vec<Pod>,
+    /// The gate's latest hold on the node.
+    pub hold: Option<Hold>,
+    pub blockers: Vec<String>,
+    pub warnings: BTreeSet<String>,
+    #[serde(skip)]
+    pub has_hook: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Moment {
+    pub at: Timestamp,
+    pub step: Step,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Pod {
+    pub name: String,
+    pub progress: PodProgress,
+    /// When it will be deleted, while its eviction is being refused.
+    pub delete_at: Option<Timestamp>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Hold {
+    pub sign: Sign,
+    /// The latest that it can end.
+    pub until: Timestamp,
+}
+
+impl Summary {
+    pub fn new(record: Record, by_hand: &ByHand, now: Timestamp) -> Self {
+        let state = State::of(&record, by_hand, now);
+        let mut timeline: Vec<_> = record.steps.iter().map(|(&step, &at)| Moment { at, step }).collect();
+        timeline.sort_by_key(|moment| moment.at);
+        let last = record.at(Step::Completed).or(timeline.last().map(|moment| moment.at));
+        let hold = record.notices.iter().rev().find_map(|notice| match notice.cause {
+            Cause::Hold { sign, cap } => Some(Hold { sign, until: cap }),
+            _ => None,
+        });
+        let mut pods = Vec::from_iter(record.pods.values().map(|it| Pod {
+            name: it.name.clone(),
+            progress: it.progress,
+            delete_at:
+                it.delete_at.filter(|_| state == State::Running && it.progress == PodProgress::Running),
+        }));
+        pods.sort_by(|a, b| a.name.cmp(&b.name));
+        let names = BTreeSet::from_iter(record.balancers.keys().map(|id| id.name()));
+        Self {
+            trigger: record.trigger(),
+            state,
+            started: record.noticed(),
+            ended: record.outcome.and(last),
+            has_hook: record.action().is_some() || record.reclaim_at().is_some(),
+            balancers: names.into_iter().map(Box::from).collect(),
+            timeline,
+            pods,
+            hold,
+            instance: record.instance,
+            node: record.node,
+            outcome: record.outcome,
+            reason: record.reason,
+            deadline: record.deadline,
+            blockers: record.blockers,
+            warnings: record.warnings,
+        }
+    }
+
+    /// When it ended, or was last heard of. For one that is running, `now`.
+    pub fn last_active(&self, now: Timestamp) -> Timestamp {
+        let last_step = self.timeline.last().map_or(self.started, |moment| moment.at);
+        if self.state == State::Running { now.max(last_step) } else { self.ended.unwrap_or(last_step) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::command::cases::*;
+
+    #[test]
+    fn a_drain_runs_only_while_something_can_be_working_on_it() {
+        let manual = || running(Cause::Manual { group: None }, 0);
+        for (record, by_hand, minute, expected) in [
+            (running(hook(), 0), ByHand::seen([], at(39)), 39, State::Running),
+            (running(hook(), 0), ByHand::default(), 40, State::Unfinished),
+            (manual(), ByHand::seen([instance(1)], at(5)), 5, State::Running),
+            (manual(), ByHand::seen([instance(2)], at(5)), 5, State::Unfinished),
+            (manual(), ByHand::seen([], at(0)), 5, State::Running),
+            (manual(), ByHand::default(), 5, State::Running),
+            (ended(0, 1, Reason::Cancelled), ByHand::default(), 5, State::Ended(Outcome::Interrupted)),
+        ] {
+            assert_eq!(Summary::new(record, &by_hand, at(minute)).state, expected, "{by_hand:?} at {minute}");
+        }
+    }
+
+    #[test]
+    fn a_restore_does_not_move_the_end() {
+        let mut record = ended(0, 2, Reason::Finished);
+        record.steps.insert(Step::Restored, at(50));
+        let summary = Summary::new(record, &ByHand::default(), at(60));
+        assert_eq!(
+            (summary.started, summary.ended, summary.last_active(at(60))),
+            (at(0), Some(at(2)), at(2))
+        );
+    }
+}
