@@ -32,16 +32,34 @@ pub struct Examination {
 
 /// A function's answer to `{"action": "doctor"}`.
 pub async fn handle(offramp: &Offramp, job: Job, deadline: Timestamp) -> Result<Value, Error> {
-    Ok(json!(examine_for(offramp, &[job], closing_time(offramp.clock.now(), deadline)).await?))
+    let mut found = examine_for(offramp, &[job], closing_time(offramp.clock.now(), deadline)).await?;
+    doctor::add_flags(&mut found.findings, &format!("--stack {}", offramp.settings.hook));
+    Ok(json!(found))
 }
 
 /// Checks all that these jobs need, and stops at `closing` with what it has.
 pub async fn examine_for(offramp: &Offramp, jobs: &[Job], closing: Timestamp) -> Result<Examination, Error> {
     let mut probes = Probes::new(offramp);
     within(&offramp.clock, closing, probes.all_for(jobs)).await?;
+    conclude(offramp, probes, jobs.contains(&Job::Drain), closing).await
+}
+
+/// As [`examine_for`] every job, for an operator. A missing right is a problem only if a drain needs it.
+pub async fn examine_operator(offramp: &Offramp) -> Result<Examination, Error> {
+    let mut probes = Probes::new(offramp);
+    probes.all_for_an_operator().await?;
+    conclude(offramp, probes, true, Timestamp::MAX).await
+}
+
+async fn conclude(
+    offramp: &Offramp,
+    probes: Probes<'_>,
+    with_set_up: bool,
+    closing: Timestamp,
+) -> Result<Examination, Error> {
     let (mut findings, not_proved) = probes.finish();
     let mut failures = Vec::new();
-    if jobs.contains(&Job::Drain) {
+    if with_set_up {
         let checks = Box::pin(set_up::check(offramp, &mut findings, &mut failures));
         if offramp.clock.before(closing, checks).await.transpose()?.is_none() {
             failures.push("ran out of time before every load balancer and pod was read".into());

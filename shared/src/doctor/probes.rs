@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::SignedDuration;
 use offramp_core::{
-    audit::Finding,
+    audit::{Finding, Severity},
     doctor,
     drain::{Api, BalancerId, HookAction, Removal, Target},
     ec2::{Eni, EniStatus},
@@ -19,7 +19,7 @@ use offramp_core::{
 };
 use serde::Serialize;
 
-use super::rights::{Job, Scoped};
+use super::rights::{Job, Scoped, TO_DRAIN};
 use crate::{
     Error, Offramp,
     aws::{AwsError, Fault},
@@ -44,11 +44,13 @@ pub(super) struct Probes<'a> {
     /// By check and subject, since jobs share rights.
     findings: BTreeMap<(&'static str, String), Finding>,
     not_proved: BTreeMap<&'static str, String>,
+    /// From here on, a right that is found missing is only a note.
+    optional: bool,
 }
 
 impl<'a> Probes<'a> {
     pub fn new(offramp: &'a Offramp) -> Self {
-        Self { offramp, findings: BTreeMap::new(), not_proved: BTreeMap::new() }
+        Self { offramp, findings: BTreeMap::new(), not_proved: BTreeMap::new(), optional: false }
     }
 
     pub fn finish(self) -> (Vec<Finding>, Vec<NotProved>) {
@@ -69,18 +71,36 @@ impl<'a> Probes<'a> {
                 Job::Audit => self.audit().await?,
             }
         }
-        let permissions =
-            Vec::from_iter(BTreeSet::from_iter(jobs.iter().flat_map(|job| job.scoped_permissions())));
-        if let Some(cluster) = self.offramp.cluster.as_ref().filter(|_| !permissions.is_empty()) {
-            // A failure to look it up is a finding of the next step.
-            let (name, actual) = (cluster.name(), cluster.vpc().await.unwrap_or_default());
-            if let Err(wrong) =
-                check_vpc(format!("the cluster {name}"), actual.as_ref(), self.offramp.settings.vpc()?)
-            {
-                self.found(doctor::wrong_vpc(name, &wrong));
-            }
-            self.cluster(&permissions).await;
+        self.cluster_in_vpc(&permissions(jobs)).await
+    }
+
+    /// First what no drain can do without, and then the rest as notes.
+    pub async fn all_for_an_operator(&mut self) -> Result<(), Error> {
+        let needed = TO_DRAIN.map(|permission| (permission, None));
+        self.any_drain().await?;
+        self.hooks().await;
+        self.cluster_in_vpc(&needed).await?;
+        self.optional = true;
+        self.tags().await?;
+        self.sweep().await?;
+        self.audit().await?;
+        self.cluster(&Vec::from_iter(permissions(Job::ALL).into_iter().filter(|it| !needed.contains(it))))
+            .await;
+        Ok(())
+    }
+
+    async fn cluster_in_vpc(&mut self, permissions: &[Scoped]) -> Result<(), Error> {
+        let Some(cluster) = self.offramp.cluster.as_ref().filter(|_| !permissions.is_empty()) else {
+            return Ok(());
+        };
+        // A failure to look it up is a finding of the next step.
+        let (name, actual) = (cluster.name(), cluster.vpc().await.unwrap_or_default());
+        if let Err(wrong) =
+            check_vpc(format!("the cluster {name}"), actual.as_ref(), self.offramp.settings.vpc()?)
+        {
+            self.found(doctor::wrong_vpc(name, &wrong));
         }
+        self.cluster(permissions).await;
         Ok(())
     }
 
@@ -239,7 +259,7 @@ impl<'a> Probes<'a> {
                 Ok(true) => {}
                 Ok(false) => {
                     let detail = format!("the cluster does not let us {verb} {resource}");
-                    let fix = "run `kubectl apply -f deploy/rbac.yaml`";
+                    let fix = "run `offramp manifests | kubectl apply -f -`, or `kubectl apply -f deploy/rbac.yaml`";
                     self.found(Finding::problem("rbac", format!("{verb} {resource}"), detail, fix));
                 }
                 Err(error) => {
@@ -301,9 +321,17 @@ impl<'a> Probes<'a> {
         None
     }
 
-    fn found(&mut self, finding: Finding) {
+    fn found(&mut self, mut finding: Finding) {
+        if self.optional {
+            (finding.severity, finding.detail) =
+                (Severity::Note, format!("{} (a drain can do without it)", finding.detail));
+        }
         self.findings.entry((finding.check, finding.subject.clone())).or_insert(finding);
     }
+}
+
+fn permissions(jobs: &[Job]) -> Vec<Scoped> {
+    Vec::from_iter(BTreeSet::from_iter(jobs.iter().flat_map(|job| job.scoped_permissions())))
 }
 
 fn nobody() -> InstanceId {
