@@ -1,16 +1,20 @@
 //! The command line.
 
 use clap::{ArgGroup, Args, Parser, Subcommand};
+use jiff::SignedDuration;
 use offramp_core::{
-    doctor::CHECKS,
-    ids::{EniId, InstanceId},
-    settings::{self, SettingError, Settings},
+    command::{self, Deployment, NodeName, State, When},
+    doctor,
+    ids::{BadId, EniId},
 };
+
+use crate::flags::{DrainSettings, Global, SweepSettings};
 
 /// Lets an EKS or Auto Scaling node leave without a dropped request or a leaked address.
 ///
-/// Commands only read unless they say otherwise. A setting that has no flag is taken from its OFFRAMP_*
-/// variable. The exit status is 0 when all is well, 1 on a finding or failure, and 2 on bad usage.
+/// With --stack, the VPC, the cluster and the waits are the stack's own. Other flags and OFFRAMP_* variables
+/// override them. Commands only read unless they say otherwise. The exit status is 0 when all is well, 1 on a
+/// finding or failure, and 2 on bad usage.
 #[derive(Debug, Parser)]
 #[command(name = "offramp", version, max_term_width = 110)]
 pub struct Cli {
@@ -21,117 +25,119 @@ pub struct Cli {
 }
 
 #[derive(Debug, Args)]
-#[command(next_help_heading = "Common options")]
-pub struct Global {
-    /// The VPC [env: OFFRAMP_VPC_ID]
-    #[arg(long, global = true, visible_alias = "vpc", value_name = "ID")]
-    vpc_id: Option<String>,
-    /// The EKS cluster; without it, Kubernetes is left out [env: OFFRAMP_CLUSTER_NAME]
-    #[arg(long, global = true, visible_alias = "cluster", value_name = "NAME")]
-    cluster_name: Option<String>,
-    /// The deployed stack, which gives the table and the hook their name
-    #[arg(long, global = true, value_name = "NAME")]
-    stack: Option<String>,
-    /// Drain's table, if not the stack's [env: OFFRAMP_TABLE]
-    #[arg(long, global = true, value_name = "NAME")]
-    table: Option<String>,
-    /// Our lifecycle hook, if not the stack's [env: OFFRAMP_HOOK_NAME] [default: offramp]
-    #[arg(long, global = true, value_name = "NAME")]
-    hook_name: Option<String>,
-    /// Our share of AWS's rate limits [env: OFFRAMP_API_SHARE_PERCENT] [default: 50]
-    #[arg(long, global = true, value_name = "N")]
-    api_share_percent: Option<String>,
-    /// The AWS profile
-    #[arg(long, global = true, value_name = "NAME")]
-    pub profile: Option<String>,
-    /// The AWS region
-    #[arg(long, global = true, value_name = "NAME")]
-    pub region: Option<String>,
-    /// Print JSON
-    #[arg(long, global = true)]
-    pub json: bool,
+#[group(required = true, multiple = false)]
+pub struct Nodes {
+    /// An instance id, a Node's name, node/NAME, a provider id or a private address
+    #[arg(value_name = "NODE")]
+    pub names: Vec<NodeName>,
+    /// Every Node with these labels, as for kubectl
+    #[arg(short = 'l', long, value_name = "SELECTOR", value_parser = not_blank)]
+    pub selector: Option<String>,
 }
 
-#[derive(Debug, Default, Args)]
-pub struct DrainSettings {
-    /// A drain's deadline [env: OFFRAMP_MAX_DRAIN_SECONDS] [default: 1800]
-    #[arg(long, value_name = "N")]
-    max_drain_seconds: Option<String>,
-    /// The least wait after leaving an NLB's group [env: OFFRAMP_NLB_SETTLE_SECONDS] [default: 120]
-    #[arg(long, value_name = "N")]
-    nlb_settle_seconds: Option<String>,
-    /// The longest hold for a last healthy target [env: OFFRAMP_LAST_TARGET_WAIT_SECONDS] [default: 300]
-    #[arg(long, value_name = "N")]
-    last_target_wait_seconds: Option<String>,
+impl Nodes {
+    /// Whether one node was named, rather than one happening to match.
+    pub fn is_one(&self) -> bool {
+        self.names.len() == 1
+    }
 }
 
-#[derive(Debug, Default, Args)]
-pub struct SweepSettings {
-    /// How long an ENI stays marked [env: OFFRAMP_SWEEP_GRACE_SECONDS] [default: 600]
+#[derive(Debug, Args)]
+pub struct StatusQuery {
+    /// Only this node's drains, each as a timeline
+    pub node: Option<NodeName>,
+    /// Only drains under way at or after this: 14:00 (UTC), 2026-12-01T14:00+02:00, or 2h for two hours ago
+    #[arg(long, value_name = "TIME")]
+    pub since: Option<When>,
+    /// Only drains under way at or before this
+    #[arg(long, value_name = "TIME")]
+    pub until: Option<When>,
+    /// Only drains of a node in this target group or Classic ELB
+    #[arg(long, value_name = "NAME", value_parser = not_blank)]
+    pub balancer: Option<String>,
+    /// Only these: clean, forced, interrupted, gone, unfinished or running
+    #[arg(long, value_name = "OUTCOME", value_delimiter = ',')]
+    pub outcome: Vec<State>,
+    /// The most past drains to show [default: 30, or all with a node, --since or --json]
     #[arg(long, value_name = "N")]
-    sweep_grace_seconds: Option<String>,
-    /// Any of cni, trunk, branch and primary [env: OFFRAMP_SWEEP_KINDS] [default: cni,trunk,branch]
-    #[arg(long, value_name = "KINDS")]
-    sweep_kinds: Option<String>,
-    /// The most deletions in one pass [env: OFFRAMP_SWEEP_MAX_DELETES] [default: 200]
-    #[arg(long, value_name = "N")]
-    sweep_max_deletes: Option<String>,
+    pub limit: Option<usize>,
 }
 
 #[derive(Debug, Subcommand)]
 pub enum Command {
-    /// Show what draining an instance would do, and how long it would take
-    #[command(after_help = "Example:\n  offramp plan i-0123456789abcdef0 --vpc vpc-0123abcd --cluster prod")]
+    /// Show what draining a node would do, and how long it would take
+    #[command(after_help = "Examples:\n  offramp plan ip-10-0-1-17.ec2.internal --stack offramp\n  \
+                            offramp plan -l pool=old --stack offramp")]
     Plan {
-        instance: InstanceId,
+        #[command(flatten)]
+        nodes: Nodes,
         #[command(flatten)]
         settings: DrainSettings,
     },
-    /// Drain an instance now, without terminating it
+    /// Drain nodes now, without terminating them
     ///
-    /// Deregisters it, cordons its Node and evicts its pods. It never deletes a pod against its budget.
-    #[command(
-        after_help = "Example:\n  offramp drain i-0123456789abcdef0 --stack offramp --vpc vpc-0123abcd --cluster prod"
-    )]
+    /// Cordons each Node, takes it out of its load balancers, waits for them, and evicts its pods. It never
+    /// deletes a pod whose eviction is refused. On a terminal it shows the plan and asks first.
+    #[command(after_help = "Examples:\n  offramp drain ip-10-0-1-17.ec2.internal --stack offramp\n  \
+                            offramp drain -l pool=old --stack offramp --timeout 1h")]
     Drain {
-        instance: InstanceId,
+        #[command(flatten)]
+        nodes: Nodes,
+        /// Never take out a load balancer's last healthy target. Always so for several nodes or a selector
+        #[arg(long)]
+        keep_last: bool,
+        /// Do not ask first
+        #[arg(short, long)]
+        yes: bool,
         #[command(flatten)]
         settings: DrainSettings,
     },
-    /// Undo `offramp drain`: remove our marks from the Node, and register its targets again
-    #[command(
-        after_help = "Example:\n  offramp restore i-0123456789abcdef0 --stack offramp --vpc vpc-0123abcd --cluster prod"
-    )]
-    Restore { instance: InstanceId },
-    /// Show the drains under way and past ones, or one instance's as a timeline
-    #[command(
-        after_help = "Examples:\n  offramp status --stack offramp\n  offramp status i-0123456789abcdef0 --stack offramp"
-    )]
-    Status { instance: Option<InstanceId> },
-    /// Complete our hook now, so that the instance terminates undrained
+    /// Undo `offramp drain`: stop it, uncordon the Node, and put it back in its load balancers
+    #[command(after_help = "Examples:\n  offramp restore ip-10-0-1-17.ec2.internal --stack offramp\n  \
+                            offramp restore -l pool=old --stack offramp")]
+    Restore {
+        #[command(flatten)]
+        nodes: Nodes,
+    },
+    /// Show the drains under way and what they wait for, and past ones
+    #[command(after_help = "Examples:\n  offramp status --stack offramp\n  \
+                            offramp status ip-10-0-1-17.ec2.internal --stack offramp\n  \
+                            offramp status --balancer web --since 14:00 --until 14:30 --stack offramp")]
+    Status(StatusQuery),
+    /// Give a running drain more time, as far as its lifecycle hook allows
+    #[command(after_help = "Example:\n  offramp extend ip-10-0-1-17.ec2.internal 10m --stack offramp")]
+    Extend {
+        /// An instance id, a Node's name, node/NAME, a provider id or a private address
+        node: NodeName,
+        /// How much later its deadline is to be: 90, 90s, 10m or 1h
+        #[arg(value_parser = some_time)]
+        duration: SignedDuration,
+    },
+    /// Stop waiting for a drain, so that the instance terminates now
     #[command(group(ArgGroup::new("which").required(true)))]
-    #[command(
-        after_help = "Examples:\n  offramp release i-0123456789abcdef0 --stack offramp\n  offramp release --all --stack offramp"
-    )]
+    #[command(after_help = "Examples:\n  offramp release i-0123456789abcdef0 --stack offramp\n  \
+                            offramp release --all --stack offramp")]
     Release {
+        /// An instance id, a Node's name, node/NAME, a provider id or a private address
         #[arg(group = "which")]
-        instance: Option<InstanceId>,
-        /// Every instance that waits in our hook
+        node: Option<NodeName>,
+        /// Every instance that waits in our lifecycle hook
         #[arg(long, group = "which")]
         all: bool,
     },
     /// List, install or remove our lifecycle hook
-    #[command(after_help = "Example:\n  offramp hooks install --stack offramp --cluster prod")]
+    #[command(after_help = "Example:\n  offramp hooks install --stack offramp")]
     Hooks {
         #[command(subcommand)]
         action: Hooks,
     },
     /// Show each unattached ENI's verdict, and with --apply act on them
     #[command(
-        after_help = "Examples:\n  offramp sweep --vpc vpc-0123abcd\n  offramp sweep --apply --wait --vpc vpc-0123abcd"
+        after_help = "Examples:\n  offramp sweep --stack offramp\n  offramp sweep --apply --wait --vpc vpc-0123abcd"
     )]
     Sweep {
         /// Only this ENI
+        #[arg(value_parser = eni)]
         eni: Option<EniId>,
         /// Mark orphans, and delete those whose grace has passed
         #[arg(long)]
@@ -144,7 +150,7 @@ pub enum Command {
     },
     /// Work out how many pods an instance type has addresses for
     ///
-    /// With --cluster, the flags are added to its live CNI settings.
+    /// With --cluster or --stack, the flags are added to the cluster's live CNI settings.
     #[command(after_help = "Example:\n  offramp max-pods m5.large c5.4xlarge --custom-networking")]
     MaxPods {
         #[arg(required = true, value_name = "TYPE")]
@@ -163,21 +169,29 @@ pub enum Command {
         max_eni: Option<u32>,
     },
     /// Show each subnet's free addresses and /28 prefixes, and what blocks them
-    #[command(after_help = "Example:\n  offramp subnets --vpc vpc-0123abcd --cluster prod")]
+    #[command(after_help = "Example:\n  offramp subnets --stack offramp")]
     Subnets,
     /// Find wrong max-pods, ENIs that will leak, bad ENIConfigs and subnets that are running out
-    #[command(after_help = "Example:\n  offramp audit --vpc vpc-0123abcd --cluster prod")]
+    #[command(after_help = "Example:\n  offramp audit --stack offramp")]
     Audit,
-    /// Check your own rights for every job, and all in the set-up that would defeat a drain
+    /// Check your own rights, and find anything in the set-up that would defeat a drain
     ///
     /// To check a function's role and network instead, invoke it with {"action": "doctor"}.
-    #[command(after_help = "Example:\n  offramp doctor --stack offramp --vpc vpc-0123abcd --cluster prod")]
+    #[command(after_help = "Example:\n  offramp doctor --stack offramp")]
     Doctor {
         /// Leave out these checks' findings, from the output and the exit status
         #[arg(long, value_name = "CHECK", value_delimiter = ',', value_parser = check)]
         ignore: Vec<&'static str>,
         #[command(flatten)]
         settings: DrainSettings,
+    },
+    /// Print what to apply to the cluster: the functions' RBAC, and the gate's webhook
+    #[command(after_help = "Examples:\n  offramp manifests | kubectl apply -f -\n  \
+                            offramp manifests --gate-url \"$GATE_URL$GATE_TOKEN\" | kubectl apply -f -")]
+    Manifests {
+        /// The stack's output GateUrl, followed by its GateToken
+        #[arg(long, value_name = "URL")]
+        gate_url: Option<String>,
     },
     /// Print a shell's completion script
     #[command(after_help = "Example:\n  source <(offramp completions bash)")]
@@ -186,66 +200,72 @@ pub enum Command {
 
 #[derive(Debug, Clone, Copy, Subcommand)]
 pub enum Hooks {
-    /// Show the groups that have our hook, or should
+    /// Show the Auto Scaling groups that have our hook, or should
     List,
-    /// Put it on the cluster's groups, and on groups tagged offramp/hook=<hook name>
-    Install,
-    /// Take it off every group, which releases the instances that wait in it
+    /// Put it on the cluster's Auto Scaling groups, and on those tagged offramp/hook=<hook name>
+    Install {
+        /// Do not ask, even if there is no such stack
+        #[arg(short, long)]
+        yes: bool,
+    },
+    /// Take it off every Auto Scaling group, which releases the instances that wait in it
     Remove,
 }
 
 fn check(text: &str) -> Result<&'static str, String> {
-    let known = CHECKS.iter().find(|name| text.trim().eq_ignore_ascii_case(name));
-    known.copied().ok_or_else(|| format!("the checks are {}", CHECKS.join(", ")))
+    let all = [doctor::CHECKS, Deployment::CHECKS].concat();
+    let known = all.iter().find(|name| text.trim().eq_ignore_ascii_case(name));
+    known.copied().ok_or_else(|| format!("the checks are {}", all.join(", ")))
 }
 
-impl Cli {
-    /// Flags first, then the environment.
-    pub fn settings(&self) -> Result<Settings, SettingError> {
-        let (no_drain, no_sweep) = Default::default();
-        let (drain, sweep): (&DrainSettings, &SweepSettings) = match &self.command {
-            Command::Plan { settings, .. }
-            | Command::Drain { settings, .. }
-            | Command::Doctor { settings, .. } => (settings, &no_sweep),
-            Command::Sweep { settings, .. } => (&no_drain, settings),
-            _ => (&no_drain, &no_sweep),
-        };
-        let global = &self.global;
-        Settings::read(|name| {
-            let flag = match name {
-                settings::VPC_ID => global.vpc_id.as_ref(),
-                settings::CLUSTER_NAME => global.cluster_name.as_ref(),
-                settings::TABLE => global.table.as_ref().or(global.stack.as_ref()),
-                settings::HOOK_NAME => global.hook_name.as_ref().or(global.stack.as_ref()),
-                settings::API_SHARE_PERCENT => global.api_share_percent.as_ref(),
-                settings::MAX_DRAIN_SECONDS => drain.max_drain_seconds.as_ref(),
-                settings::NLB_SETTLE_SECONDS => drain.nlb_settle_seconds.as_ref(),
-                settings::LAST_TARGET_WAIT_SECONDS => drain.last_target_wait_seconds.as_ref(),
-                settings::SWEEP_GRACE_SECONDS => sweep.sweep_grace_seconds.as_ref(),
-                settings::SWEEP_KINDS => sweep.sweep_kinds.as_ref(),
-                settings::SWEEP_MAX_DELETES => sweep.sweep_max_deletes.as_ref(),
-                _ => None,
-            };
-            flag.cloned().or_else(|| std::env::var_os(name).map(|value| value.to_string_lossy().into_owned()))
-        })
-    }
+fn eni(text: &str) -> Result<EniId, BadId> {
+    text.trim().to_ascii_lowercase().parse()
+}
+
+/// An empty selector matches every Node, and is what a script passes when its variable is unset.
+fn not_blank(text: &str) -> Result<String, &'static str> {
+    Some(text.trim().to_owned()).filter(|text| !text.is_empty()).ok_or("it is empty")
+}
+
+fn some_time(text: &str) -> Result<SignedDuration, String> {
+    let length = command::duration(text).map_err(|bad| bad.to_string())?;
+    if length.is_zero() { Err("it must be a second or more".into()) } else { Ok(length) }
 }
 
 impl Command {
     pub fn needs_vpc(&self) -> bool {
         !matches!(
             self,
-            Self::Status { .. } | Self::Release { .. } | Self::Hooks { .. } | Self::MaxPods { .. }
+            Self::Status(_)
+                | Self::Extend { .. }
+                | Self::Release { .. }
+                | Self::Hooks { .. }
+                | Self::MaxPods { .. }
         )
     }
 
     pub fn needs_table(&self) -> bool {
-        matches!(self, Self::Status { .. } | Self::Drain { .. } | Self::Restore { .. })
+        matches!(self, Self::Status(_) | Self::Drain { .. } | Self::Restore { .. } | Self::Extend { .. })
+    }
+
+    /// Whether the stack's VPC, cluster or waits could change what it does.
+    pub fn uses_the_stacks_settings(&self) -> bool {
+        match self {
+            // The way out when drain or its table is broken, so it waits for neither.
+            Self::Release { node, .. } => node.as_ref().is_some_and(|it| it.instance().is_none()),
+            Self::Hooks { action } => !matches!(action, Hooks::Remove),
+            _ => true,
+        }
+    }
+
+    /// Whether it has something to say of the stack itself, whatever else it is given.
+    pub fn examines_the_stack(&self) -> bool {
+        matches!(self, Self::Status(_) | Self::Doctor { .. } | Self::Hooks { action: Hooks::Install { .. } })
     }
 
     pub fn writes(&self) -> bool {
         match self {
-            Self::Drain { .. } | Self::Restore { .. } | Self::Release { .. } => true,
+            Self::Drain { .. } | Self::Restore { .. } | Self::Release { .. } | Self::Extend { .. } => true,
             Self::Hooks { action } => !matches!(action, Hooks::List),
             Self::Sweep { apply, .. } => *apply,
             _ => false,

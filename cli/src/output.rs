@@ -4,16 +4,17 @@
 
 use std::{
     fmt::{Arguments, Display},
-    io::{self, Write},
+    io::{self, IsTerminal, Write},
     sync::OnceLock,
     time::Duration,
 };
 
 use anstyle::{AnsiColor, Style};
 use comfy_table::{Table, presets};
-use indicatif::ProgressBar;
+use indicatif::{ProgressBar, ProgressStyle};
 use offramp_core::text::is_obeyed;
 use serde::Serialize;
+use serde_json::Value;
 
 pub const BAD: Style = AnsiColor::Red.on_default().bold();
 pub const NOTE: Style = AnsiColor::Yellow.on_default();
@@ -34,11 +35,20 @@ pub struct Output {
 
 impl Output {
     pub fn new(json: bool) -> Self {
-        Self { json, spinner: ProgressBar::new_spinner() }
+        // A message that wrapped would leave a line behind at each tick.
+        let style = ProgressStyle::with_template("{spinner} {wide_msg}").expect("a valid template");
+        Self { json, spinner: ProgressBar::new_spinner().with_style(style) }
+    }
+
+    pub fn is_json(&self) -> bool {
+        self.json
     }
 
     /// Says what is taking time.
     pub fn progress(&self, message: impl Display) {
+        if self.spinner.is_finished() {
+            self.spinner.reset();
+        }
         self.spinner.set_message(printable(message));
         self.spinner.enable_steady_tick(Duration::from_millis(120));
     }
@@ -48,11 +58,29 @@ impl Output {
         self.spinner.suspend(|| to_stderr(format_args!("{}", printable(message))));
     }
 
+    /// What the operator should weigh. It goes with JSON too.
+    pub fn warn(&self, message: impl Display) {
+        self.spinner.suspend(|| to_stderr(format_args!("{NOTE}warning:{NOTE:#} {}", printable(message))));
+    }
+
+    /// Clears the progress, before anything else is printed.
+    pub fn pause(&self) {
+        self.spinner.finish_and_clear();
+    }
+
+    /// Anything but a yes is a no. Only for when [`can_ask`].
+    pub fn confirm(&self, question: impl Display) -> bool {
+        self.pause();
+        let prompt = dialoguer::Input::<String>::new().with_prompt(format!("{} [y/N]", printable(question)));
+        let answer = prompt.allow_empty(true).report(true).interact();
+        answer.is_ok_and(|it| ["y", "yes"].contains(&it.trim().to_lowercase().as_str()))
+    }
+
     /// Prints `value` for programs, or calls `for_people`. Says whether the result is whole.
     pub fn result(&self, value: &impl Serialize, failures: &[String], for_people: impl FnOnce()) -> bool {
-        self.spinner.finish_and_clear();
+        self.pause();
         if self.json {
-            to_stdout(format_args!("{:#}", serde_json::json!(value)));
+            wrote(write_json(value));
         } else {
             for_people();
             if !failures.is_empty() {
@@ -76,6 +104,24 @@ impl Drop for Output {
     fn drop(&mut self) {
         self.spinner.finish_and_clear();
     }
+}
+
+/// JSON for a node that was named alone is an object. For several or a selector it is a list, however many match.
+pub fn one_or_all(is_one: bool, mut entries: impl Iterator<Item = Value>) -> Value {
+    if is_one { entries.next().unwrap_or_default() } else { entries.collect() }
+}
+
+/// Whether a person is at the other end, and no pipe.
+pub fn can_ask() -> bool {
+    io::stdin().is_terminal() && io::stdout().is_terminal() && io::stderr().is_terminal()
+}
+
+/// As it is serialised, since a month of records is tens of megabytes.
+fn write_json(value: &impl Serialize) -> io::Result<()> {
+    let mut out = io::BufWriter::new(io::stdout().lock());
+    serde_json::to_writer_pretty(&mut out, value)?;
+    writeln!(out)?;
+    out.flush()
 }
 
 pub fn error(message: impl Display) {

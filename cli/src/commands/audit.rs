@@ -1,19 +1,18 @@
-//! `max-pods`, `subnets`, `audit` and `doctor`.
+//! `max-pods`, `subnets` and `audit`.
 
-use std::collections::BTreeMap;
-
-use jiff::Timestamp;
 use offramp_core::audit::{
     Block, Capacity, Cni, Finding, InstanceType, Networking, Report, Severity, SubnetReport,
 };
 use offramp_shared::{
     Error, Offramp,
     audit::{self, Audit},
-    doctor::{self, Job},
 };
 use serde_json::{Value, json};
 
-use crate::output::{BAD, GOOD, HEADING, NOTE, Output, labelled, line, note, styled, table};
+use crate::{
+    output::{BAD, GOOD, HEADING, NOTE, Output, labelled, line, note, styled, table},
+    session::Session,
+};
 
 const BLOCKS_A_LINE: usize = 64;
 const BLOCKING_SHOWN: usize = 5;
@@ -124,7 +123,7 @@ fn show_subnets(Report { subnets, zones, .. }: &Report) {
             let leaked = if eni.leaked { "  LEAKED" } else { "" };
             line(
                 format!(
-                    "  {} blocks {}, {} alone{leaked}  {}",
+                    "  {} is in {} prefixes; deleting it alone frees {}{leaked}  {}",
                     eni.eni, eni.blocks, eni.alone, eni.description
                 )
                 .trim_end(),
@@ -136,7 +135,7 @@ fn show_subnets(Report { subnets, zones, .. }: &Report) {
     line("");
     if zones.is_empty() {
         return line(
-            "Whether today's pods would fit with prefix delegation needs the cluster (--cluster-name).",
+            "Whether today's pods would fit with prefix delegation needs the cluster: pass --cluster.",
         );
     }
     let rows = zones.iter().map(|it| {
@@ -161,35 +160,17 @@ fn symbol(block: &Block) -> char {
     }
 }
 
-pub async fn audit(offramp: &Offramp, out: &Output) -> Result<bool, Error> {
+pub async fn audit(session @ Session { offramp, out, .. }: &Session) -> Result<bool, Error> {
     out.progress("reading nodes, subnets and ENIs");
     let Audit { report, failures } = read(offramp, false).await?;
     let value = json!({"findings": report.findings, "failures": failures});
-    Ok(findings(offramp, out, &value, &report.findings, &failures))
+    Ok(findings(session, &value, &report.findings, &failures))
 }
 
-pub async fn doctor(offramp: &Offramp, out: &Output, ignored: &[&str]) -> Result<bool, Error> {
-    out.progress("checking rights, hooks, load balancers and pods");
-    let mut found = doctor::examine_for(offramp, Job::ALL, Timestamp::MAX).await?;
-    found.findings.retain(|finding| !ignored.contains(&finding.check));
-    let sound = findings(offramp, out, &json!(found), &found.findings, &found.failures);
-    let mut by_reason: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
-    found.not_proved.iter().for_each(|it| by_reason.entry(&it.reason).or_default().push(it.action));
-    for (reason, actions) in by_reason {
-        note(format!("not proved ({reason}): {}", actions.join(", ")));
-    }
-    Ok(sound)
-}
-
-fn findings(
-    offramp: &Offramp,
-    out: &Output,
-    value: &Value,
-    findings: &[Finding],
-    failures: &[String],
-) -> bool {
+/// Prints them, and says whether all is well.
+pub fn findings(session: &Session, value: &Value, findings: &[Finding], failures: &[String]) -> bool {
     let sound = findings.iter().all(|finding| finding.severity == Severity::Note);
-    let whole = out.result(value, failures, || {
+    let whole = session.out.result(value, failures, || {
         for Finding { severity, check, subject, detail, fix } in findings {
             let (style, label) =
                 if *severity == Severity::Problem { (BAD, "problem") } else { (NOTE, "note") };
@@ -200,8 +181,6 @@ fn findings(
             styled(GOOD, "No problem found.");
         }
     });
-    if offramp.cluster.is_none() {
-        note("Kubernetes was not checked: pass --cluster");
-    }
+    session.note_if_no_cluster();
     whole && sound
 }

@@ -1,25 +1,29 @@
 //! `hooks` and `release`.
 
 use offramp_core::{
+    command::{NodeName, spoken},
     doctor,
-    drain::HookAction,
-    ids::InstanceId,
-    scaling::{HOOK_TAG, Member},
+    drain::model::HookAction,
+    scaling::{HEARTBEAT_TIMEOUT, HOOK_TAG, Member},
 };
-use offramp_shared::{Error, Offramp, hooks};
+use offramp_shared::{Error, Offramp, command, hooks};
 use serde_json::json;
 
 use crate::{
     args::Hooks,
-    output::{Output, line, table},
+    output::{Output, can_ask, line, table},
+    session::{Session, Stack},
 };
 
-pub async fn run(offramp: &Offramp, out: &Output, action: Hooks) -> Result<bool, Error> {
+pub async fn run(session @ Session { offramp, out, .. }: &Session, action: Hooks) -> Result<bool, Error> {
+    if let Hooks::Install { yes } = action {
+        vouch_for_the_stack(session, yes)?;
+    }
     out.progress("reading the Auto Scaling groups");
     let (name, mut failures) = (&offramp.settings.hook, Vec::new());
     match action {
         Hooks::List => list(offramp, out).await,
-        Hooks::Install => {
+        Hooks::Install { .. } => {
             let installed = hooks::install(offramp, &mut failures).await;
             if installed.is_empty() && failures.is_empty() && hooks::list(offramp).await?.is_empty() {
                 return Err(Error::Refused(no_groups(name)));
@@ -56,8 +60,24 @@ pub async fn run(offramp: &Offramp, out: &Output, action: Hooks) -> Result<bool,
     }
 }
 
+/// A hook that nothing answers delays every termination. It is allowed, as a stack may be deployed next.
+fn vouch_for_the_stack(session: &Session, yes: bool) -> Result<(), Error> {
+    let Stack::Missing(name) = &session.stack else { return Ok(()) };
+    session.out.warn(format!(
+        "there is no such stack as {name} in this account and region, so nothing would answer the hook, and \
+         each instance would wait in it for {} before it terminates undrained",
+        spoken(HEARTBEAT_TIMEOUT)
+    ));
+    if yes || !can_ask() || session.out.confirm("Install it anyway?") {
+        return Ok(());
+    }
+    Err(Error::Refused("no hook was written".into()))
+}
+
 fn no_groups(hook: &str) -> String {
-    format!("no group has the hook {hook} or should: pass --cluster-name, or tag a group {HOOK_TAG}={hook}")
+    format!(
+        "no Auto Scaling group has the hook {hook} or should: pass --cluster, or tag a group {HOOK_TAG}={hook}"
+    )
 }
 
 async fn list(offramp: &Offramp, out: &Output) -> Result<bool, Error> {
@@ -75,13 +95,14 @@ async fn list(offramp: &Offramp, out: &Output) -> Result<bool, Error> {
             let timeout = hook.map_or("none".to_owned(), |hook| format!("{} s", hook.heartbeat_seconds));
             [group.name.clone(), group.instances.len().to_string(), timeout, problems(it).join(", ")]
         });
-        table(["GROUP", "INSTANCES", "HOOK", "PROBLEMS"], rows);
+        table(["AUTO SCALING GROUP", "INSTANCES", "HOOK", "PROBLEMS"], rows);
     });
     Ok(!groups.is_empty() && groups.iter().all(|it| problems(it).is_empty()))
 }
 
 /// Of one instance or, with `None`, of all.
-pub async fn release(offramp: &Offramp, out: &Output, only: Option<InstanceId>) -> Result<bool, Error> {
+pub async fn release(offramp: &Offramp, out: &Output, node: Option<NodeName>) -> Result<bool, Error> {
+    let only = command::resolve(offramp, node.as_slice()).await?.pop();
     let (mut released, mut failures) = (Vec::new(), Vec::new());
     let waiting = hooks::waiting_anywhere(offramp, &mut failures).await;
     for Member { instance, group, .. } in

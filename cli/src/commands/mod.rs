@@ -1,7 +1,10 @@
 //! The commands. Each says whether all is well.
 
 pub mod audit;
+pub mod doctor;
 pub mod drain;
 pub mod hooks;
+pub mod plan;
+pub mod restore;
 pub mod status;
 pub mod sweep;

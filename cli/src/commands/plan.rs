@@ -1,0 +1,115 @@
+//! `plan`.
+
+use offramp_core::{
+    drain::model::{Plan, PlannedBalancer, Preview, Stage, Target},
+    ids::InstanceId,
+};
+use offramp_shared::{
+    Error,
+    drain::{by_hand, plans},
+};
+use serde_json::json;
+
+use crate::{
+    args::Nodes,
+    output::{BAD, HEADING, NOTE, labelled, line, one_or_all, styled, table},
+    session::Session,
+};
+
+pub async fn run(session: &Session, nodes: &Nodes) -> Result<bool, Error> {
+    let previews = read(session, &session.instances(nodes).await?).await?;
+    let entry = |it: &Preview| {
+        let mut entry = json!(it.plan);
+        entry["cautions"] = json!(it.cautions);
+        entry
+    };
+    let value = one_or_all(nodes.is_one(), previews.iter().map(entry));
+    let whole = session.out.result(&value, &failures(&previews), || show_all(&previews));
+    session.note_if_no_cluster();
+    let is_sound = |Plan { estimated_seconds, deadline_seconds, pods, .. }: &Plan| {
+        estimated_seconds <= deadline_seconds && pods.iter().all(|pod| pod.blocking_budgets.is_empty())
+    };
+    Ok(whole && previews.iter().all(|it| is_sound(&it.plan)))
+}
+
+/// In the order of the instances.
+pub async fn read(
+    Session { offramp, out, .. }: &Session,
+    instances: &[InstanceId],
+) -> Result<Vec<Preview>, Error> {
+    let mut notices = Vec::new();
+    for instance in instances {
+        notices.push(by_hand::notice(offramp, instance).await?);
+    }
+    let progress = |(read, all)| out.progress(format!("read {read} of {all} load balancers"));
+    let mut previews = plans::preview(offramp, &notices, progress).await?;
+    previews.sort_by_cached_key(|it| instances.iter().position(|instance| *instance == it.plan.instance));
+    Ok(previews)
+}
+
+pub fn failures(previews: &[Preview]) -> Vec<String> {
+    previews.iter().flat_map(|it| it.plan.failures.clone()).collect()
+}
+
+pub fn show_all(previews: &[Preview]) {
+    for (index, preview) in previews.iter().enumerate() {
+        if index > 0 {
+            line("");
+        }
+        show(preview);
+    }
+}
+
+fn show(Preview { plan, cautions, .. }: &Preview) {
+    let node = plan.node.as_ref().map(|node| format!(", the Node {node}")).unwrap_or_default();
+    styled(HEADING, format!("{}{node}", plan.instance));
+    line("");
+    if plan.balancers.is_empty() {
+        line("It was found in no load balancer.");
+    } else {
+        table(["LOAD BALANCER", "TARGETS", "WAIT", "NOTE"], plan.balancers.iter().map(balancer_row));
+    }
+    if !plan.pods.is_empty() {
+        line("");
+        let rows = plan.pods.iter().map(|pod| {
+            [
+                pod.name.clone(),
+                pod.action.into(),
+                format!("{} s", pod.grace_seconds),
+                pod.blocking_budgets.join(", "),
+            ]
+        });
+        table(["POD", "ACTION", "GRACE", "BLOCKED BY"], rows);
+    }
+    line("");
+    line(format!(
+        "A drain would take about {} s; its deadline is {} s.",
+        plan.estimated_seconds, plan.deadline_seconds
+    ));
+    if plan.estimated_seconds > plan.deadline_seconds {
+        labelled(BAD, "problem:", "the deadline could come first");
+    }
+    if plan.pods.iter().any(|pod| !pod.blocking_budgets.is_empty()) {
+        labelled(
+            BAD,
+            "problem:",
+            "a PodDisruptionBudget that does not yield holds the drain until near its deadline",
+        );
+    }
+    plan.warnings.iter().chain(cautions).for_each(|warning| labelled(NOTE, "warning:", warning));
+}
+
+fn balancer_row(balancer: &PlannedBalancer) -> [String; 4] {
+    let target = |target: &Target| match (target.address, target.port) {
+        (Some(address), Some(port)) => std::net::SocketAddr::new(address, port).to_string(),
+        (_, Some(port)) => format!("port {port}"),
+        (_, None) => "the instance".to_owned(),
+    };
+    let note = match balancer.stage {
+        Stage::Registered if balancer.last_healthy => "last healthy target",
+        Stage::Registered => "",
+        _ => "already draining",
+    };
+    let targets = Vec::from_iter(balancer.targets.iter().map(target)).join(", ");
+    [balancer.name.clone(), targets, format!("{} s", balancer.wait_seconds), note.to_owned()]
+}

@@ -1,0 +1,136 @@
+//! What every command starts from: its settings, completed from the stack, and its clients.
+
+use offramp_core::{command::Deployment, ids::InstanceId, settings::Mode};
+use offramp_shared::{Error, Offramp, aws::Fault, command};
+
+use crate::{
+    Failure,
+    args::{Cli, Command, Nodes},
+    flags,
+    output::{Output, note},
+    sign_in::sign_in,
+};
+
+pub struct Session {
+    pub offramp: Offramp,
+    pub out: Output,
+    pub stack: Stack,
+    /// What a suggested command needs, to reach what this one did.
+    pub flags: String,
+    /// The settings are the stack's, so a cluster that is missing was not forgotten.
+    from_stack: bool,
+}
+
+/// What the stack's table says of it.
+pub enum Stack {
+    NotRead,
+    Stored(Deployment),
+    NothingStored(String),
+    /// It has no table.
+    Missing(String),
+    Unreadable(Error),
+}
+
+impl Stack {
+    async fn read(offramp: &Offramp) -> Result<Self, Error> {
+        let name = offramp.settings.table()?.to_owned();
+        Ok(match offramp.store()?.settings().load().await {
+            Ok(Some(deployment)) => Self::Stored(deployment),
+            Ok(None) => Self::NothingStored(name),
+            Err(Error::Aws(error)) if error.fault == Fault::Gone => Self::Missing(name),
+            Err(error) => Self::Unreadable(error),
+        })
+    }
+
+    pub fn deployment(&self) -> Option<&Deployment> {
+        if let Self::Stored(deployment) = self { Some(deployment) } else { None }
+    }
+
+    /// Why its settings are not known, if they were looked for.
+    pub fn why_unknown(&self) -> Option<String> {
+        match self {
+            Self::NotRead | Self::Stored(_) => None,
+            Self::NothingStored(name) => Some(format!(
+                "the stack {name} has stored no settings: its drain function has not run yet (it runs every \
+                 minute), is off, or is an earlier release"
+            )),
+            Self::Missing(name) => {
+                Some(format!("there is no such stack as {name} in this account and region"))
+            }
+            Self::Unreadable(error) => Some(error.to_string()),
+        }
+    }
+}
+
+impl Session {
+    pub async fn open(cli: &Cli) -> Result<Self, Failure> {
+        let (command, typed) = (&cli.command, flags::settings(cli, None).map_err(Failure::Usage)?);
+        let has_table = typed.table().is_ok();
+        let has_stack = cli.global.stack.is_some() && has_table;
+        let wants_settings = has_stack && typed.vpc().is_err() && command.uses_the_stacks_settings();
+        let usage = |problem: &str| Err(Failure::Usage(problem.into()));
+        if command.needs_vpc() && typed.vpc().is_err() && !wants_settings {
+            return usage("this command needs the VPC: pass --stack or --vpc-id, or set OFFRAMP_VPC_ID");
+        }
+        if command.needs_table() && !has_table {
+            return usage("this command needs the deployed stack: pass --stack, or set OFFRAMP_TABLE");
+        }
+        if command.writes() && typed.mode == Mode::Observe {
+            return usage("this command makes changes, and OFFRAMP_MODE is observe");
+        }
+
+        let (sdk, out) = (sign_in(&cli.global).await?, Output::new(cli.global.json));
+        let (mut offramp, mut stack) = (Offramp::new(typed, &sdk), Stack::NotRead);
+        if wants_settings || (command.examines_the_stack() && (has_stack || command.needs_table())) {
+            out.progress("reading the stack's settings");
+            stack = Stack::read(&offramp).await?;
+            out.pause();
+        }
+        let stored = stack.deployment().filter(|_| wants_settings);
+        if let Some(deployment) = stored {
+            offramp = Offramp::new(flags::settings(cli, Some(deployment)).map_err(Failure::Usage)?, &sdk);
+        }
+        let session =
+            Self { offramp, out, from_stack: stored.is_some(), stack, flags: cli.global.to_paste() };
+        if wants_settings {
+            session.do_without_the_stacks_settings(command)?;
+        }
+        Ok(session)
+    }
+
+    /// A command that needs no VPC goes on with what it was given.
+    fn do_without_the_stacks_settings(&self, command: &Command) -> Result<(), Failure> {
+        let Some(why) = self.stack.why_unknown() else { return Ok(()) };
+        let advice = format!("{why}; pass --vpc, and --cluster if there is one");
+        match &self.stack {
+            Stack::Unreadable(_) if command.needs_vpc() => return Err(Error::Refused(advice).into()),
+            _ if command.needs_vpc() => return Err(Failure::Usage(advice)),
+            _ if command.needs_table() || self.offramp.cluster.is_some() => {}
+            _ => note(format!("{why}; if it has a cluster, pass --cluster")),
+        }
+        Ok(())
+    }
+
+    pub fn note_if_no_cluster(&self) {
+        if self.offramp.cluster.is_none() && !self.from_stack {
+            note("Kubernetes was not checked: pass --cluster");
+        }
+    }
+
+    /// A command line that can be pasted as it is.
+    pub fn suggest(&self, arguments: impl std::fmt::Display) -> String {
+        format!("offramp {arguments} {}", self.flags).trim_end().to_owned()
+    }
+
+    pub async fn instances(&self, nodes: &Nodes) -> Result<Vec<InstanceId>, Error> {
+        self.out.progress("looking up the nodes");
+        let Some(selector) = &nodes.selector else {
+            return command::resolve(&self.offramp, &nodes.names).await;
+        };
+        let selected = command::select(&self.offramp, selector).await?;
+        for node in selected.skipped {
+            self.out.warn(format!("the Node {node} is no EC2 instance, and is left out"));
+        }
+        Ok(selected.instances)
+    }
+}
