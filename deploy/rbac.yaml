@@ -75,3 +75,20 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: offramp-audit}
 subjects:
   - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: offramp-audit}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: offramp-gate
+rules:
+  - {apiGroups: [""], resources: [nodes, pods], verbs: [get]}
+  # To end a hold by the time that Karpenter stops waiting.
+  - {apiGroups: [karpenter.sh], resources: [nodeclaims], verbs: [get]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: offramp-gate
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: offramp-gate}
+subjects:
+  - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: offramp-gate}

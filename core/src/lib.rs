@@ -10,6 +10,7 @@ pub mod doctor;
 pub mod drain;
 pub mod ec2;
 mod eni_kind;
+pub mod gate;
 pub mod ids;
 pub mod marks;
 pub mod node;

@@ -4,7 +4,12 @@ use std::collections::BTreeSet;
 
 use jiff::SignedDuration;
 
-use crate::{eni_kind::Kind, ids::VpcId, seconds};
+use crate::{
+    eni_kind::Kind,
+    gate::{Caps, Token},
+    ids::VpcId,
+    seconds,
+};
 
 pub const VPC_ID: &str = "OFFRAMP_VPC_ID";
 pub const CLUSTER_NAME: &str = "OFFRAMP_CLUSTER_NAME";
@@ -18,6 +23,9 @@ pub const LAST_TARGET_WAIT_SECONDS: &str = "OFFRAMP_LAST_TARGET_WAIT_SECONDS";
 pub const EXCLUDE_CORDONED: &str = "OFFRAMP_EXCLUDE_CORDONED";
 pub const API_SHARE_PERCENT: &str = "OFFRAMP_API_SHARE_PERCENT";
 pub const GATE_MODE: &str = "OFFRAMP_GATE_MODE";
+pub const GATE_TOKEN: &str = "OFFRAMP_GATE_TOKEN";
+pub const GATE_MAX_HOLD_SECONDS: &str = "OFFRAMP_GATE_MAX_HOLD_SECONDS";
+pub const GATE_AUTOSCALER_HOLD_SECONDS: &str = "OFFRAMP_GATE_AUTOSCALER_HOLD_SECONDS";
 pub const SWEEP_GRACE_SECONDS: &str = "OFFRAMP_SWEEP_GRACE_SECONDS";
 pub const SWEEP_KINDS: &str = "OFFRAMP_SWEEP_KINDS";
 pub const SWEEP_MAX_DELETES: &str = "OFFRAMP_SWEEP_MAX_DELETES";
@@ -49,6 +57,8 @@ pub struct Settings {
     vpc: Option<VpcId>,
     table: Option<String>,
     gate_mode: Option<Mode>,
+    gate_token: Option<Token>,
+    gate_caps: Caps,
     pub cluster: Option<String>,
     pub mode: Mode,
     pub hook: String,
@@ -79,6 +89,11 @@ impl Settings {
                     &[("act", Some(Mode::Act)), ("observe", Some(Mode::Observe)), ("off", None)],
                 )?
                 .flatten(),
+            gate_token: source.token(GATE_TOKEN)?,
+            gate_caps: Caps::new(
+                seconds(source.count(GATE_MAX_HOLD_SECONDS, 1, 420)?),
+                seconds(source.count(GATE_AUTOSCALER_HOLD_SECONDS, 1, 90)?),
+            ),
             cluster: source.name(CLUSTER_NAME, 1, 100, "_-")?,
             mode: source.word(MODE, &[("act", Mode::Act), ("observe", Mode::Observe)])?.unwrap_or(Mode::Act),
             hook: source.name(HOOK_NAME, 1, 255, "_-/")?.unwrap_or_else(|| "offramp".to_owned()),
@@ -103,6 +118,14 @@ impl Settings {
     /// `None` while the gate is off.
     pub fn gate_mode(&self) -> Option<Mode> {
         self.gate_mode
+    }
+
+    pub fn gate_token(&self) -> Result<&Token, SettingError> {
+        self.gate_token.as_ref().ok_or(SettingError::Missing { name: GATE_TOKEN, allowed: Token::ALLOWED })
+    }
+
+    pub fn gate_caps(&self) -> Caps {
+        self.gate_caps
     }
 
     pub fn table(&self) -> Result<&str, SettingError> {
@@ -144,6 +167,13 @@ impl<F: Fn(&str) -> Option<String>> Source<F> {
         self.get(name, &Vec::from_iter(words.iter().map(|(word, _)| *word)).join(" or "), |text| {
             words.iter().find(|(word, _)| text.eq_ignore_ascii_case(word)).map(|(_, value)| *value)
         })
+    }
+
+    /// Its error goes to a log, so it leaves the value out.
+    fn token(&self, name: &'static str) -> Result<Option<Token>, SettingError> {
+        let hidden =
+            |_| SettingError::Bad { name, value: "(not shown)".into(), allowed: Token::ALLOWED.into() };
+        self.get(name, Token::ALLOWED, Token::parse).map_err(hidden)
     }
 
     fn flag(&self, name: &'static str) -> Result<bool, SettingError> {

@@ -1,4 +1,4 @@
-//! What the four functions share: start-up, and the Lambda runtime's loop.
+//! What the functions share: start-up, and the Lambda runtime's loop.
 
 use std::process::ExitCode;
 

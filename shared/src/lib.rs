@@ -15,8 +15,10 @@ pub mod doctor;
 pub mod drain;
 mod error;
 pub mod events;
+pub mod gate;
 pub mod hooks;
 pub mod lambda;
+pub mod manifests;
 pub mod reap;
 mod setup;
 pub mod sweep;
@@ -41,6 +43,7 @@ pub struct Offramp {
     pub scaling: Scaling,
     pub cluster: Option<Cluster>,
     dynamodb: aws_sdk_dynamodb::Client,
+    gate: gate::Recent,
     reap: reap::Memory,
 }
 
@@ -55,6 +58,7 @@ impl Offramp {
             scaling: Scaling::new(sdk, settings.hook.clone(), share, &clock),
             cluster: settings.cluster.clone().map(|name| Cluster::new(name, sdk, &clock)),
             dynamodb: aws_sdk_dynamodb::Client::new(&aws::configure(sdk, aws::QUICK)),
+            gate: gate::Recent::default(),
             reap: reap::Memory::default(),
             settings,
             clock,

@@ -1,5 +1,6 @@
 //! The EKS cluster. Every call has a timeout, and verifies the server against the CA that EKS gives.
 
+mod admission;
 mod cni;
 mod convert;
 mod error;
@@ -13,6 +14,7 @@ mod workloads;
 
 use std::{collections::HashSet, fmt::Debug, time::Duration};
 
+pub(crate) use admission::Admission;
 use aws_config::SdkConfig;
 use backon::{ExponentialBuilder, Retryable};
 pub use error::ClusterError;

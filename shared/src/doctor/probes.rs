@@ -125,6 +125,7 @@ impl<'a> Probes<'a> {
                 // DynamoDB tests a condition only for a caller who may write.
                 self.prove(store.lease().probe()).await;
                 self.prove(store.lease().release(NOTHING)).await;
+                self.prove(store.holds().probe()).await;
             }
         }
         Ok(())

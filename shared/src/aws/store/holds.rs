@@ -38,6 +38,11 @@ impl Holds<'_> {
             .map_err(|why| Error::Refused(format!("cannot read the hold on {instance}: {why}")))
     }
 
+    /// For doctor: a read that finds nothing.
+    pub async fn probe(self) -> Result<(), AwsError> {
+        self.0.get(PK, "nobody", "read a hold").await.map(drop)
+    }
+
     /// Stores it in place of revision `replaces`, or where there is none. Says whether nobody else was first.
     pub async fn save(self, hold: &Hold, replaces: Option<u64>) -> Result<bool, AwsError> {
         let put = (self.0.put_body(

@@ -1,0 +1,10 @@
+//! Answers the API server's admission reviews: "not yet", until the node has left its load balancers.
+
+use std::process::ExitCode;
+
+use offramp_shared::{gate, lambda};
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> ExitCode {
+    lambda::serve(gate::require, gate::handle).await
+}

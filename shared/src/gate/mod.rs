@@ -1,0 +1,152 @@
+//! The gate function: a validating admission webhook behind a Lambda function URL.
+//!
+//! It reads the cluster and stores holds, and changes nothing else. After any failure it allows.
+
+mod doctor;
+mod url;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use doctor::examine;
+use http::StatusCode;
+use jiff::{SignedDuration, Timestamp};
+use offramp_core::{
+    drain::model::Hold,
+    gate::{Ask, Leaving, MOST_BYTES, Memory, Pass, Review, Subject, Verdict},
+    seconds,
+    settings::{CLUSTER_NAME, Mode, SettingError, Settings},
+};
+use serde_json::{Value, json};
+use tracing::{info, warn};
+
+use crate::{Error, Offramp, cluster::Admission, deadline::within, lambda::closing_time, telemetry};
+
+/// The API server waits 5 s, and a cold start comes out of those.
+const PATIENCE: SignedDuration = seconds(3);
+/// The reviews of a node's pods come together, and one of them stores its hold first.
+const ATTEMPTS: usize = 3;
+const NO_CLUSTER: SettingError =
+    SettingError::Missing { name: CLUSTER_NAME, allowed: "the name of the EKS cluster" };
+
+/// The settings that the gate cannot start without.
+pub fn require(settings: &Settings) -> Result<(), SettingError> {
+    settings.gate_token()?;
+    settings.table()?;
+    settings.cluster.as_ref().map(drop).ok_or(NO_CLUSTER)
+}
+
+/// Fails only for a payload that is not a function URL's.
+pub async fn handle(offramp: &Offramp, payload: Value, deadline: Timestamp) -> Result<Value, Error> {
+    let (request, clock) = (url::Request::of(&payload)?, &offramp.clock);
+    if !offramp.settings.gate_token()?.is(request.path()) {
+        warn!("refused a request with the wrong token");
+        return Ok(url::respond(StatusCode::NOT_FOUND, &json!({"message": "Not Found"})));
+    }
+    let review = match Review::parse(&request.body()) {
+        Ok(review) => review,
+        Err(junk) => {
+            // The cause can quote the request, which only its sender should see.
+            warn!("refused a request that is no admission review");
+            return Ok(url::respond(StatusCode::BAD_REQUEST, &json!({"message": junk.to_string()})));
+        }
+    };
+    let closing = closing_time(clock.now(), deadline).min(clock.now() + PATIENCE);
+    let answer = within(clock, closing, answer(offramp, &review)).await;
+    telemetry::metrics(clock.now(), &[("GateFailures", answer.is_err().into())]);
+    let answer = answer.unwrap_or_else(|error| {
+        warn!(%error, subject = ?review.subject(), "allowed after a failure");
+        review.allow(&[])
+    });
+    Ok(url::respond(StatusCode::OK, &answer))
+}
+
+async fn answer(offramp: &Offramp, review: &Review) -> Result<Value, Error> {
+    let hold = match review.subject() {
+        Subject::Nothing(Pass::TooLarge) => {
+            return Err(Error::Refused(format!("the review is over {MOST_BYTES} bytes")));
+        }
+        Subject::Nothing(_) => None,
+        Subject::Probe => return Ok(review.allow(&doctor::reply(offramp).await?)),
+        Subject::Node(node) => hold_on(offramp, node, Ask::Terminate).await?,
+        Subject::Pod { namespace, name } => match cluster(offramp)?.node_of(namespace, name).await? {
+            Some(node) => recalled_or_read(offramp, &node).await?,
+            None => None,
+        },
+    };
+    Ok(match (hold, offramp.settings.mode) {
+        (Some(hold), Mode::Act) => review.not_yet(&hold),
+        (Some(hold), Mode::Observe) => {
+            info!(instance = %hold.instance(), node = hold.node(), sign = ?hold.sign(), subject = ?review.subject(), "would hold");
+            review.allow(&[])
+        }
+        (None, _) => review.allow(&[]),
+    })
+}
+
+async fn recalled_or_read(offramp: &Offramp, node: &str) -> Result<Option<Hold>, Error> {
+    let now = offramp.clock.now();
+    if let Some(hold) = offramp.gate.lock().recall(node, now) {
+        return Ok(Some(hold.clone()));
+    }
+    Ok(hold_on(offramp, node, Ask::Evict).await?.inspect(|hold| offramp.gate.lock().keep(hold.clone(), now)))
+}
+
+/// The hold that is in force on the Node, which this stores if need be. In observe mode it stores none.
+async fn hold_on(offramp: &Offramp, name: &str, ask: Ask) -> Result<Option<Hold>, Error> {
+    let (cluster, store, clock) = (cluster(offramp)?, offramp.store()?, &offramp.clock);
+    let Some(seen) = cluster.node(name).await? else { return Ok(None) };
+    let leaving = match Leaving::of(&seen.node, seen.deleted.is_some(), ask, clock.now()) {
+        Ok(leaving) => leaving,
+        Err(Pass::Stays) => return Ok(None),
+        Err(pass) => return Ok(allowed(name, pass)),
+    };
+    let (instance, holds) = (leaving.instance(), store.holds());
+    let (mut stored, notices, deadline) =
+        tokio::try_join!(holds.of(instance), async { Ok(store.notices().all().await?.items) }, async {
+            Ok(cluster.karpenters_deadline(&seen).await?)
+        },)?;
+    for _ in 0..ATTEMPTS {
+        let (earlier, revision) = stored.unzip();
+        let hold = match leaving.verdict(
+            earlier.as_ref(),
+            &notices,
+            deadline,
+            offramp.settings.gate_caps(),
+            clock.now(),
+        ) {
+            Verdict::Allow(pass) => return Ok(allowed(name, pass)),
+            Verdict::Wait(hold) => return Ok(Some(hold)),
+            Verdict::Store(hold) => hold,
+        };
+        let acts = offramp.settings.mode == Mode::Act;
+        if acts && !holds.save(&hold, revision).await? {
+            stored = holds.of(instance).await?;
+            continue;
+        }
+        if acts {
+            info!(%instance, node = name, sign = ?hold.sign(), cap = %hold.cap(), "stored a hold");
+        }
+        return Ok(Some(hold).filter(|it| it.is_in_force(clock.now())));
+    }
+    Err(Error::Refused(format!("the hold on {instance} keeps changing")))
+}
+
+/// For a Node that is leaving. Those that stay would fill the log.
+fn allowed(node: &str, pass: Pass) -> Option<Hold> {
+    info!(node, reason = ?pass, "allowed");
+    None
+}
+
+fn cluster(offramp: &Offramp) -> Result<Admission<'_>, SettingError> {
+    offramp.cluster.as_ref().map(Admission).ok_or(NO_CLUSTER)
+}
+
+/// What one process of the gate keeps between reviews.
+#[derive(Default)]
+pub(crate) struct Recent(Mutex<Memory>);
+
+impl Recent {
+    fn lock(&self) -> MutexGuard<'_, Memory> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
