@@ -32,6 +32,36 @@ Parameters:
     Description: The audit changes nothing, so act and observe are the same.
     Default: act
     AllowedValues: [act, observe, "off"]
+  GateMode:
+    Type: String
+    Description: With act, the gate holds evictions until a node has left its load balancers. With observe, it logs them.
+    Default: "off"
+    AllowedValues: [act, observe, "off"]
+  GateToken:
+    Type: String
+    Description: The secret path of the gate's URL, required unless the gate is off. Try `openssl rand -hex 32`.
+    NoEcho: true
+    Default: ""
+    AllowedPattern: '^([0-9A-Za-z_-]{32,256})?$'
+    ConstraintDescription: must be 32 to 256 letters, digits, hyphens or underscores
+  GateReservedConcurrency:
+    Type: String
+    Description: The most gate invocations at once. Leave it empty in an account too small to reserve any.
+    Default: "50"
+    AllowedPattern: '^([1-9]\d{0,3})?$'
+    ConstraintDescription: must be a whole number from 1 to 9999, or empty
+  GateMaxHoldSeconds:
+    Type: String
+    Description: The longest that the gate holds a node.
+    Default: "420"
+    AllowedPattern: '^[1-9]\d{0,8}$'
+    ConstraintDescription: must be a whole number from 1
+  GateAutoscalerHoldSeconds:
+    Type: String
+    Description: The longest that the gate holds a node for Cluster Autoscaler, which by default gives up after two minutes.
+    Default: "90"
+    AllowedPattern: '^[1-9]\d{0,8}$'
+    ConstraintDescription: must be a whole number from 1
   InstallHooks:
     Type: String
     Description: Keep our hook on the cluster's groups, and on groups tagged offramp/hook=<stack name>.
@@ -86,7 +116,7 @@ Parameters:
     ConstraintDescription: must be a whole number
   SubnetIds:
     Type: String
-    Description: For a private or address-restricted cluster endpoint, the subnets for drain, reap and audit.
+    Description: For a private or address-restricted cluster endpoint, the subnets for all functions but sweep.
     Default: ""
     AllowedPattern: '^(subnet-[0-9a-f]+(,subnet-[0-9a-f]+)*)?$'
     ConstraintDescription: must be subnet ids separated by commas, or empty
@@ -147,6 +177,13 @@ Rules:
     Assertions:
       - Assert: !Not [!Equals [!Ref SecurityGroupIds, ""]]
         AssertDescription: SubnetIds needs SecurityGroupIds.
+  GateNeedsTokenAndCluster:
+    RuleCondition: !Not [!Equals [!Ref GateMode, "off"]]
+    Assertions:
+      - Assert: !Not [!Equals [!Ref GateToken, ""]]
+        AssertDescription: GateMode needs GateToken.
+      - Assert: !Not [!Equals [!Ref ClusterName, ""]]
+        AssertDescription: GateMode needs ClusterName.
 
 Conditions:
   HasCluster: !Not [!Equals [!Ref ClusterName, ""]]
@@ -158,6 +195,10 @@ Conditions:
   SweepOn: !Not [!Equals [!Ref SweepMode, "off"]]
   ReapOn: !And [!Condition HasCluster, !Not [!Equals [!Ref ReapMode, "off"]]]
   AuditOn: !Not [!Equals [!Ref AuditMode, "off"]]
+  GateOn: !Not [!Equals [!Ref GateMode, "off"]]
+  GateIsBounded: !Not [!Equals [!Ref GateReservedConcurrency, ""]]
+  GateHasAccessEntry: !And [!Condition GateOn, !Condition HasAccessEntries]
+  GateWakesDrain: !And [!Condition GateOn, !Condition DrainOn]
   NeedsAwsAuth: !And [!Condition HasCluster, !Equals [!Ref CreateAccessEntries, "false"]]
   ReapIsBounded: !And [!Condition ReapOn, !Not [!Equals [!Ref ReapReservedConcurrency, ""]]]
   MakesTopic: !Equals [!Ref AlarmTopicArn, ""]
@@ -191,6 +232,7 @@ Resources:
         - {AttributeName: pk, KeyType: HASH}
         - {AttributeName: sk, KeyType: RANGE}
       TimeToLiveSpecification: {AttributeName: expires, Enabled: true}
+      StreamSpecification: {StreamViewType: NEW_IMAGE}
 
   # Lost events only. A scheduled run that fails is not one, since the next run does its work.
   DeadLetters:
@@ -274,10 +316,13 @@ Resources:
           OFFRAMP_NLB_SETTLE_SECONDS: !Ref NlbSettleSeconds
           OFFRAMP_LAST_TARGET_WAIT_SECONDS: !Ref LastTargetWaitSeconds
           OFFRAMP_EXCLUDE_CORDONED: !Ref ExcludeCordoned
-          OFFRAMP_GATE_MODE: "off"
-          OFFRAMP_GATE_MAX_HOLD_SECONDS: "420"
-          OFFRAMP_GATE_AUTOSCALER_HOLD_SECONDS: "90"
-          # Drain stores the other functions' modes, for doctor.
+          OFFRAMP_GATE_MODE: !Ref GateMode
+          OFFRAMP_GATE_MAX_HOLD_SECONDS: !Ref GateMaxHoldSeconds
+          OFFRAMP_GATE_AUTOSCALER_HOLD_SECONDS: !Ref GateAutoscalerHoldSeconds
+          # Drain stores the other functions' modes and sweep's limits, for the command.
+          OFFRAMP_SWEEP_GRACE_SECONDS: !Ref SweepGraceSeconds
+          OFFRAMP_SWEEP_KINDS: !Ref SweepKinds
+          OFFRAMP_SWEEP_MAX_DELETES: !Ref SweepMaxDeletes
           OFFRAMP_SWEEP_MODE: !Ref SweepMode
           OFFRAMP_REAP_MODE: !If [ReapOn, !Ref ReapMode, "off"]
           OFFRAMP_AUDIT_MODE: !Ref AuditMode
@@ -334,6 +379,23 @@ Resources:
       Principal: events.amazonaws.com
       SourceArn: !GetAtt DrainFunctionSchedule.Arn
 
+  # A new hold wakes drain. The stream delivers one batch at a time, so a retry would delay every later hold.
+  DrainHoldStream:
+    Type: AWS::Lambda::EventSourceMapping
+    Condition: GateWakesDrain
+    Properties:
+      FunctionName: !Ref DrainFunction
+      EventSourceArn: !GetAtt Table.StreamArn
+      StartingPosition: LATEST
+      MaximumRetryAttempts: 0
+      # By then the hold has lapsed, or a scheduled run has found it.
+      MaximumRecordAgeInSeconds: 60
+      FilterCriteria:
+        Filters:
+          - Pattern: >-
+              {"eventName": ["INSERT", "MODIFY"],
+              "dynamodb": {"Keys": {"pk": {"S": ["hold"]}}, "NewImage": {"state": {"S": ["new"]}}}}
+
   DrainLogs:
     Type: AWS::Logs::LogGroup
     DeletionPolicy: Delete
@@ -357,6 +419,10 @@ Resources:
             Version: "2012-10-17"
             Statement:
               - {Effect: Allow, Action: [logs:CreateLogStream, logs:PutLogEvents], Resource: !GetAtt DrainLogs.Arn}
+              - Effect: Allow
+                Action: [dynamodb:DescribeStream, dynamodb:GetRecords, dynamodb:GetShardIterator]
+                Resource: !GetAtt Table.StreamArn
+              - {Effect: Allow, Action: [dynamodb:ListStreams], Resource: "*"}
               - {Effect: Allow, Action: [sqs:SendMessage], Resource: !GetAtt DeadLetters.Arn}
         - PolicyName: calls
           PolicyDocument:
@@ -394,6 +460,7 @@ Resources:
               - Effect: Allow
                 Action:
                   - dynamodb:DeleteItem
+                  - dynamodb:GetItem
                   - dynamodb:PutItem
                   - dynamodb:Query
                 Resource: !GetAtt Table.Arn
@@ -729,6 +796,123 @@ Resources:
       PrincipalArn: !GetAtt AuditRole.Arn
       KubernetesGroups: [offramp-audit]
 
+  GateFunction:
+    Type: AWS::Serverless::Function
+    Condition: GateOn
+    Metadata:
+      BuildMethod: rust-cargolambda
+      BuildProperties: {Binary: offramp-gate}
+    Properties:
+      FunctionName: !Sub ${AWS::StackName}-gate
+      CodeUri: .
+      Role: !GetAtt GateRole.Arn
+      # For the CPU that comes with it: the API server waits five seconds, a cold start included.
+      MemorySize: 1024
+      Timeout: 10
+      # Anyone can call the URL, and no flood may take drain's concurrency.
+      ReservedConcurrentExecutions: !If [GateIsBounded, !Ref GateReservedConcurrency, !Ref AWS::NoValue]
+      LoggingConfig: {LogGroup: !Ref GateLogs}
+      VpcConfig: !If
+        - InVpc
+        - SubnetIds: !Split [",", !Ref SubnetIds]
+          SecurityGroupIds: !Split [",", !Ref SecurityGroupIds]
+        - !Ref AWS::NoValue
+      Environment:
+        Variables:
+          OFFRAMP_MODE: !Ref GateMode
+          OFFRAMP_TABLE: !Ref Table
+          OFFRAMP_GATE_TOKEN: !Ref GateToken
+          OFFRAMP_GATE_MAX_HOLD_SECONDS: !Ref GateMaxHoldSeconds
+          OFFRAMP_GATE_AUTOSCALER_HOLD_SECONDS: !Ref GateAutoscalerHoldSeconds
+
+  # The API server cannot sign a request for AWS, so the URL is public and its path is the secret.
+  GateFunctionUrl:
+    Type: AWS::Lambda::Url
+    Condition: GateOn
+    Properties:
+      TargetFunctionArn: !GetAtt GateFunction.Arn
+      AuthType: NONE
+
+  GateUrlPermission:
+    Type: AWS::Lambda::Permission
+    Condition: GateOn
+    Properties:
+      FunctionName: !Ref GateFunction
+      Action: lambda:InvokeFunctionUrl
+      Principal: "*"
+      FunctionUrlAuthType: NONE
+
+  GateInvokePermission:
+    Type: AWS::Lambda::Permission
+    Condition: GateOn
+    Properties:
+      FunctionName: !Ref GateFunction
+      Action: lambda:InvokeFunction
+      Principal: "*"
+      InvokedViaFunctionUrl: true
+
+  # Not conditional, so that turning the gate off in an incident keeps its log.
+  GateLogs:
+    Type: AWS::Logs::LogGroup
+    DeletionPolicy: Delete
+    UpdateReplacePolicy: Delete
+    Properties:
+      LogGroupName: !Sub /aws/lambda/${AWS::StackName}-gate
+      RetentionInDays: !Ref LogRetentionDays
+
+  GateRole:
+    Type: AWS::IAM::Role
+    Condition: GateOn
+    Properties:
+      AssumeRolePolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - {Effect: Allow, Principal: {Service: lambda.amazonaws.com}, Action: sts:AssumeRole}
+      PermissionsBoundary: !If [HasBoundary, !Ref PermissionsBoundaryArn, !Ref AWS::NoValue]
+      ManagedPolicyArns: !If [InVpc, [!Ref VpcAccess], !Ref AWS::NoValue]
+      Policies:
+        - PolicyName: runtime
+          PolicyDocument:
+            Version: "2012-10-17"
+            Statement:
+              - {Effect: Allow, Action: [logs:CreateLogStream, logs:PutLogEvents], Resource: !GetAtt GateLogs.Arn}
+        - PolicyName: calls
+          PolicyDocument:
+            Version: "2012-10-17"
+            Statement:
+              - Effect: Allow
+                Action:
+                  - dynamodb:GetItem
+                  - dynamodb:Query
+                Resource: !GetAtt Table.Arn
+                Condition:
+                  ForAllValues:StringEquals:
+                    dynamodb:LeadingKeys: [hold, notice]
+                  "Null":
+                    dynamodb:LeadingKeys: "false"
+              # It faces the internet, so it cannot write a notice, on which drain would evict pods.
+              - Effect: Allow
+                Action:
+                  - dynamodb:PutItem
+                Resource: !GetAtt Table.Arn
+                Condition:
+                  ForAllValues:StringEquals:
+                    dynamodb:LeadingKeys: [hold]
+                  "Null":
+                    dynamodb:LeadingKeys: "false"
+              - Effect: Allow
+                Action:
+                  - eks:DescribeCluster
+                Resource: !Sub arn:${AWS::Partition}:eks:${AWS::Region}:${AWS::AccountId}:cluster/${ClusterName}
+
+  GateAccessEntry:
+    Type: AWS::EKS::AccessEntry
+    Condition: GateHasAccessEntry
+    Properties:
+      ClusterName: !Ref ClusterName
+      PrincipalArn: !GetAtt GateRole.Arn
+      KubernetesGroups: [offramp-gate]
+
   Alarms:
     Type: AWS::SNS::Topic
     Condition: MakesTopic
@@ -1063,6 +1247,67 @@ Resources:
       AlarmActions: [!If [MakesTopic, !Ref Alarms, !Ref AlarmTopicArn]]
       OKActions: !If [NotifiesOnOk, [!If [MakesTopic, !Ref Alarms, !Ref AlarmTopicArn]], !Ref AWS::NoValue]
 
+  GateErrorsAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Condition: GateOn
+    Properties:
+      AlarmName: !Sub ${AWS::StackName}-gate-errors
+      AlarmDescription: >-
+        An invocation of the gate failed, so its request went through unheld. Search its log for "ERROR".
+      Namespace: AWS/Lambda
+      MetricName: Errors
+      Dimensions: [{Name: FunctionName, Value: !Ref GateFunction}]
+      Statistic: Sum
+      Period: 60
+      DatapointsToAlarm: 1
+      EvaluationPeriods: 5
+      ComparisonOperator: GreaterThanOrEqualToThreshold
+      Threshold: 1
+      TreatMissingData: notBreaching
+      AlarmActions: [!If [MakesTopic, !Ref Alarms, !Ref AlarmTopicArn]]
+      OKActions: !If [NotifiesOnOk, [!If [MakesTopic, !Ref Alarms, !Ref AlarmTopicArn]], !Ref AWS::NoValue]
+
+  GateThrottledAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Condition: GateOn
+    Properties:
+      AlarmName: !Sub ${AWS::StackName}-gate-throttled
+      AlarmDescription: >-
+        Lambda throttled the gate, so requests went through unheld. Look for a flood, or raise
+        GateReservedConcurrency.
+      Namespace: AWS/Lambda
+      MetricName: Throttles
+      Dimensions: [{Name: FunctionName, Value: !Ref GateFunction}]
+      Statistic: Sum
+      Period: 60
+      DatapointsToAlarm: 1
+      EvaluationPeriods: 5
+      ComparisonOperator: GreaterThanOrEqualToThreshold
+      Threshold: 1
+      TreatMissingData: notBreaching
+      AlarmActions: [!If [MakesTopic, !Ref Alarms, !Ref AlarmTopicArn]]
+      OKActions: !If [NotifiesOnOk, [!If [MakesTopic, !Ref Alarms, !Ref AlarmTopicArn]], !Ref AWS::NoValue]
+
+  GateFailuresAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Condition: GateOn
+    Properties:
+      AlarmName: !Sub ${AWS::StackName}-gate-failures
+      AlarmDescription: >-
+        The gate could not use the cluster or the table, so it let a request through. Its log names the cause.
+      Namespace: Offramp
+      MetricName: GateFailures
+      Dimensions: [{Name: Function, Value: !Ref GateFunction}]
+      Statistic: Sum
+      Period: 60
+      DatapointsToAlarm: 1
+      EvaluationPeriods: 5
+      ComparisonOperator: GreaterThanOrEqualToThreshold
+      Threshold: 1
+      TreatMissingData: notBreaching
+      AlarmActions: [!If [MakesTopic, !Ref Alarms, !Ref AlarmTopicArn]]
+      OKActions: !If [NotifiesOnOk, [!If [MakesTopic, !Ref Alarms, !Ref AlarmTopicArn]], !Ref AWS::NoValue]
+
   Dashboard:
     Type: AWS::CloudWatch::Dashboard
     Properties:
@@ -1108,7 +1353,8 @@ Resources:
               ["AWS/Lambda", "Errors", "FunctionName", "${DrainFunction}"],
               ["AWS/Lambda", "Errors", "FunctionName", "${SweepFunction}"],
               ["AWS/Lambda", "Errors", "FunctionName", "${ReapFunction}"],
-              ["AWS/Lambda", "Errors", "FunctionName", "${AuditFunction}"]]}}
+              ["AWS/Lambda", "Errors", "FunctionName", "${AuditFunction}"],
+              ["AWS/Lambda", "Errors", "FunctionName", "${AWS::StackName}-gate"]]}}
         ]}
 
 Outputs:
@@ -1130,10 +1376,17 @@ Outputs:
   AuditRole:
     Description: For aws-auth, the role to map to the group offramp-audit.
     Value: !GetAtt AuditRole.Arn
+  GateUrl:
+    Condition: GateOn
+    Description: Append GateToken, and pass the result to `offramp manifests --gate-url`.
+    Value: !GetAtt GateFunctionUrl.FunctionUrl
   AwsAuthMapRoles:
     Condition: NeedsAwsAuth
     Description: The entries to add to mapRoles in the ConfigMap kube-system/aws-auth.
-    Value: !Sub |
-      - {rolearn: "${DrainRole.Arn}", username: offramp-drain, groups: [offramp-drain]}
-      - {rolearn: "${ReapRole.Arn}", username: offramp-reap, groups: [offramp-reap]}
-      - {rolearn: "${AuditRole.Arn}", username: offramp-audit, groups: [offramp-audit]}
+    Value: !Sub
+      - |
+        - {rolearn: "${DrainRole.Arn}", username: offramp-drain, groups: [offramp-drain]}
+        - {rolearn: "${ReapRole.Arn}", username: offramp-reap, groups: [offramp-reap]}
+        - {rolearn: "${AuditRole.Arn}", username: offramp-audit, groups: [offramp-audit]}
+        ${Gate}
+      - Gate: !If [GateOn, !Sub '- {rolearn: "${GateRole.Arn}", username: offramp-gate, groups: [offramp-gate]}', ""]

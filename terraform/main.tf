@@ -16,6 +16,16 @@ locals {
     var.create_access_entries,
     alltrue([for cluster in data.aws_eks_cluster.this : cluster.access_config[0].authentication_mode != "CONFIG_MAP"]),
   )
+
+  gate_token = coalesce(var.gate_token, random_password.gate_token.result)
+
+  # CloudFormation masks the token, so every plan that passes it shows a change. Without a gate, none does.
+  left_out = compact([var.gate_mode == "off" ? "GateToken" : "", var.architecture == null ? "Architecture" : ""])
+}
+
+resource "random_password" "gate_token" {
+  length  = 48
+  special = false
 }
 
 data "aws_eks_cluster" "this" {
@@ -64,7 +74,7 @@ resource "aws_cloudformation_stack" "this" {
   name         = var.name
   template_url = "https://s3.${data.aws_region.this.region}.${data.aws_partition.this.dns_suffix}/${local.bucket}/${aws_s3_object.template.key}"
   capabilities = ["CAPABILITY_AUTO_EXPAND", "CAPABILITY_IAM"]
-  parameters   = { for name, value in local.parameters : name => tostring(value) if value != null }
+  parameters   = { for name, value in local.parameters : name => tostring(value) if !contains(local.left_out, name) }
   tags         = var.tags
 
   depends_on = [aws_s3_object.zip]

@@ -13,6 +13,12 @@ output "aws_auth_map_roles" {
   value       = lookup(aws_cloudformation_stack.this.outputs, "AwsAuthMapRoles", null)
 }
 
+output "gate_url" {
+  description = "For `offramp manifests --gate-url`, with the token. Null while the gate is off."
+  value       = try("${aws_cloudformation_stack.this.outputs["GateUrl"]}${local.gate_token}", null)
+  sensitive   = true
+}
+
 output "stack_outputs" {
   description = "All of the stack's outputs, by their names in the template."
   value       = aws_cloudformation_stack.this.outputs

@@ -41,6 +41,40 @@ variable "audit_mode" {
   nullable    = false
 }
 
+variable "gate_mode" {
+  description = "With act, the gate holds evictions until a node has left its load balancers. With observe, it logs them."
+  type        = string
+  default     = "off"
+  nullable    = false
+}
+
+variable "gate_token" {
+  description = "The secret path of the gate's URL. If null, the module makes one."
+  type        = string
+  default     = null
+  sensitive   = true
+}
+
+variable "gate_reserved_concurrency" {
+  description = "The most gate invocations at once. Null in an account too small to reserve any."
+  type        = number
+  default     = 50
+}
+
+variable "gate_max_hold_seconds" {
+  description = "The longest that the gate holds a node."
+  type        = number
+  default     = 420
+  nullable    = false
+}
+
+variable "gate_autoscaler_hold_seconds" {
+  description = "The longest that the gate holds a node for Cluster Autoscaler, which by default gives up after two minutes."
+  type        = number
+  default     = 90
+  nullable    = false
+}
+
 variable "install_hooks" {
   description = "Keep our hook on the cluster's groups, and on groups tagged offramp/hook=<stack name>."
   type        = bool
@@ -105,7 +139,7 @@ variable "sweep_max_deletes" {
 }
 
 variable "subnet_ids" {
-  description = "For a private or address-restricted cluster endpoint, the subnets for drain, reap and audit."
+  description = "For a private or address-restricted cluster endpoint, the subnets for all functions but sweep."
   type        = list(string)
   default     = []
   nullable    = false
@@ -173,30 +207,35 @@ variable "permissions_boundary_arn" {
 
 locals {
   parameters = {
-    VpcId                   = var.vpc_id
-    ClusterName             = var.cluster_name
-    DrainMode               = var.drain_mode
-    SweepMode               = var.sweep_mode
-    ReapMode                = var.reap_mode
-    AuditMode               = var.audit_mode
-    InstallHooks            = var.install_hooks
-    MaxDrainSeconds         = var.max_drain_seconds
-    NlbSettleSeconds        = var.nlb_settle_seconds
-    LastTargetWaitSeconds   = var.last_target_wait_seconds
-    ExcludeCordoned         = var.exclude_cordoned
-    ApiSharePercent         = var.api_share_percent
-    SweepGraceSeconds       = var.sweep_grace_seconds
-    SweepKinds              = join(",", var.sweep_kinds)
-    SweepMaxDeletes         = var.sweep_max_deletes
-    SubnetIds               = join(",", var.subnet_ids)
-    SecurityGroupIds        = join(",", var.security_group_ids)
-    CreateAccessEntries     = local.create_access_entries
-    VpcOwnerAccountId       = var.vpc_owner_account_id
-    Architecture            = var.architecture
-    LogRetentionDays        = var.log_retention_days
-    ReapReservedConcurrency = var.reap_reserved_concurrency == null ? "" : tostring(var.reap_reserved_concurrency)
-    AlarmTopicArn           = var.alarm_topic_arn
-    NotifyOnOk              = var.notify_on_ok
-    PermissionsBoundaryArn  = var.permissions_boundary_arn
+    VpcId                     = var.vpc_id
+    ClusterName               = var.cluster_name
+    DrainMode                 = var.drain_mode
+    SweepMode                 = var.sweep_mode
+    ReapMode                  = var.reap_mode
+    AuditMode                 = var.audit_mode
+    GateMode                  = var.gate_mode
+    GateToken                 = local.gate_token
+    GateReservedConcurrency   = var.gate_reserved_concurrency == null ? "" : tostring(var.gate_reserved_concurrency)
+    GateMaxHoldSeconds        = var.gate_max_hold_seconds
+    GateAutoscalerHoldSeconds = var.gate_autoscaler_hold_seconds
+    InstallHooks              = var.install_hooks
+    MaxDrainSeconds           = var.max_drain_seconds
+    NlbSettleSeconds          = var.nlb_settle_seconds
+    LastTargetWaitSeconds     = var.last_target_wait_seconds
+    ExcludeCordoned           = var.exclude_cordoned
+    ApiSharePercent           = var.api_share_percent
+    SweepGraceSeconds         = var.sweep_grace_seconds
+    SweepKinds                = join(",", var.sweep_kinds)
+    SweepMaxDeletes           = var.sweep_max_deletes
+    SubnetIds                 = join(",", var.subnet_ids)
+    SecurityGroupIds          = join(",", var.security_group_ids)
+    CreateAccessEntries       = local.create_access_entries
+    VpcOwnerAccountId         = var.vpc_owner_account_id
+    Architecture              = var.architecture
+    LogRetentionDays          = var.log_retention_days
+    ReapReservedConcurrency   = var.reap_reserved_concurrency == null ? "" : tostring(var.reap_reserved_concurrency)
+    AlarmTopicArn             = var.alarm_topic_arn
+    NotifyOnOk                = var.notify_on_ok
+    PermissionsBoundaryArn    = var.permissions_boundary_arn
   }
 }

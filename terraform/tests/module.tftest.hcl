@@ -5,6 +5,10 @@ mock_provider "aws" {
     defaults = { id = "made" }
   }
 
+  mock_resource "aws_cloudformation_stack" {
+    defaults = { outputs = { GateUrl = "https://gate.example/" } }
+  }
+
   mock_data "aws_region" {
     defaults = { region = "cn-north-1" }
   }
@@ -70,6 +74,47 @@ run "passes_numbers_flags_and_lists_as_the_template_spells_them" {
   assert {
     condition     = aws_cloudformation_stack.this.tags["team"] == "platform"
     error_message = "The stack has no tags."
+  }
+}
+
+run "passes_no_token_without_a_gate" {
+  assert {
+    condition     = !contains(keys(aws_cloudformation_stack.this.parameters), "GateToken")
+    error_message = "Every plan would show a change."
+  }
+}
+
+run "makes_a_token_for_the_gate" {
+  variables {
+    cluster_name          = "prod"
+    create_access_entries = true
+    gate_mode             = "act"
+  }
+
+  assert {
+    condition     = can(regex("^[0-9A-Za-z]{32,}$", aws_cloudformation_stack.this.parameters["GateToken"]))
+    error_message = "The template would refuse the token."
+  }
+
+  assert {
+    condition     = output.gate_url == "https://gate.example/${aws_cloudformation_stack.this.parameters["GateToken"]}"
+    error_message = "The URL does not end in the stack's token."
+  }
+}
+
+run "uses_a_given_token" {
+  command = plan
+
+  variables {
+    cluster_name          = "prod"
+    create_access_entries = true
+    gate_mode             = "observe"
+    gate_token            = "0123456789abcdef0123456789abcdef"
+  }
+
+  assert {
+    condition     = aws_cloudformation_stack.this.parameters["GateToken"] == var.gate_token
+    error_message = "The given token is not used."
   }
 }
 

@@ -3,6 +3,7 @@
 //! Nothing here reaches beyond 127.0.0.1, and no product code knows of it.
 
 pub mod chaos;
+pub mod gate;
 pub mod kubernetes;
 pub mod lambda;
 pub mod load;

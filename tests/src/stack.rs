@@ -12,11 +12,14 @@ use jiff::Timestamp;
 use offramp_core::{
     drain::{Previous, Record},
     seconds,
-    settings::Settings,
+    settings::{GATE_MODE, GATE_TOKEN, MODE, Settings},
 };
-use offramp_shared::{Offramp, audit, drain, reap, sweep};
+use offramp_shared::{Offramp, audit, drain, gate, reap, sweep};
 use serde_json::{Value, json};
-use tokio::task::{AbortHandle, JoinHandle};
+use tokio::{
+    sync::mpsc,
+    task::{AbortHandle, JoinHandle},
+};
 
 use crate::{
     lambda::{Environment, Log, Outcome},
@@ -27,6 +30,8 @@ use crate::{
 
 /// Lambda's waits before it retries a failed asynchronous invocation.
 const RETRIES: [f64; 2] = [60.0, 120.0];
+/// Lambda polls a table's stream four times a second.
+const STREAM_POLL: f64 = 0.25;
 
 enum Warm {
     InProcess(Box<Offramp>),
@@ -109,14 +114,28 @@ impl Stack {
         self.state().api_server = Some(client);
     }
 
+    pub fn api_server(&self) -> kube::Client {
+        self.state().api_server.clone().expect("an API server in this process")
+    }
+
     pub fn env(&self, role: &str) -> Vec<(String, String)> {
-        dummy_env(role, self.endpoint()).into_iter().chain(self.state().settings.clone()).collect()
+        dummy_env(role, self.endpoint()).into_iter().chain(self.settings(role)).collect()
+    }
+
+    /// The gate has a mode of its own, and nobody else has its token.
+    fn settings(&self, role: &str) -> BTreeMap<String, String> {
+        let mut settings = self.state().settings.clone();
+        match settings.get(GATE_MODE).cloned().filter(|_| role == "gate") {
+            Some(mode) => settings.insert(MODE.into(), mode),
+            None => settings.remove(GATE_TOKEN),
+        };
+        settings
     }
 
     /// The product's clients, in this process.
     pub fn offramp(&self, role: &str) -> Offramp {
-        let state = self.state();
-        let settings = Settings::read(|name| state.settings.get(name).cloned()).expect("good settings");
+        let (variables, state) = (self.settings(role), self.state());
+        let settings = Settings::read(|name| variables.get(name).cloned()).expect("good settings");
         let mut offramp = Offramp::new(settings, &meter::sdk(&self.sim, role));
         offramp
             .cluster
@@ -174,6 +193,7 @@ impl Stack {
                 "drain" => drain::handle(offramp, payload, deadline).await,
                 "sweep" => sweep::handle(offramp, payload, deadline).await,
                 "reap" => reap::handle(offramp, payload, deadline).await,
+                "gate" => gate::handle(offramp, payload, deadline).await,
                 _ => audit::handle(offramp, payload, deadline).await,
             }
             .map_err(|error| error.to_string()),
@@ -204,6 +224,26 @@ impl Stack {
                     stack.deliver(function, event);
                 }
                 mail.notified().await;
+            }
+        });
+    }
+
+    /// From now on, the changes to the table that pass the template's filter invoke drain: one batch at a time,
+    /// and with no retries.
+    pub fn follow_stream(&self) {
+        let (stack, (sender, mut stream)) = (self.clone(), mpsc::unbounded_channel());
+        self.world().stream = Some(sender);
+        let oldest =
+            template::resource("drain", "HoldStream")["MaximumRecordAgeInSeconds"].as_i64().expect("an age");
+        tokio::spawn(async move {
+            let mut batch = Vec::new();
+            while stream.recv_many(&mut batch, usize::MAX).await > 0 {
+                let since = stack.world().now.as_second() - oldest;
+                batch.retain(|it| it["dynamodb"]["ApproximateCreationDateTime"].as_i64() >= Some(since));
+                if !batch.is_empty() {
+                    sleep(STREAM_POLL).await;
+                    stack.invoke("drain", json!({"Records": std::mem::take(&mut batch)})).await.ok();
+                }
             }
         });
     }
@@ -320,11 +360,11 @@ pub struct Printed {
 
 impl Printed {
     pub async fn run(env: &[(String, String)], arguments: &str) -> Self {
-        let output = process::command(process::built("offramp"), env)
-            .args(arguments.split_whitespace())
-            .output()
-            .await;
-        let output = output.expect("the command starts");
+        Self::of(process::command(process::built("offramp"), env).args(arguments.split_whitespace())).await
+    }
+
+    pub async fn of(command: &mut tokio::process::Command) -> Self {
+        let output = command.output().await.expect("the command starts");
         let text = |bytes| String::from_utf8(bytes).expect("UTF-8");
         Self { code: output.status.code().unwrap_or(-1), out: text(output.stdout), err: text(output.stderr) }
     }

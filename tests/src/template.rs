@@ -9,7 +9,12 @@ use serde_json::{Value, json};
 
 use crate::{process::repository, sim::STACK};
 
+/// Those that run on a schedule, and that every stack has.
 pub const FUNCTIONS: [&str; 4] = ["drain", "sweep", "reap", "audit"];
+
+pub fn with_the_gate() -> impl Iterator<Item = &'static str> {
+    FUNCTIONS.into_iter().chain(["gate"])
+}
 
 pub static TEMPLATE: LazyLock<Value> = LazyLock::new(|| read("template.yaml"));
 
@@ -45,7 +50,7 @@ pub fn actions(role: &str) -> Option<&'static BTreeSet<String>> {
         let listed = |statement: &Value| {
             serde_json::from_value::<Vec<String>>(statement["Action"].clone()).expect("a list")
         };
-        FUNCTIONS.map(|function| (function, statements(function).flat_map(listed).collect())).into()
+        with_the_gate().map(|function| (function, statements(function).flat_map(listed).collect())).collect()
     });
     ACTIONS.get(role)
 }
@@ -59,7 +64,15 @@ pub fn routes(event: &Value) -> Vec<&'static str> {
     FUNCTIONS.into_iter().filter(takes).collect()
 }
 
-/// EventBridge's matching, for patterns of exact values.
+/// Whether this record of the table's stream passes the filter, and so invokes drain.
+pub fn wakes_drain(record: &Value) -> bool {
+    let filters = resource("drain", "HoldStream")["FilterCriteria"]["Filters"].as_array().expect("filters");
+    let pattern =
+        |filter: &Value| serde_json::from_str(filter["Pattern"].as_str().expect("text")).expect("JSON");
+    filters.iter().any(|filter| matches(&pattern(filter), record))
+}
+
+/// EventBridge's matching, which Lambda's filters share, for patterns of exact values.
 fn matches(pattern: &Value, value: &Value) -> bool {
     match pattern {
         Value::Object(fields) => fields.iter().all(|(name, pattern)| matches(pattern, &value[name])),

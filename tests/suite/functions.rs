@@ -1,8 +1,9 @@
-//! What the four binaries have in common: bad settings, bad payloads, logs and metrics.
+//! What the binaries have in common: bad settings, bad payloads, logs and metrics.
 
 use std::collections::BTreeSet;
 
 use offramp_tests::{
+    gate::{Gate, eviction},
     process,
     sim::{ApiServer, Fault, Kind},
     stack::{Stack, scheduled},
@@ -83,6 +84,7 @@ async fn the_functions_emit_every_metric_that_an_alarm_watches() {
     for function in FUNCTIONS {
         stack.invoke(function, scheduled()).await.unwrap();
     }
+    Gate::deploy(&stack, "act").review(&eviction("absent")).await;
     drop(cluster);
     stack.world().add_balancer("web", Kind::Alb, 60).with(&[&node]);
     stack.world().scale_in(&node);
@@ -104,7 +106,7 @@ async fn the_functions_emit_every_metric_that_an_alarm_watches() {
         }
     }
     let watched = watched_metrics();
-    assert_eq!((watched.len(), Vec::from_iter(watched.difference(&emitted))), (11, vec![]));
+    assert_eq!((watched.len(), Vec::from_iter(watched.difference(&emitted))), (12, vec![]));
 }
 
 #[tokio::test(start_paused = true)]

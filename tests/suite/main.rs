@@ -8,6 +8,7 @@ mod cli;
 mod doctor;
 mod drain;
 mod functions;
+mod gate;
 mod moto;
 mod reap;
 mod seeded;

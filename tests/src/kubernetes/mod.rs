@@ -18,7 +18,7 @@ pub use self::objects::{is_excluded, merge, node_object};
 use crate::{
     process::{command, free_port, repository, tool},
     sim::{CLUSTER, EksCluster, dummy_env},
-    stack::Stack,
+    stack::{Printed, Stack},
     template, until,
 };
 
@@ -65,7 +65,7 @@ impl Kubernetes {
         let endpoint = format!("https://127.0.0.1:{port}");
         let [authority, certificate, key] = certificates().expect("certificates");
         let signing = KeyPair::generate().expect("a key");
-        let audited = json!([{"level": "Request", "users": ["drain", "reap", "audit"], "omitStages": ["RequestReceived"]}]);
+        let audited = json!([{"level": "Request", "users": ["drain", "reap", "audit", "gate"], "omitStages": ["RequestReceived"]}]);
         let folder = TempDir::new().expect("a folder");
         for (name, contents) in [
             ("ca.pem", authority.clone()),
@@ -122,8 +122,7 @@ impl Kubernetes {
         let groups = |function| {
             serde_json::from_value(template::resource(function, "AccessEntry")["KubernetesGroups"].clone())
         };
-        let entries = template::FUNCTIONS
-            .into_iter()
+        let entries = template::with_the_gate()
             .filter_map(|function| Some((function.to_owned(), groups(function).ok()?)));
         let access_entries = entries.chain([("operator".into(), vec!["system:masters".into()])]).collect();
         stack.world().cluster =
@@ -175,12 +174,19 @@ impl Kubernetes {
 
     /// As an administrator. `PATCH` is a merge patch.
     pub async fn try_send(&self, method: &str, path: &str, body: Value) -> kube::Result<Value> {
-        let kind = if method == "PATCH" { "application/merge-patch+json" } else { "application/json" };
-        let body = if body.is_null() { Vec::new() } else { body.to_string().into_bytes() };
-        let request =
-            http::Request::builder().method(method).uri(path).header("content-type", kind).body(body);
-        Ok(serde_json::from_str(&self.admin.request_text(request.expect("a request")).await?)
-            .unwrap_or_default())
+        send(&self.admin, method, path, body).await
+    }
+
+    pub fn client(&self) -> kube::Client {
+        self.admin.clone()
+    }
+
+    /// The real one, as an administrator, in [`Self::folder`].
+    pub async fn kubectl(&self, arguments: &str) -> Printed {
+        let mut kubectl =
+            command(tool("kubernetes/bin/kubectl"), &dummy_env("nobody", self.stack.endpoint()));
+        kubectl.args(["--kubeconfig=admin.json", "--cache-dir=cache"]).args(arguments.split_whitespace());
+        Printed::of(kubectl.current_dir(self.folder())).await
     }
 
     pub async fn send(&self, method: &str, path: &str, body: Value) -> Value {
@@ -209,6 +215,18 @@ impl Kubernetes {
         let entries = log.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
         entries.filter(|it| it["verb"] == verb && it["objectRef"]["resource"] == resource).collect()
     }
+}
+
+pub(crate) async fn send(
+    client: &kube::Client,
+    method: &str,
+    path: &str,
+    body: Value,
+) -> kube::Result<Value> {
+    let kind = if method == "PATCH" { "application/merge-patch+json" } else { "application/json" };
+    let body = if body.is_null() { Vec::new() } else { body.to_string().into_bytes() };
+    let request = http::Request::builder().method(method).uri(path).header("content-type", kind).body(body);
+    Ok(serde_json::from_str(&client.request_text(request.expect("a request")).await?).unwrap_or_default())
 }
 
 /// The objects in `deploy/rbac.yaml`.

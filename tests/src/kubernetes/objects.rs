@@ -143,11 +143,11 @@ impl Kubernetes {
         .await;
     }
 
-    /// The VPC CNI's DaemonSet, with these settings in place of any earlier ones. It selects no node.
+    /// The VPC CNI's DaemonSet, with these settings in place of any earlier ones.
     pub async fn set_cni(&self, env: &[(&str, &str)]) {
         let path = "/apis/apps/v1/namespaces/kube-system/daemonsets";
         let env: Vec<_> = env.iter().map(|(name, value)| json!({"name": name, "value": value})).collect();
-        let pod = json!({"nodeSelector": {"none": "none"}, "containers": [{"name": "aws-node", "image": "none", "env": env}]});
+        let pod = json!({"containers": [{"name": "aws-node", "image": "none", "env": env}]});
         let spec =
             json!({"selector": {"matchLabels": {"app": "aws-node"}}, "template": template("aws-node", pod)});
         self.try_send("DELETE", &format!("{path}/aws-node"), Value::Null).await.ok();
@@ -155,21 +155,40 @@ impl Kubernetes {
     }
 
     pub async fn add_eni_config(&self, name: &str, subnet: &str) {
+        let config = json!({"metadata": {"name": name}, "spec": {"subnet": subnet}});
+        self.add_custom("crd.k8s.amazonaws.com", "v1alpha1", "ENIConfig", config).await;
+    }
+
+    /// Makes a NodeClaim the Node's owner, as Karpenter does.
+    pub async fn add_node_claim(&self, node: &str, claim: Value) {
+        let claim = self.add_custom("karpenter.sh", "v1", "NodeClaim", claim).await;
+        let (name, uid) = (&claim["metadata"]["name"], &claim["metadata"]["uid"]);
+        let owner = json!({"apiVersion": "karpenter.sh/v1", "kind": "NodeClaim", "name": name, "uid": uid});
+        self.patch_node(node, json!({"metadata": {"ownerReferences": [owner]}})).await;
+    }
+
+    /// An object of a cluster-wide kind, which this defines if need be.
+    async fn add_custom(&self, group: &str, version: &str, kind: &str, object: Value) -> Value {
+        let plural = format!("{}s", kind.to_lowercase());
         let schema =
             json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
         let definition = json!({
-            "metadata": {"name": "eniconfigs.crd.k8s.amazonaws.com"},
+            "metadata": {"name": format!("{plural}.{group}")},
             "spec": {
-                "group": "crd.k8s.amazonaws.com", "scope": "Cluster", "names": {"plural": "eniconfigs", "kind": "ENIConfig"},
-                "versions": [{"name": "v1alpha1", "served": true, "storage": true, "schema": schema}],
+                "group": group, "scope": "Cluster", "names": {"plural": plural, "kind": kind},
+                "versions": [{"name": version, "served": true, "storage": true, "schema": schema}],
             },
         });
         self.try_send("POST", "/apis/apiextensions.k8s.io/v1/customresourcedefinitions", definition)
             .await
             .ok();
-        let config = json!({"apiVersion": "crd.k8s.amazonaws.com/v1alpha1", "kind": "ENIConfig", "metadata": {"name": name}, "spec": {"subnet": subnet}});
-        let path = "/apis/crd.k8s.amazonaws.com/v1alpha1/eniconfigs";
-        until("ENIConfigs are served", async || self.try_send("POST", path, config.clone()).await.is_ok())
-            .await;
+        let object = merge(object, json!({"apiVersion": format!("{group}/{version}"), "kind": kind}));
+        let (path, mut made) = (format!("/apis/{group}/{version}/{plural}"), None);
+        until("the kind is served", async || {
+            made = self.try_send("POST", &path, object.clone()).await.ok();
+            made.is_some()
+        })
+        .await;
+        made.unwrap_or_default()
     }
 }

@@ -5,6 +5,7 @@ use std::{
     sync::{Arc, Mutex},
 };
 
+use offramp_core::marks::EXCLUDE_LABEL;
 use serde_json::{Value, json};
 
 use super::{Kubernetes, is_excluded, objects::PODS};
@@ -87,6 +88,24 @@ impl Kubernetes {
         });
     }
 
+    /// Keeps the target groups that are tagged for the cluster to the Nodes that have no exclusion label.
+    pub fn start_controller_of_tagged_groups(&self) {
+        self.forever(async |this| {
+            let nodes = this.list("/api/v1/nodes").await;
+            let mut world = this.stack.world();
+            for node in &nodes {
+                let (instance, now) = (instance_of(node), world.now);
+                let runs = world.instances.get(instance).is_some_and(|it| it.state == "running");
+                for group in world.balancers.values_mut().filter(|it| runs && it.is_tagged() && !it.by_ip) {
+                    match node["metadata"]["labels"].get(EXCLUDE_LABEL) {
+                        Some(_) => group.deregister(instance, now),
+                        None => _ = group.register(instance, 80),
+                    }
+                }
+            }
+        });
+    }
+
     /// As with `externalTrafficPolicy: Local`: an instance answers only while a live pod of `app` is on it.
     pub fn serves_locally(&self, app: &'static str) -> Serves {
         let serving = Arc::new(Mutex::new(BTreeSet::<String>::new()));
@@ -117,12 +136,12 @@ impl Kubernetes {
     }
 }
 
-/// A DaemonSet's pod goes to the Node that it names, and any other to the emptiest that is not cordoned.
+/// A DaemonSet's pod goes to the Node that it names, and any other to the emptiest that is not cordoned or tainted.
 fn schedule(pod: &Value, nodes: &[Value], pods: &[Value]) -> Option<Value> {
     let terms = &pod["spec"]["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]["nodeSelectorTerms"];
     let open = nodes
         .iter()
-        .filter(|node| node["spec"]["unschedulable"] != true)
+        .filter(|node| node["spec"]["unschedulable"] != true && node["spec"]["taints"][0].is_null())
         .map(|node| &node["metadata"]["name"]);
     let emptiest =
         open.min_by_key(|name| pods.iter().filter(|pod| pod["spec"]["nodeName"] == **name).count());

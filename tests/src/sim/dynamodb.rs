@@ -8,6 +8,7 @@ use super::{
     Request, STACK, World,
     wire::{Answer, refuse},
 };
+use crate::template;
 
 /// As it is on the wire: `{"pk": {"S": "..."}}`.
 pub type Item = Value;
@@ -46,7 +47,8 @@ impl World {
                 if size(&body["Item"]) > LARGEST_ITEM {
                     return refuse("ValidationException", "Item size has exceeded the maximum allowed size");
                 }
-                self.table.insert(written, body["Item"].clone());
+                let earlier = self.table.insert(written, body["Item"].clone());
+                self.tell_stream(earlier.as_ref(), &body["Item"]);
             }
             "GetItem" => {
                 return Ok(self
@@ -66,6 +68,19 @@ impl World {
             _ => return request.unknown(),
         }
         Ok("{}".into())
+    }
+
+    /// A write that changes nothing makes no record. A deletion's has no new image for a filter to match.
+    fn tell_stream(&self, earlier: Option<&Item>, item: &Item) {
+        let Some(stream) = self.stream.as_ref().filter(|_| earlier != Some(item)) else { return };
+        let keys = json!({"pk": item["pk"], "sk": item["sk"]});
+        let record = json!({
+            "eventSource": "aws:dynamodb", "eventName": if earlier.is_some() { "MODIFY" } else { "INSERT" },
+            "dynamodb": {"ApproximateCreationDateTime": self.now.as_second(), "Keys": keys, "NewImage": item},
+        });
+        if template::wakes_drain(&record) {
+            stream.send(record).ok();
+        }
     }
 }
 

@@ -26,7 +26,7 @@ pub struct Request {
     /// As IAM names it.
     pub action: String,
     pub(super) params: BTreeMap<String, String>,
-    pub(super) json: Value,
+    pub json: Value,
 }
 
 #[derive(Debug)]

@@ -7,7 +7,7 @@ use std::{
 
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
-use tokio::sync::Notify;
+use tokio::sync::{Notify, mpsc::UnboundedSender};
 
 use super::{
     ACCOUNT, Balancer, EksCluster, Eni, Group, Instance, REGION, Release, Request, Subnet,
@@ -65,6 +65,8 @@ pub struct World {
     pub groups: BTreeMap<String, Group>,
     pub balancers: BTreeMap<String, Balancer>,
     pub table: BTreeMap<(String, String), Item>,
+    /// Takes the records of the table's stream that Lambda's filter lets through.
+    pub stream: Option<UnboundedSender<Value>>,
     pub cluster: Option<EksCluster>,
     /// EC2 starts each listing with an empty page.
     pub empty_pages: bool,

@@ -10,7 +10,7 @@ use offramp_tests::{
 };
 use serde_json::{Value, json};
 
-use super::deployed::Deployed;
+use super::{deployed::Deployed, gate::GATE_ON};
 use crate::stack_with_cluster;
 
 const ALARM: &str = "AWS::CloudWatch::Alarm";
@@ -198,7 +198,7 @@ fn every_alarm_tells_the_chosen_topic_and_says_when_it_clears_only_if_asked() {
         (&[("NotifyOnOk", "true")], "Alarms", true),
         (&[("AlarmTopicArn", own), ("NotifyOnOk", "true")], own, true),
     ] {
-        let stack = Deployed::with(parameters);
+        let stack = Deployed::with(&[parameters, &GATE_ON].concat());
         assert_eq!(stack.outputs["AlarmTopic"], topic);
         assert_eq!(stack.resources.contains_key("Alarms"), topic != own);
         for alarm in stack.of_type(ALARM) {
@@ -211,7 +211,7 @@ fn every_alarm_tells_the_chosen_topic_and_says_when_it_clears_only_if_asked() {
 #[test]
 fn the_runbook_gives_each_alarm_a_command_to_run() {
     let runbook = std::fs::read_to_string(repository().join("docs/runbook.md")).unwrap();
-    for alarm in Deployed::with(&[]).of_type(ALARM).map(name) {
+    for alarm in Deployed::with(&GATE_ON).of_type(ALARM).map(name) {
         let is_for_it = |entry: &&str| entry.lines().next().unwrap().contains(&format!("`{alarm}`"));
         assert!(
             runbook.split("\n##").find(is_for_it).is_some_and(|entry| entry.contains("```sh")),

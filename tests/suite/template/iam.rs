@@ -8,15 +8,17 @@ use std::{
 
 use offramp_core::sweep::{KEEP_TAG, MARK_TAG};
 use offramp_tests::{
+    gate::{Gate, eviction},
     process::{command, tool},
     sim::{ACCOUNT, CLUSTER, Kind, REGION, Request, STACK, VPC, World},
     stack::scheduled,
     template::{self, FUNCTIONS, logical_id},
+    until,
 };
 use serde_json::{Value, json};
 use tokio::{io::AsyncWriteExt, sync::OnceCell};
 
-use super::deployed::Deployed;
+use super::{deployed::Deployed, gate::GATE_ON};
 use crate::{sample, stack_with_cluster};
 
 const OTHER_ACCOUNT: &str = "444455556666";
@@ -39,7 +41,12 @@ impl Call {
         });
         let field = |name| request.get(name).unwrap_or_else(|| panic!("{} has no {name}", request.action));
         let resource = match (request.action.split(':').next().unwrap(), request.operation.as_str()) {
-            ("dynamodb", _) => arn("dynamodb", format!("table/{STACK}")),
+            ("dynamodb", _) => {
+                let keys = ["/Item/pk/S", "/Key/pk/S", "/ExpressionAttributeValues/:pk/S"];
+                context["dynamodb:LeadingKeys"] =
+                    keys.iter().filter_map(|it| request.json.pointer(it).cloned()).collect();
+                arn("dynamodb", format!("table/{STACK}"))
+            }
             ("eks", _) => arn("eks", format!("cluster/{CLUSTER}")),
             (_, read) if read.starts_with("Describe") || read.starts_with("Get") => "*".into(),
             (_, "DeregisterTargets") => field("TargetGroupArn").into(),
@@ -94,7 +101,7 @@ async fn calls() -> &'static [Call] {
 
 async fn record_calls() -> Vec<Call> {
     let (stack, cluster) = stack_with_cluster().await;
-    let ((node, _), (other, _)) = (cluster.add_node().await, cluster.add_node().await);
+    let ((node, _), (other, others_name)) = (cluster.add_node().await, cluster.add_node().await);
     let calls = Arc::new(Mutex::new(Vec::new()));
     {
         let mut world = stack.world();
@@ -110,7 +117,7 @@ async fn record_calls() -> Vec<Call> {
         let calls = calls.clone();
         world.intercept(move |world, request| {
             // GetCallerIdentity needs no permission.
-            if FUNCTIONS.contains(&request.role.as_str()) && request.action != "sts:GetCallerIdentity" {
+            if template::actions(&request.role).is_some() && request.action != "sts:GetCallerIdentity" {
                 let (call, mut calls) = (Call::of(request, world), calls.lock().unwrap());
                 if !calls.contains(&call) {
                     calls.push(call);
@@ -123,6 +130,13 @@ async fn record_calls() -> Vec<Call> {
     for function in [FUNCTIONS, FUNCTIONS].concat() {
         stack.invoke(function, scheduled()).await.unwrap();
     }
+    cluster.patch_node(&others_name, json!({"spec": {"unschedulable": true}})).await;
+    cluster.add_pod("web", &others_name, json!({})).await;
+    assert_eq!(Gate::deploy(&stack, "act").review(&eviction("web")).await["allowed"], false);
+    until("drain has let its last healthy target go", async || {
+        !stack.logged("finished").iter().all(|it| it["instance"] != other)
+    })
+    .await;
     stack.invoke("drain", sample("doctor")).await.unwrap();
     calls.lock().unwrap().clone()
 }
@@ -133,7 +147,7 @@ async fn first(action: &str) -> &'static Call {
 
 /// Those of the calls that the stack's roles allow, and those that they deny.
 async fn judge(parameters: &[(&str, &str)], calls: &[Call]) -> (Vec<Call>, Vec<Call>) {
-    let stack = Deployed::with(parameters);
+    let stack = Deployed::with(&[parameters, &GATE_ON].concat());
     let simulation = |call: &Call| {
         let role = logical_id(&call.function, "Role");
         let list = |name| stack.properties(&role)[name].as_array().into_iter().flatten();
@@ -165,7 +179,7 @@ async fn judge(parameters: &[(&str, &str)], calls: &[Call]) -> (Vec<Call>, Vec<C
 
 #[tokio::test]
 async fn each_role_names_exactly_the_actions_that_its_function_uses() {
-    for function in FUNCTIONS {
+    for function in template::with_the_gate() {
         let used =
             calls().await.iter().filter(|call| call.function == function).map(|call| call.action.clone());
         assert_eq!(Some(&BTreeSet::from_iter(used)), template::actions(function), "{function}");
@@ -174,7 +188,9 @@ async fn each_role_names_exactly_the_actions_that_its_function_uses() {
 
 #[test]
 fn only_reads_are_allowed_on_everything() {
-    for statement in FUNCTIONS.into_iter().flat_map(template::statements).filter(|it| it["Resource"] == "*") {
+    for statement in
+        template::with_the_gate().flat_map(template::statements).filter(|it| it["Resource"] == "*")
+    {
         for action in statement["Action"].as_array().unwrap().iter().map(Value::to_string) {
             assert!(action.contains(":Describe") || action.contains(":Get"), "{action}");
         }
@@ -242,6 +258,32 @@ async fn drain_has_no_other_table_or_cluster_and_installs_hooks_only_if_asked() 
         first("autoscaling:PutLifecycleHook").await.clone(),
     ];
     assert_eq!(judge(&[], &calls).await.0, []);
+}
+
+#[tokio::test]
+async fn the_gate_writes_only_holds_and_reads_only_notices_besides() {
+    let put = first("dynamodb:PutItem").await.by("gate");
+    let call = |action: &str, keys: Value| Call {
+        action: format!("dynamodb:{action}"),
+        ..put.with("dynamodb:LeadingKeys", keys)
+    };
+    let mut allowed = vec![first("eks:DescribeCluster").await.by("gate")];
+    for action in ["PutItem", "GetItem", "Query"] {
+        allowed.push(call(action, json!(["hold"])));
+    }
+    allowed.extend([call("GetItem", json!(["notice"])), call("Query", json!(["notice"]))]);
+    let denied = vec![
+        call("PutItem", json!(["notice"])),
+        call("PutItem", json!(["hold", "notice"])),
+        call("PutItem", Value::Null),
+        call("Query", json!(["lease"])),
+        call("DeleteItem", json!(["hold"])),
+        call("Scan", Value::Null),
+        first("elasticloadbalancing:DeregisterTargets").await.by("gate"),
+        first("ec2:DeleteNetworkInterface").await.by("gate"),
+    ];
+    let calls = [&allowed[..], &denied].concat();
+    assert_eq!(judge(&IN_SUBNETS, &calls).await, (allowed, denied));
 }
 
 fn vpc(owner: &str, id: &str) -> Value {

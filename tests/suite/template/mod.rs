@@ -2,6 +2,7 @@
 
 mod alarms;
 mod deployed;
+mod gate;
 mod iam;
 mod upgrade;
 
@@ -78,11 +79,12 @@ fn parameters_default_to_the_settings_defaults_and_their_patterns_take_them() {
         }
     }
     let defaults = Settings::read(|name| (name == "OFFRAMP_VPC_ID").then(|| VPC.into())).unwrap();
-    for function in FUNCTIONS {
+    for function in template::with_the_gate() {
         let variables = variables(function);
         let settings = Settings::read(|name| {
             let parameter = parameters.get(variables[name]["!Ref"].as_str()?)?;
-            Some(parameter["Default"].as_str().unwrap_or(VPC).to_owned())
+            // A function that is off is not run, or not made.
+            Some(parameter["Default"].as_str().unwrap_or(VPC).to_owned()).filter(|value| value != "off")
         });
         assert_eq!(settings.as_ref(), Ok(&defaults), "{function}");
     }
@@ -105,7 +107,8 @@ fn every_variable_is_one_that_the_code_names() {
     }
     let code =
         ["core/src", "shared/src", "functions"].map(|folder| source(&repository().join(folder))).concat();
-    let unread = FUNCTIONS.into_iter().flat_map(|function| variables(function).as_object().cloned().unwrap());
+    let unread =
+        template::with_the_gate().flat_map(|function| variables(function).as_object().cloned().unwrap());
     let unread = unread.map(|(name, _)| name).filter(|name| !code.contains(&format!("{name:?}")));
     assert_eq!(Vec::from_iter(unread), [""; 0]);
 }
