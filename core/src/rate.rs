@@ -43,27 +43,35 @@ pub enum Urgency {
     Spare,
 }
 
+/// When AWS throttles us it is throttling others too, so for a while we take only this much of our share.
+const SLOWED: f64 = 0.6;
+const SLOWED_FOR: SignedDuration = crate::seconds(60);
+
 #[derive(Debug, Clone, Copy)]
 struct Bucket {
     quota: Quota,
     tokens: f64,
     at: Timestamp,
+    /// It refills at [`SLOWED`] of its rate until then.
+    slowed_until: Timestamp,
 }
 
 impl Bucket {
     fn full(quota: Quota, percent: u32) -> Self {
         let part = f64::from(percent) / 100.0;
         let quota = Quota { burst: (quota.burst * part).max(1.0), per_second: quota.per_second * part };
-        Self { quota, tokens: quota.burst, at: Timestamp::UNIX_EPOCH }
+        Self { quota, tokens: quota.burst, at: Timestamp::UNIX_EPOCH, slowed_until: Timestamp::UNIX_EPOCH }
     }
 
     fn level(&self, now: Timestamp) -> f64 {
-        let elapsed = now.duration_since(self.at).as_secs_f64().max(0.0);
+        let until = |end: Timestamp| end.duration_since(self.at).as_secs_f64().max(0.0);
+        let elapsed = until(now) - until(now.min(self.slowed_until)) * (1.0 - SLOWED);
         (self.tokens + elapsed * self.quota.per_second).min(self.quota.burst)
     }
 
     fn wait_for(&self, tokens: f64, now: Timestamp) -> SignedDuration {
-        let seconds = (tokens - self.level(now)) / self.quota.per_second;
+        let rate = self.quota.per_second * if now < self.slowed_until { SLOWED } else { 1.0 };
+        let seconds = (tokens - self.level(now)) / rate;
         SignedDuration::from_millis((seconds * 1000.0).ceil().max(0.0) as i64)
     }
 
@@ -134,9 +142,13 @@ impl Budget {
             .max(self.writes.map(|limit| time(&limit, writes)).unwrap_or_default())
     }
 
-    /// AWS throttled a call, so others have spent the burst that we thought was ours.
+    /// AWS throttled a call, so others have spent the burst that we thought was ours, and want more than is left.
     pub fn throttled(&mut self, call: Call, now: Timestamp) {
         self.limits(call).last().into_iter().for_each(|limit| limit.take(f64::INFINITY, now));
+        for limit in self.limits(call) {
+            limit.take(0.0, now);
+            limit.share.slowed_until = now + SLOWED_FOR;
+        }
     }
 
     fn limits(&mut self, call: Call) -> impl Iterator<Item = &mut Allowance> {
@@ -166,6 +178,20 @@ mod tests {
         assert_eq!(greedy(Budget::elb(50), Call::Write, Urgency::Ordinary), 10 + 20);
         assert_eq!(greedy(Budget::elb(50), Call::Write, Urgency::Urgent), 20 + 40);
         assert_eq!(greedy(Budget::elb(200), Call::Read, Urgency::Urgent), 80 + 200);
+    }
+
+    #[test]
+    fn being_throttled_slows_ordinary_calls_for_a_minute() {
+        for (seconds_before, urgency, expected) in [
+            (0, Urgency::Ordinary, 30),
+            (55, Urgency::Ordinary, 20 + 15 + 25),
+            (60, Urgency::Ordinary, 20 + 50),
+            (0, Urgency::Urgent, 100),
+        ] {
+            let mut budget = Budget::elb(50);
+            budget.throttled(Call::Read, Timestamp::from_second(1_800_000_000 - seconds_before).unwrap());
+            assert_eq!(greedy(budget, Call::Read, urgency), expected, "{seconds_before} s before");
+        }
     }
 
     #[test]

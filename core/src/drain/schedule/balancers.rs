@@ -34,6 +34,10 @@ const HINT_PATIENCE: SignedDuration = seconds(1);
 /// A departure's unlikely load balancers give way to the likely ones of those who come this much later.
 const REST_GIVES_WAY: SignedDuration = seconds(120);
 
+/// How many load balancers one decision looks at for needs that can wait. Departures' needs are much alike, and
+/// looking at them all was most of a huge drain's CPU time.
+const MOST_LOOKED_AT: usize = 10_000;
+
 /// One decision's spending of the rate limits.
 pub(super) struct Round<'a> {
     limits: RateLimits,
@@ -45,11 +49,20 @@ pub(super) struct Round<'a> {
     taken: [BTreeSet<&'a BalancerId>; 2],
     /// For each API, when the departures were noticed whose deregistrations are waiting for the rate limit.
     queues: [Vec<Timestamp>; 2],
+    looked_at: usize,
 }
 
 impl<'a> Round<'a> {
     pub fn new(limits: RateLimits, slower: Option<&'a mut Budget>, cx: &'a Context<'a>) -> Self {
-        Self { limits, slower, cx, calls: Vec::new(), taken: Default::default(), queues: Default::default() }
+        Self {
+            limits,
+            slower,
+            cx,
+            calls: Vec::new(),
+            taken: Default::default(),
+            queues: Default::default(),
+            looked_at: 0,
+        }
     }
 
     /// Each call goes to the most pressing need.
@@ -189,6 +202,13 @@ impl<'a> Round<'a> {
             || (need == Need::Search && is_stalled)
         {
             return;
+        }
+        if need >= Need::Rest && urgency != Urgency::Urgent {
+            if self.looked_at >= MOST_LOOKED_AT {
+                return;
+            }
+            let leaving = if need == Need::Poll { departure.record().balancers.len() } else { 0 };
+            self.looked_at += departure.search.unread().len() + leaving;
         }
         for Read { known, of_delay, leads_to_a_write } in Needs(departure).reads(need) {
             let (id, api) = (known.id(), known.id().api());
