@@ -3,7 +3,7 @@
 use jiff::SignedDuration;
 
 use super::{
-    departure::{Pod, Standing},
+    departure::{Standing, WatchedPod},
     model::{Api, Plan, PlannedBalancer, PlannedPod, Preview, Recurring, Resident},
     rules::{
         evict::{self, Next, Phase},
@@ -69,7 +69,7 @@ pub(super) fn preview(it: &Standing<'_>) -> Preview {
     Preview { plan, cautions: it.pods.residents().into_iter().flat_map(cautions).collect() }
 }
 
-fn planned_pod(it: &Pod, departure: &Standing<'_>) -> PlannedPod {
+fn planned_pod(it: &WatchedPod, departure: &Standing<'_>) -> PlannedPod {
     let (pod, around) =
         (it.pod(), departure.pods.surroundings(Phase::Emptied, departure.journal, departure.cx.now));
     let action = match pod.kind {

@@ -67,7 +67,7 @@ impl From<Notice> for model::Notice {
 }
 
 impl From<model::Notice> for Notice {
-    fn from(model::Notice { instance, at, cause }: model::Notice) -> Self {
+    fn from(model::Notice { instance, at, cause, .. }: model::Notice) -> Self {
         let cause = match cause {
             model::Cause::Hook(action) => Cause::Hook(action),
             model::Cause::Spot { group, reclaim_at } => {

@@ -102,7 +102,7 @@ impl From<model::Record> for Record {
 
 impl From<Record> for model::Record {
     fn from(record: Record) -> Self {
-        carry!(record; reason: None, pods: BTreeMap::new(), explained: BTreeSet::new(), retired_addresses: BTreeMap::new(), terms_pending: false)
+        carry!(record; reason: None, pods: BTreeMap::new(), pods_unlisted_until: None, explained: BTreeSet::new(), retired_addresses: BTreeMap::new(), terms_pending: false)
     }
 }
 

@@ -14,7 +14,7 @@ const FIRST_GAP: SignedDuration = seconds(10);
 const LONGEST_GAP: SignedDuration = seconds(60);
 
 #[derive(Debug, Default)]
-pub(crate) struct Hook {
+pub(crate) struct HookKeeper {
     gap: Option<SignedDuration>,
     heartbeat: Recurring,
     /// A step wants a heartbeat from this time or later.
@@ -23,7 +23,7 @@ pub(crate) struct Hook {
     ended: bool,
 }
 
-impl Hook {
+impl HookKeeper {
     pub fn knows_terms(&self) -> bool {
         self.gap.is_some()
     }

@@ -22,14 +22,14 @@ mod standing;
 use jiff::{SignedDuration, Timestamp};
 
 use self::{
-    claims::Claims, gate::Gate, hook::Hook, journal::Journal, node::Node, pods::Pods, reports::Reports,
-    search::Search,
+    claims::Claims, gate::Gate, hook::HookKeeper, journal::Journal, node::WatchedNode, pods::Pods,
+    reports::Reports, search::Search,
 };
 pub(super) use self::{
     context::Context,
     exits::Exits,
     parts::{Parts, Seating, TERMS_LIFE},
-    pod::{Pod, Surroundings},
+    pod::{Surroundings, WatchedPod},
     roster::Roster,
     standing::Standing,
 };
@@ -242,7 +242,7 @@ impl Departure {
         let Parts { journal, pods, .. } = &mut self.parts;
         for (id, uids, held) in picks {
             // Only a workload's pod gets a replacement elsewhere.
-            let is_picked = |it: &&mut Pod| {
+            let is_picked = |it: &&mut WatchedPod| {
                 (!held || it.pod().is_evictable())
                     && uids.as_ref().is_none_or(|uids| uids.contains(&it.pod().id.uid))
             };
@@ -377,7 +377,7 @@ impl Departure {
         let is_emptying = || pods.all().iter().all(|it| it.next(around, journal) != Next::Evict);
         let gap = match () {
             () if !journal.policy().empties_the_node() => WATCH_SIGN,
-            () if pods.all().iter().any(Pod::is_on_its_way) && is_emptying() => cx.watch_gap(),
+            () if pods.all().iter().any(WatchedPod::is_on_its_way) && is_emptying() => cx.watch_gap(),
             () if phase > Phase::Serving => cx.retry_gap() * 2,
             () => WATCH_IDLY,
         };
@@ -413,7 +413,13 @@ impl Departure {
         if self.parts.journal.is_working() {
             self.parts.note_blockers(cx);
             self.parts.journal.decide(reason, cx.now);
-            self.parts.pods.warn(&mut self.parts.journal, cx.now);
+            let Parts { journal, pods, .. } = &mut self.parts;
+            pods.warn(journal, cx.now);
+            if journal.record().notices.iter().any(|it| it.keeps_instance)
+                && journal.record().reached(Step::Deregistered)
+            {
+                journal.warn("the instance is kept, and will serve again only where Auto Scaling or a controller registers it".into());
+            }
         }
     }
 

@@ -26,7 +26,7 @@ enum State {
 }
 
 #[derive(Debug, Default)]
-pub(crate) struct Node {
+pub(crate) struct WatchedNode {
     state: State,
     inspection: Recurring,
     /// A view from before this time is outdated.
@@ -38,7 +38,7 @@ pub(crate) struct Node {
     patch: Recurring,
 }
 
-impl Node {
+impl WatchedNode {
     pub fn is_absent(&self) -> bool {
         matches!(self.state, State::Absent)
     }

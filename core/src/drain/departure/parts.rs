@@ -2,7 +2,7 @@
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::{Claims, Context, Exits, Gate, Hook, Journal, Node, Pods, Search, Standing};
+use super::{Claims, Context, Exits, Gate, HookKeeper, Journal, Pods, Search, Standing, WatchedNode};
 use crate::{
     drain::{
         inventory::{Balancers, Known},
@@ -17,8 +17,10 @@ use crate::{
     settings::Settings,
 };
 
-/// A notice is taken on within this of being stored, unless no invocation was at work or ours was not the first.
-const TAKEN_ON_WITHIN: SignedDuration = seconds(2);
+/// If a notice waits longer than this for the board to begin, or than that to be taken on, another invocation may
+/// have worked on it meanwhile.
+const LEASE_TAKEN_WITHIN: SignedDuration = seconds(2);
+const TAKEN_ON_WITHIN: SignedDuration = seconds(5);
 /// How long an Auto Scaling group's hook and tags are taken as read.
 pub(crate) const TERMS_LIFE: SignedDuration = seconds(60);
 /// A drain by hand has no next invocation to store its outcome, and someone is waiting.
@@ -31,9 +33,9 @@ pub(crate) struct Parts {
     pub search: Search,
     pub exits: Exits,
     pub claims: Claims,
-    pub node: Node,
+    pub node: WatchedNode,
     pub pods: Pods,
-    pub hook: Hook,
+    pub hook: HookKeeper,
     pub gate: Gate,
     pub(super) guard: Option<guard::Verdict>,
     supposed: bool,
@@ -52,13 +54,19 @@ pub(crate) struct Seating {
 
 impl Parts {
     pub fn new(
-        record: Record,
+        mut record: Record,
         seating: Seating,
         balancers: &Balancers,
         settings: &Settings,
         now: Timestamp,
     ) -> Self {
-        let inherited = seating.revision > 0 || record.noticed() + TAKEN_ON_WITHIN < seating.board_began;
+        let waited = |until: Timestamp| until.duration_since(record.noticed());
+        let inherited = seating.revision > 0
+            || waited(seating.board_began) > LEASE_TAKEN_WITHIN
+            || waited(now) > TAKEN_ON_WITHIN;
+        if inherited && record.pods.is_empty() && !record.is_hold_only() {
+            record.pods_unlisted_until = Some(now);
+        }
         let mut search = Search::new(now, inherited);
         balancers.all().for_each(|it| search.meet(it.id(), &record));
         if record.is_hold_only() && record.reached(Step::Found) {
@@ -73,9 +81,9 @@ impl Parts {
             search,
             exits: Exits::new(&record, settings.nlb_settle),
             claims: Claims::default(),
-            node: Node::default(),
+            node: WatchedNode::default(),
             pods: Pods::new(record.reached(Step::LeftBalancers)),
-            hook: Hook::default(),
+            hook: HookKeeper::default(),
             gate: Gate::default(),
             guard: None,
             supposed: seating.supposed,

@@ -2,7 +2,7 @@
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::{Hook, Journal};
+use super::{HookKeeper, Journal};
 use crate::{
     drain::{
         inventory::Lookup,
@@ -40,7 +40,7 @@ struct Override {
 }
 
 #[derive(Debug)]
-pub(crate) struct Pod {
+pub(crate) struct WatchedPod {
     it: Resident,
     came_back: bool,
     /// It came back after those that did had been asked to stop.
@@ -56,7 +56,7 @@ pub(crate) struct Pod {
     deletion: Recurring,
 }
 
-impl Pod {
+impl WatchedPod {
     pub fn new(it: Resident, came_back: bool, too_late: bool, entry: Option<&PodEntry>) -> Self {
         Self {
             it,
@@ -220,7 +220,7 @@ impl Pod {
     pub fn prepare_override(
         &mut self,
         budgets: &[DisruptionBudget],
-        hook: &mut Hook,
+        hook: &mut HookKeeper,
         journal: &mut Journal,
         now: Timestamp,
     ) -> bool {

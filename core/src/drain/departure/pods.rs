@@ -7,10 +7,10 @@ use std::{
 
 use jiff::Timestamp;
 
-use super::{Journal, Pod, Surroundings};
+use super::{Journal, Surroundings, WatchedPod};
 use crate::{
     drain::{
-        model::{PodProgress, Resident, Step},
+        model::{Evictions, MOST_REMARKS, PodProgress, Resident, Step},
         rules::{
             addresses,
             evict::{Next, Phase},
@@ -23,7 +23,7 @@ use crate::{
 
 #[derive(Debug, Default)]
 pub(crate) struct Pods {
-    pods: Vec<Pod>,
+    pods: Vec<WatchedPod>,
     /// The addresses of those that stay.
     staying: BTreeSet<IpAddr>,
     node_ready: bool,
@@ -42,20 +42,20 @@ impl Pods {
         Self { traffic_moved, ..Self::default() }
     }
 
-    pub fn all(&self) -> &[Pod] {
+    pub fn all(&self) -> &[WatchedPod] {
         &self.pods
     }
 
-    pub fn all_mut(&mut self) -> &mut [Pod] {
+    pub fn all_mut(&mut self) -> &mut [WatchedPod] {
         &mut self.pods
     }
 
-    pub fn get_mut(&mut self, id: &PodId) -> Option<&mut Pod> {
+    pub fn get_mut(&mut self, id: &PodId) -> Option<&mut WatchedPod> {
         self.pods.iter_mut().find(|it| it.pod().id == *id)
     }
 
     pub fn residents(&self) -> Vec<&Resident> {
-        self.pods.iter().map(Pod::resident).collect()
+        self.pods.iter().map(WatchedPod::resident).collect()
     }
 
     pub fn staying(&self) -> &BTreeSet<IpAddr> {
@@ -89,7 +89,7 @@ impl Pods {
                 .filter(|it| !it.pod().critical && !it.came_back())
         };
         Surroundings {
-            ordinary_remain: (ordinary().next().is_some(), ordinary().any(Pod::goes_first)),
+            ordinary_remain: (ordinary().next().is_some(), ordinary().any(WatchedPod::goes_first)),
             ..around
         }
     }
@@ -100,7 +100,7 @@ impl Pods {
         kind: PodKind,
         around: Surroundings,
         journal: &'b Journal,
-    ) -> impl Iterator<Item = &'a Pod> + use<'a, 'b> {
+    ) -> impl Iterator<Item = &'a WatchedPod> + use<'a, 'b> {
         self.pods.iter().filter(move |it| it.pod().kind == kind && it.next(around, journal) != Next::Skip)
     }
 
@@ -114,10 +114,11 @@ impl Pods {
         journal: &mut Journal,
         now: Timestamp,
     ) -> Vec<(Resident, bool)> {
-        let mut before: BTreeMap<PodId, Pod> =
+        let mut before: BTreeMap<PodId, WatchedPod> =
             self.pods.drain(..).map(|it| (it.pod().id.clone(), it)).collect();
-        let was_live =
-            |it: &Pod| (it.pod().state == PodState::Live).then(|| (it.resident().clone(), it.was_asked()));
+        let was_live = |it: &WatchedPod| {
+            (it.pod().state == PodState::Live).then(|| (it.resident().clone(), it.was_asked()))
+        };
         let mut stopped = Vec::new();
         for resident in residents {
             let pod = match before.remove(&resident.pod.id) {
@@ -133,7 +134,8 @@ impl Pods {
             self.pods.push(pod);
         }
         stopped.extend(before.values().filter_map(was_live));
-        let staying = self.pods.iter().map(Pod::pod).filter(|pod| addresses::stays_with_its_address(pod));
+        let staying =
+            self.pods.iter().map(WatchedPod::pod).filter(|pod| addresses::stays_with_its_address(pod));
         self.staying = staying.flat_map(|pod| pod.addresses.iter().copied()).collect();
         self.node_ready = node_ready;
         if journal.policy().empties_the_node() {
@@ -143,7 +145,7 @@ impl Pods {
         stopped
     }
 
-    fn meet(&self, it: Resident, journal: &Journal) -> Pod {
+    fn meet(&self, it: Resident, journal: &Journal) -> WatchedPod {
         let (record, pod) = (journal.record(), &it.pod);
         let entry = record.pods.get(&pod.id.uid);
         let came_back = entry.is_none()
@@ -154,11 +156,11 @@ impl Pods {
                     .at(Step::Evicting)
                     .is_some_and(|since| pod.created.as_second() >= since.as_second()),
             };
-        Pod::new(it, came_back, came_back && self.ending, entry)
+        WatchedPod::new(it, came_back, came_back && self.ending, entry)
     }
 
     fn record_progress(&self, serves: impl Fn(&str) -> bool, journal: &mut Journal, now: Timestamp) {
-        let is_listed = |it: &&Pod| {
+        let is_listed = |it: &&WatchedPod| {
             !it.came_back() && it.pod().kind != PodKind::Mirror && it.pod().state != PodState::Finished
         };
         for pod in self.pods.iter().filter(is_listed) {
@@ -212,6 +214,19 @@ impl Pods {
             ));
         }
         let around = self.surroundings(Phase::TrafficMoved, journal, now);
+        let was_hurried = |until| {
+            journal.policy().evictions == Evictions::AtOnce
+                || record.reached(Step::Guarded)
+                || until >= around.times.halfway()
+        };
+        if self.has_viewed && record.pods_unlisted_until.is_some_and(was_hurried) {
+            let ids = record.balancers.keys().take(MOST_REMARKS);
+            warnings.extend(
+                ids.map(|id| {
+                    format!("an earlier invocation may have evicted pods before the node left {id}")
+                }),
+            );
+        }
         for it in self
             .pods
             .iter()

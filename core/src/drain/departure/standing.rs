@@ -2,7 +2,7 @@
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::{Claims, Context, Exits, Journal, Node, Pods, Search};
+use super::{Claims, Context, Exits, Journal, Pods, Search, WatchedNode};
 use crate::{
     drain::{
         inventory::Known,
@@ -27,7 +27,7 @@ pub(crate) struct Standing<'a> {
     pub search: &'a Search,
     pub exits: &'a Exits,
     pub claims: &'a Claims,
-    pub node: &'a Node,
+    pub node: &'a WatchedNode,
     pub pods: &'a Pods,
     /// `None` if no load balancer needs it.
     pub guard: Option<guard::Verdict>,

@@ -14,6 +14,9 @@ pub struct Notice {
     /// When it reached us.
     pub at: Timestamp,
     pub cause: Cause,
+    /// The instance is not terminated: it goes to a warm pool, or gets a new root volume.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub keeps_instance: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -65,12 +68,12 @@ pub struct HookAction {
 
 impl Notice {
     pub fn new(instance: InstanceId, at: Timestamp, cause: Cause) -> Self {
-        Self { instance, at, cause }
+        Self { instance, at, cause, keeps_instance: false }
     }
 
     /// The same for every delivery of one event.
     pub fn key(&self) -> String {
-        let Self { instance, at, cause } = self;
+        let Self { instance, at, cause, .. } = self;
         match cause {
             Cause::Hook(HookAction { token: Some(token), .. }) => format!("{instance}#hook#{token}"),
             Cause::Hook(_) => format!("{instance}#adopted#{at}"),

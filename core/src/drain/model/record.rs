@@ -47,6 +47,9 @@ pub struct Record {
     /// The pods that were on the Node before eviction began, by UID.
     #[serde(default)]
     pub pods: BTreeMap<String, PodEntry>,
+    /// When we took over from an invocation that may have evicted pods, and had stored no list of them.
+    #[serde(default)]
+    pub pods_unlisted_until: Option<Timestamp>,
     /// The held load balancers whose pods have been picked to go first. Once those are gone, nothing else
     /// would show that the load balancer was ever explained.
     #[serde(default)]
@@ -139,6 +142,7 @@ impl Record {
             outcome: None,
             reason: None,
             pods: BTreeMap::new(),
+            pods_unlisted_until: None,
             explained: BTreeSet::new(),
             retired_addresses: BTreeMap::new(),
             terms_pending: false,
@@ -202,7 +206,12 @@ impl Record {
     /// Keeps what we did under another copy of this record, which lost the race to the table.
     pub(crate) fn absorb(&mut self, ours: Self) {
         if ours.notices.iter().any(|notice| self.holds(notice)) {
+            for (step, at) in ours.steps.into_iter().filter(|(step, _)| *step != Step::Completed) {
+                self.steps.entry(step).or_insert(at);
+            }
             self.overridden.extend(ours.overridden);
+            ours.warnings.into_iter().for_each(|warning| _ = self.warn(warning));
+            self.pods_unlisted_until = self.pods_unlisted_until.max(ours.pods_unlisted_until);
             self.retired_addresses.extend(ours.retired_addresses);
             self.blind_since = self.blind_since.max(ours.blind_since);
             for (id, membership) in ours.balancers {
