@@ -17,6 +17,7 @@ mod plans;
 mod pods;
 mod policies;
 mod refusals;
+mod rights;
 mod scene;
 mod traffic;
 mod upgrade;
