@@ -5,6 +5,7 @@
 mod binaries;
 mod drain;
 mod reap;
+mod status;
 mod sweep;
 
 use std::process::{Command, ExitCode};
@@ -21,7 +22,8 @@ fn main() -> ExitCode {
             drain::table("")
                 & drain::overload()
                 & sweep::table()
-                & in_real_time().block_on(async { binaries::table().await & reap::table().await })
+                & in_real_time()
+                    .block_on(async { binaries::table().await & reap::table().await & status::table().await })
         }
         ["drain"] => drain::table(""),
         ["drain", only] => drain::table(only),
@@ -29,13 +31,14 @@ fn main() -> ExitCode {
         ["sweep"] => sweep::table(),
         ["binaries"] => in_real_time().block_on(binaries::table()),
         ["reap"] => in_real_time().block_on(reap::table()),
+        ["status"] => in_real_time().block_on(status::table()),
         ["seeds"] => seeds(0..SEEDS),
         ["seeds", seed] => seed.parse().is_ok_and(|seed: u64| seeds(seed..seed + 1)),
         ["drain-case", index] => index.parse().map(drain::case).is_ok(),
         ["sweep-case", count] => count.parse().map(sweep::case).is_ok(),
         _ => {
             eprintln!(
-                "usage: bench [drain [TABLE[/ROW]] | overload | sweep | binaries | reap | seeds [SEED]]"
+                "usage: bench [drain [TABLE[/ROW]] | overload | sweep | binaries | reap | status | seeds [SEED]]"
             );
             return ExitCode::from(2);
         }
