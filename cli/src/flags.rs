@@ -67,22 +67,28 @@ pub struct SweepSettings {
 }
 
 impl Global {
-    /// Those that another command needs in order to reach the same stack, for a shell.
+    /// Those that another command of ours needs in order to reach the same stack, for a shell.
     pub fn to_paste(&self) -> String {
-        let flags = [
+        let ours = [
             ("--stack", &self.stack),
             ("--vpc", &self.vpc_id),
             ("--cluster", &self.cluster_name),
             ("--table", &self.table),
             ("--hook-name", &self.hook_name),
-            ("--profile", &self.profile),
-            ("--region", &self.region),
         ];
-        let given = flags
-            .into_iter()
-            .filter_map(|(flag, value)| Some(format!("{flag} {}", shell_word(value.as_ref()?))));
-        Vec::from_iter(given).join(" ")
+        format!("{} {}", words(&ours), self.to_paste_for_aws()).trim().to_owned()
     }
+
+    /// The same for the AWS CLI.
+    pub fn to_paste_for_aws(&self) -> String {
+        words(&[("--profile", &self.profile), ("--region", &self.region)])
+    }
+}
+
+fn words(flags: &[(&str, &Option<String>)]) -> String {
+    let given =
+        flags.iter().filter_map(|(flag, value)| Some(format!("{flag} {}", shell_word(value.as_ref()?))));
+    Vec::from_iter(given).join(" ")
 }
 
 /// A flag that was given.

@@ -85,7 +85,7 @@ async fn run(cli: Cli) -> Result<bool, Failure> {
                 Networking { custom: custom_networking, prefixes: prefix_delegation, pod_eni, max_eni };
             audit::max_pods(offramp, out, &types, networking).await?
         }
-        Command::Subnets => audit::subnets(offramp, out).await?,
+        Command::Subnets => audit::subnets(session).await?,
         Command::Audit => audit::audit(session).await?,
         Command::Doctor { ignore, .. } => doctor::run(session, &ignore).await?,
         Command::Manifests { .. } | Command::Completions { .. } => true,

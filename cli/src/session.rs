@@ -1,6 +1,10 @@
 //! What every command starts from: its settings, completed from the stack, and its clients.
 
-use offramp_core::{command::Deployment, ids::InstanceId, settings::Mode};
+use offramp_core::{
+    command::{Deployment, with_flags},
+    ids::InstanceId,
+    settings::Mode,
+};
 use offramp_shared::{Error, Offramp, aws::Fault, command};
 
 use crate::{
@@ -16,7 +20,8 @@ pub struct Session {
     pub out: Output,
     pub stack: Stack,
     /// What a suggested command needs, to reach what this one did.
-    pub flags: String,
+    flags: String,
+    aws_flags: String,
     /// The settings are the stack's, so a cluster that is missing was not forgotten.
     from_stack: bool,
 }
@@ -90,8 +95,14 @@ impl Session {
         if let Some(deployment) = stored {
             offramp = Offramp::new(flags::settings(cli, Some(deployment)).map_err(Failure::Usage)?, &sdk);
         }
-        let session =
-            Self { offramp, out, from_stack: stored.is_some(), stack, flags: cli.global.to_paste() };
+        let session = Self {
+            offramp,
+            out,
+            from_stack: stored.is_some(),
+            stack,
+            flags: cli.global.to_paste(),
+            aws_flags: cli.global.to_paste_for_aws(),
+        };
         if wants_settings {
             session.do_without_the_stacks_settings(command)?;
         }
@@ -120,6 +131,12 @@ impl Session {
     /// A command line that can be pasted as it is.
     pub fn suggest(&self, arguments: impl std::fmt::Display) -> String {
         format!("offramp {arguments} {}", self.flags).trim_end().to_owned()
+    }
+
+    /// Advice, with each command that it suggests made ready to paste.
+    pub fn pasteable(&self, advice: &str) -> String {
+        let ours = with_flags(advice, "offramp hooks", &self.flags);
+        with_flags(&ours, "aws", &self.aws_flags)
     }
 
     pub async fn instances(&self, nodes: &Nodes) -> Result<Vec<InstanceId>, Error> {

@@ -85,7 +85,7 @@ async fn read(offramp: &Offramp, count_pods: bool) -> Result<Audit, Error> {
     Ok(audit)
 }
 
-pub async fn subnets(offramp: &Offramp, out: &Output) -> Result<bool, Error> {
+pub async fn subnets(session @ Session { offramp, out, .. }: &Session) -> Result<bool, Error> {
     out.progress("reading subnets and ENIs");
     let Audit { report, failures } = read(offramp, true).await?;
     let entry = |subnet: &SubnetReport| {
@@ -94,7 +94,10 @@ pub async fn subnets(offramp: &Offramp, out: &Output) -> Result<bool, Error> {
         entry["partial"] = json!(!failures.is_empty());
         entry
     };
-    Ok(out.result(&Vec::from_iter(report.subnets.iter().map(entry)), &failures, || show_subnets(&report)))
+    let whole =
+        out.result(&Vec::from_iter(report.subnets.iter().map(entry)), &failures, || show_subnets(&report));
+    session.note_if_no_cluster();
+    Ok(whole)
 }
 
 fn show_subnets(Report { subnets, zones, .. }: &Report) {
@@ -121,22 +124,16 @@ fn show_subnets(Report { subnets, zones, .. }: &Report) {
         }
         for eni in subnet.blocking_enis.iter().take(BLOCKING_SHOWN) {
             let leaked = if eni.leaked { "  LEAKED" } else { "" };
-            line(
-                format!(
-                    "  {} is in {} prefixes; deleting it alone frees {}{leaked}  {}",
-                    eni.eni, eni.blocks, eni.alone, eni.description
-                )
-                .trim_end(),
-            );
+            let prefixes = if eni.blocks == 1 { "prefix" } else { "prefixes" };
+            let cost = format!("is in {} {prefixes}; deleting it alone frees {}", eni.blocks, eni.alone);
+            line(format!("  {} {cost}{leaked}  {}", eni.eni, eni.description).trim_end());
         }
         line("");
     }
     line("Each mark is a /28:  . free   x fragmented   P assigned prefix   r reserved");
     line("");
     if zones.is_empty() {
-        return line(
-            "Whether today's pods would fit with prefix delegation needs the cluster: pass --cluster.",
-        );
+        return line("Whether today's pods would fit with prefix delegation needs the cluster.");
     }
     let rows = zones.iter().map(|it| {
         let fits = if it.fits { "yes" } else { "no" };

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use offramp_core::doctor::add_flags;
 use offramp_shared::{Error, command::VERSION, doctor};
 use serde_json::json;
 
@@ -17,7 +16,7 @@ pub async fn run(session @ Session { offramp, out, .. }: &Session, ignored: &[&s
     }
     found.findings.retain(|finding| !ignored.contains(&finding.check));
     found.findings.sort_by_key(|finding| finding.severity);
-    add_flags(&mut found.findings, &session.flags);
+    found.findings.iter_mut().for_each(|finding| finding.fix = session.pasteable(&finding.fix));
     let sound = audit::findings(session, &json!(found), &found.findings, &found.failures);
 
     let mut by_reason: BTreeMap<&str, Vec<&str>> = BTreeMap::new();

@@ -151,15 +151,12 @@ fn left_as(record: &Record) -> Option<String> {
             [_, true, _] | [.., true] => "it is leaving its load balancers",
             _ => "it is still in its load balancers",
         };
-    let pods = record.node.as_ref().map(|_| {
-        match [Step::Evicted, Step::Evicting].map(|step| record.reached(step)) {
-            [true, _] => "its pods are gone",
-            [_, true] => "some of its pods may have been evicted",
-            _ if record.pods.values().any(|pod| pod.goes_first_for.is_some()) => {
-                "only pods behind a held load balancer may have been evicted"
-            }
-            _ => "no pod was evicted",
-        }
+    // A last healthy target's pods are evicted early, so that their replacements can start.
+    let may_have_evicted = record.reached(Step::Evicting) || record.reached(Step::Guarded);
+    let pods = record.node.as_ref().map(|_| match (record.reached(Step::Evicted), may_have_evicted) {
+        (true, _) => "its pods are gone",
+        (_, true) => "some of its pods may have been evicted",
+        _ => "no pod was evicted",
     });
     let parts = Vec::from_iter([cordon, Some(traffic), pods].into_iter().flatten());
     Some(format!("{} is left as it stands: {}.", record.instance, parts.join("; ")))

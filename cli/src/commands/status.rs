@@ -52,7 +52,7 @@ pub async fn run(
         .stalled
         .iter()
         .filter(|_| out.is_json())
-        .for_each(|it| out.warn(format!("{}: {}", stalled(it), it.cause)));
+        .for_each(|it| out.warn(format!("{}: {}", stalled(it), session.pasteable(&it.cause))));
     if let Some(it) = deployment.filter(|it| it.is_silent(now)) {
         out.warn(format!("drain should run every minute, and last did at {:.0}", it.stored_at()));
     }
@@ -73,7 +73,7 @@ fn stalled(Stalled { instance, group, .. }: &Stalled) -> String {
 
 fn show_stalled(it: &Stalled, session: &Session) {
     styled(BAD, stalled(it));
-    labelled(NOTE, "  cause:", &it.cause);
+    labelled(NOTE, "  cause:", session.pasteable(&it.cause));
     labelled(NOTE, "  to let it go undrained:", session.suggest(format_args!("release {}", it.instance)));
 }
 

@@ -33,6 +33,20 @@ pub fn shell_word(text: &str) -> String {
     }
 }
 
+/// Adds `flags` to each command between backticks that runs `program`, so that it reaches the same account and
+/// stack when it is pasted.
+pub fn with_flags(advice: &str, program: &str, flags: &str) -> String {
+    let runs_it = |part: &str| part.strip_prefix(program).is_some_and(|rest| rest.starts_with(' '));
+    let parts = advice.split('`').enumerate().map(|(index, part)| {
+        if index % 2 == 1 && runs_it(part) && !flags.is_empty() {
+            format!("{part} {flags}")
+        } else {
+            part.to_owned()
+        }
+    });
+    Vec::from_iter(parts).join("`")
+}
+
 #[cfg(test)]
 mod cases {
     use jiff::{SignedDuration, Timestamp};
@@ -69,6 +83,16 @@ mod cases {
 
 #[cfg(test)]
 mod tests {
+    #[test]
+    fn adds_flags_only_to_the_programs_own_commands() {
+        let advice = "aws says: run `aws logs tail x`, not `awsx y` or `kubectl aws z`";
+        assert_eq!(
+            super::with_flags(advice, "aws", "--region r"),
+            advice.replace("tail x", "tail x --region r")
+        );
+        assert_eq!(super::with_flags(advice, "aws", ""), advice);
+    }
+
     #[test]
     fn quotes_only_what_a_shell_would_read_as_more_than_text() {
         for (text, word) in [("prod-1", "prod-1"), ("", "''"), ("a b", "'a b'"), ("$(it's)", r"'$(it'\''s)'")]

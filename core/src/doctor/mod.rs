@@ -46,12 +46,6 @@ const ALWAYS_WHOLE: [&str; 3] = ["iam", "network", "rbac"];
 
 const INSTALL: &str = "run `offramp hooks install`";
 
-/// Adds `flags` to each command of ours that a fix suggests, so that it reaches the same stack when pasted.
-pub fn add_flags(findings: &mut [Finding], flags: &str) {
-    let install = format!("{} {flags}", INSTALL.trim_end_matches('`'));
-    findings.iter_mut().for_each(|it| it.fix = it.fix.replace(INSTALL, &format!("{}`", install.trim_end())));
-}
-
 /// `hook` is the one with our name on a group that should have it, or has it.
 pub fn group(group: &Group, hook: Option<Hook>, settings: &Settings) -> Vec<Finding> {
     let name = &settings.hook;

@@ -81,7 +81,11 @@ pub async fn select(offramp: &Offramp, selector: &str) -> Result<Selected, Error
     let cluster =
         offramp.cluster.as_ref().ok_or_else(|| refused("a selector needs the cluster: pass --cluster"))?;
     let mut selected = Selected::default();
-    for (node, _) in Workloads(cluster).nodes(Some(selector)).await? {
+    let listed = Workloads(cluster).nodes(Some(selector)).await.map_err(|error| match error.code() {
+        Some(400) => refused(format!("--selector is {selector:?}: {error}")),
+        _ => error.into(),
+    });
+    for (node, _) in listed? {
         match node.instance {
             Some(instance) if selected.instances.contains(&instance) => {}
             Some(instance) => selected.instances.push(instance),

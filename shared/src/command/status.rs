@@ -38,9 +38,9 @@ impl Status {
     ) -> Result<Self, Error> {
         let (store, now, mut unchecked) = (offramp.store()?, offramp.clock.now(), Vec::new());
         // A node that has left is in its records alone.
-        let live = match node {
-            Some(name) => resolve(offramp, std::slice::from_ref(name)).await.unwrap_or_default().pop(),
-            None => None,
+        let live = match resolve(offramp, node.cloned().as_slice()).await {
+            Err(Error::Refused(_)) => None,
+            found => note(&mut unchecked, found).and_then(|mut found| found.pop()),
         };
         let is_asked_for = |instance: &InstanceId, its_node: Option<&str>| {
             node.is_none_or(|name| {

@@ -7,7 +7,7 @@ mod set_up;
 use std::collections::HashSet;
 
 use jiff::Timestamp;
-use offramp_core::{audit::Finding, doctor};
+use offramp_core::{audit::Finding, command::with_flags, doctor};
 pub use probes::NotProved;
 use probes::Probes;
 pub use rights::Job;
@@ -33,7 +33,10 @@ pub struct Examination {
 /// A function's answer to `{"action": "doctor"}`.
 pub async fn handle(offramp: &Offramp, job: Job, deadline: Timestamp) -> Result<Value, Error> {
     let mut found = examine_for(offramp, &[job], closing_time(offramp.clock.now(), deadline)).await?;
-    doctor::add_flags(&mut found.findings, &format!("--stack {}", offramp.settings.hook));
+    if let Ok(stack) = offramp.settings.table() {
+        let flags = format!("--stack {stack}");
+        found.findings.iter_mut().for_each(|it| it.fix = with_flags(&it.fix, "offramp hooks", &flags));
+    }
     Ok(json!(found))
 }
 

@@ -85,7 +85,14 @@ async fn of_three_drains_at_once_the_last_waits_and_then_goes_on_with_a_warning(
     let drain = |node: &String| {
         start_line(&stack, &format!("drain {node} {NO_CLUSTER} --last-target-wait-seconds 8 --json"))
     };
+    // So that none sees another leave: only the table can tell them of each other.
+    nodes.iter().for_each(|node| stack.world().fail("DeregisterTargets", node, Fault::Throttled));
     let drains = nodes.each_ref().map(drain).map(finish);
+    until("each has read web", async || {
+        nodes.iter().all(|it| !stack.stored_record(it)["steps"]["found"].is_null())
+    })
+    .await;
+    stack.world().heal();
     let mut warned = 0;
     for printed in futures::future::join_all(drains).await {
         assert_eq!(printed.code, 0, "{printed:#?}");
@@ -95,8 +102,8 @@ async fn of_three_drains_at_once_the_last_waits_and_then_goes_on_with_a_warning(
         stack.world().calls.iter().filter(|it| it.action.ends_with("DeregisterTargets")).map(|it| it.at),
     );
     left.sort();
-    let began = stack.records(&nodes[0]).await[0].noticed();
-    assert!(left.last().unwrap().duration_since(began).as_secs() >= 6, "{began} {left:?}");
+    let began = stack.world().calls[0].at;
+    assert!(left.last().unwrap().duration_since(began).as_secs() >= 8, "{began} {left:?}");
     assert_eq!((warned, still_in_web(&stack)), (1, 0));
 }
 
@@ -137,6 +144,7 @@ async fn a_selector_drains_all_but_a_last_healthy_target_and_restores_them() {
     assert_eq!(each(&plans, "instance"), [first.as_str(), &second]);
     assert_has(&plans[1]["balancers"], "\"last_healthy\": Bool(true)");
     assert_one_error(&stack.cli("drain -l pool=odl --stack offramp").await, 1, "matches pool=odl");
+    assert_one_error(&stack.cli("drain -l pool=( --stack offramp").await, 1, "--selector is");
     assert_one_error(&stack.cli("drain --selector= --stack offramp").await, 2, "it is empty");
 
     let drained = stack.cli("drain -l pool=old --stack offramp --json").await;

@@ -44,6 +44,10 @@ async fn status_lists_an_instance_that_waits_in_our_hook_with_no_drain() {
         assert_has(&printed.out, part);
     }
     assert_has(stack.cli(&format!("status {node} --stack offramp")).await.out, "with no drain");
+    assert_has(
+        stack.cli("status --stack offramp --region us-east-1").await.out,
+        "--since 1h --region us-east-1`",
+    );
     let for_programs = stack.cli("status --stack offramp --json").await;
     assert!(for_programs.json() == json!([]) && for_programs.err.contains(&node), "{for_programs:#?}");
 
