@@ -4,7 +4,7 @@ use clap::{ArgGroup, Args, Parser, Subcommand};
 use jiff::SignedDuration;
 use offramp_core::{
     command::{self, Deployment, NodeName, State, When},
-    doctor,
+    doctor, gate,
     ids::{BadId, EniId},
 };
 
@@ -213,7 +213,7 @@ pub enum Hooks {
 }
 
 fn check(text: &str) -> Result<&'static str, String> {
-    let all = [doctor::CHECKS, Deployment::CHECKS].concat();
+    let all = [doctor::CHECKS, Deployment::CHECKS, gate::CHECKS].concat();
     let known = all.iter().find(|name| text.trim().eq_ignore_ascii_case(name));
     known.copied().ok_or_else(|| format!("the checks are {}", all.join(", ")))
 }

@@ -12,7 +12,7 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
 use offramp_core::audit::Networking;
-use offramp_shared::Error;
+use offramp_shared::{Error, manifests};
 
 use crate::{
     args::{Cli, Command},
@@ -103,8 +103,9 @@ fn fixed_text(cli: &Cli) -> Result<Option<String>, Failure> {
         Command::Manifests { .. } if cli.global.json => {
             Err(Failure::Usage("manifests prints YAML: leave out --json".into()))
         }
-        Command::Manifests { gate_url: None } => Ok(Some(include_str!("../../deploy/rbac.yaml").into())),
-        Command::Manifests { .. } => Err(Failure::Usage("--gate-url: this build has no gate".into())),
+        Command::Manifests { gate_url } => {
+            manifests::render(gate_url.as_deref()).map(Some).map_err(|bad| Failure::Usage(format!("--gate-url: {bad}")))
+        }
         _ => Ok(None),
     }
 }

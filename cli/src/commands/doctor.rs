@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use offramp_shared::{Error, command::VERSION, doctor};
+use offramp_shared::{Error, command::VERSION, doctor, gate};
 use serde_json::json;
 
 use super::audit;
@@ -13,6 +13,14 @@ pub async fn run(session @ Session { offramp, out, .. }: &Session, ignored: &[&s
     let mut found = doctor::examine_operator(offramp).await?;
     if let Some(deployment) = session.stack.deployment() {
         found.findings.extend(deployment.findings(offramp.settings.table()?, VERSION, offramp.clock.now()));
+        let is_in_reach = offramp.cluster.is_some() && found.findings.iter().all(|it| it.check != "cluster-access");
+        if is_in_reach && !offramp_core::gate::CHECKS.iter().all(|check| ignored.contains(check)) {
+            out.progress("checking the gate");
+            match gate::examine(offramp, deployment.gate_mode()).await {
+                Ok(findings) => found.findings.extend(findings),
+                Err(error) => found.failures.push(error.to_string()),
+            }
+        }
     }
     found.findings.retain(|finding| !ignored.contains(&finding.check));
     found.findings.sort_by_key(|finding| finding.severity);

@@ -80,7 +80,7 @@ async fn ask(
 ) -> Result<BTreeSet<String>, Error> {
     let previews = plan::read(session, instances).await?;
     session.out.pause();
-    plan::show_all(&previews);
+    plan::show_all(&previews, |_| None);
     BTreeSet::from_iter(plan::failures(&previews))
         .iter()
         .for_each(|it| session.out.warn(format!("this plan is partial: {it}")));

@@ -2,6 +2,7 @@
 
 use offramp_core::{
     drain::model::{Plan, PlannedBalancer, Preview, Stage, Target},
+    gate,
     ids::InstanceId,
 };
 use offramp_shared::{
@@ -18,13 +19,16 @@ use crate::{
 
 pub async fn run(session: &Session, nodes: &Nodes) -> Result<bool, Error> {
     let previews = read(session, &session.instances(nodes).await?).await?;
+    let settings = &session.offramp.settings;
+    let forecast = |it: &Preview| gate::forecast(&it.plan, settings.gate_mode(), settings);
     let entry = |it: &Preview| {
         let mut entry = json!(it.plan);
         entry["cautions"] = json!(it.cautions);
+        entry["gate"] = json!(forecast(it));
         entry
     };
     let value = one_or_all(nodes.is_one(), previews.iter().map(entry));
-    let whole = session.out.result(&value, &failures(&previews), || show_all(&previews));
+    let whole = session.out.result(&value, &failures(&previews), || show_all(&previews, forecast));
     session.note_if_no_cluster();
     let is_sound = |Plan { estimated_seconds, deadline_seconds, pods, .. }: &Plan| {
         estimated_seconds <= deadline_seconds && pods.iter().all(|pod| pod.blocking_budgets.is_empty())
@@ -51,12 +55,14 @@ pub fn failures(previews: &[Preview]) -> Vec<String> {
     previews.iter().flat_map(|it| it.plan.failures.clone()).collect()
 }
 
-pub fn show_all(previews: &[Preview]) {
+/// `remark` gives a last line for a node.
+pub fn show_all(previews: &[Preview], remark: impl Fn(&Preview) -> Option<String>) {
     for (index, preview) in previews.iter().enumerate() {
         if index > 0 {
             line("");
         }
         show(preview);
+        remark(preview).into_iter().for_each(line);
     }
 }
 

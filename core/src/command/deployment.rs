@@ -22,8 +22,8 @@ const MODES: [(&str, &str, &str); 5] = [
 ];
 /// Other functions' settings, which drain only passes on. A list, so that no secret is ever stored.
 const PASSED_ON: [&str; 5] = [
-    "OFFRAMP_GATE_MAX_HOLD_SECONDS",
-    "OFFRAMP_GATE_AUTOSCALER_HOLD_SECONDS",
+    settings::GATE_MAX_HOLD_SECONDS,
+    settings::GATE_AUTOSCALER_HOLD_SECONDS,
     settings::SWEEP_GRACE_SECONDS,
     settings::SWEEP_KINDS,
     settings::SWEEP_MAX_DELETES,

@@ -213,6 +213,16 @@ async fn a_drain_with_no_volumes_has_no_warning_and_one_out_of_time_says_that_it
 }
 
 #[tokio::test]
+async fn a_drain_and_doctor_need_no_right_that_the_first_release_did_not() {
+    let (stack, [node, _]) = serving(0).await;
+    ["GetItem", "DescribeTags"].into_iter().for_each(|it| stack.world().fail(it, "", Fault::Denied));
+    for command in ["doctor", &format!("drain {node}"), &format!("restore {node}")] {
+        let printed = stack.cli(&format!("{command} {NO_CLUSTER}")).await;
+        assert_eq!(printed.code, 0, "{printed:#?}");
+    }
+}
+
+#[tokio::test]
 async fn kubectl_describe_node_shows_each_step() {
     let (stack, cluster) = stack_with_cluster().await;
     cluster.start_kubelets();

@@ -1,6 +1,7 @@
 //! The `offramp` command, as a real process.
 
 mod drain;
+mod gate;
 mod hooks;
 mod names;
 mod output;
