@@ -103,9 +103,9 @@ fn fixed_text(cli: &Cli) -> Result<Option<String>, Failure> {
         Command::Manifests { .. } if cli.global.json => {
             Err(Failure::Usage("manifests prints YAML: leave out --json".into()))
         }
-        Command::Manifests { gate_url } => {
-            manifests::render(gate_url.as_deref()).map(Some).map_err(|bad| Failure::Usage(format!("--gate-url: {bad}")))
-        }
+        Command::Manifests { gate_url } => manifests::render(gate_url.as_deref())
+            .map(Some)
+            .map_err(|bad| Failure::Usage(format!("--gate-url: {bad}"))),
         _ => Ok(None),
     }
 }

@@ -13,7 +13,8 @@ pub async fn run(session @ Session { offramp, out, .. }: &Session, ignored: &[&s
     let mut found = doctor::examine_operator(offramp).await?;
     if let Some(deployment) = session.stack.deployment() {
         found.findings.extend(deployment.findings(offramp.settings.table()?, VERSION, offramp.clock.now()));
-        let is_in_reach = offramp.cluster.is_some() && found.findings.iter().all(|it| it.check != "cluster-access");
+        let is_in_reach =
+            offramp.cluster.is_some() && found.findings.iter().all(|it| it.check != "cluster-access");
         if is_in_reach && !offramp_core::gate::CHECKS.iter().all(|check| ignored.contains(check)) {
             out.progress("checking the gate");
             match gate::examine(offramp, deployment.gate_mode()).await {

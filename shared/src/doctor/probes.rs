@@ -64,6 +64,7 @@ impl<'a> Probes<'a> {
                 Job::Drain => {
                     self.any_drain().await?;
                     self.tags().await?;
+                    self.holds().await;
                     self.hooks().await;
                 }
                 Job::Sweep => self.sweep().await?,
@@ -81,6 +82,7 @@ impl<'a> Probes<'a> {
         self.hooks().await;
         self.cluster_in_vpc(&needed).await?;
         self.optional = true;
+        self.holds().await;
         self.tags().await?;
         self.sweep().await?;
         self.audit().await?;
@@ -125,7 +127,6 @@ impl<'a> Probes<'a> {
                 // DynamoDB tests a condition only for a caller who may write.
                 self.prove(store.lease().probe()).await;
                 self.prove(store.lease().release(NOTHING)).await;
-                self.prove(store.holds().probe()).await;
             }
         }
         Ok(())
@@ -179,6 +180,12 @@ impl<'a> Probes<'a> {
             None => self.on_nothing("elasticloadbalancing:DescribeTags", elb.tags(&[nowhere])).await,
         }
         Ok(())
+    }
+
+    /// Apart from [`Self::any_drain`], since a drain needs it only while the gate holds its node.
+    async fn holds(&mut self) {
+        let Ok(store) = self.offramp.store() else { return };
+        self.prove(store.holds().probe()).await;
     }
 
     async fn hooks(&mut self) {

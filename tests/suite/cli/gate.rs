@@ -8,7 +8,9 @@ use super::*;
 async fn manifests_adds_the_webhook_for_a_url_and_never_quotes_a_bad_one() {
     let printed = Printed::run(&[], "manifests --gate-url https://gate.example/token").await;
     assert_eq!(printed.code, 0);
-    ["kind: ClusterRole", "kind: ValidatingWebhookConfiguration", "https://gate.example/token"].iter().for_each(|it| assert_has(&printed.out, it));
+    ["kind: ClusterRole", "kind: ValidatingWebhookConfiguration", "https://gate.example/token"]
+        .iter()
+        .for_each(|it| assert_has(&printed.out, it));
     let refused = Printed::run(&[], "manifests --gate-url http://gate.example/s3cret").await;
     assert_one_error(&refused, 2, "--gate-url");
     assert!(refused.out.is_empty() && !refused.err.contains("s3cret"), "{refused:#?}");
@@ -18,8 +20,16 @@ async fn manifests_adds_the_webhook_for_a_url_and_never_quotes_a_bad_one() {
 async fn doctor_checks_the_stacks_gate_and_plan_says_what_it_would_do() {
     let it = LiveCluster::start(2, 100).await;
     let (stack, node) = (&it.stack, &it.nodes[0].1);
-    stack.set("GATE_MODE", "act").set("GATE_MAX_HOLD_SECONDS", 60).invoke("drain", scheduled()).await.unwrap();
-    assert_has(stack.cli(&format!("plan {node} --stack offramp")).await.out, "the gate would let go after 60 s");
+    stack
+        .set("GATE_MODE", "act")
+        .set("GATE_MAX_HOLD_SECONDS", 60)
+        .invoke("drain", scheduled())
+        .await
+        .unwrap();
+    assert_has(
+        stack.cli(&format!("plan {node} --stack offramp")).await.out,
+        "the gate would let go after 60 s",
+    );
 
     let doctor = async |flags: &str| stack.cli(&format!("doctor --stack offramp {flags}")).await;
     let missing = doctor("").await;
