@@ -59,8 +59,6 @@ async fn store(stack: &Stack, numbers: std::ops::Range<u32>) {
     for batch in Vec::from_iter(numbers).chunks(500) {
         futures::future::join_all(batch.iter().map(|number| save(*number))).await;
     }
-    // They use nothing of format 2, and this way the first release's command can be measured too.
-    stack.world().table.values_mut().for_each(|item| item["format"] = serde_json::json!({"N": "1"}));
 }
 
 fn membership() -> Membership {
