@@ -55,6 +55,14 @@ impl Eni {
         self.tags.get(key).map(String::as_str)
     }
 
+    pub(crate) fn is_primary(&self) -> bool {
+        self.attachment.as_ref().is_some_and(|attachment| attachment.primary)
+    }
+
+    pub fn outlives_its_instance(&self) -> bool {
+        self.attachment.as_ref().is_some_and(|it| it.primary && !it.delete_on_termination)
+    }
+
     /// Its addresses and delegated prefixes alike.
     pub fn networks(&self) -> impl Iterator<Item = IpNet> {
         self.addresses.iter().map(|address| IpNet::from(*address)).chain(self.prefixes.iter().copied())

@@ -17,6 +17,7 @@ pub mod node;
 pub mod rate;
 pub mod reap;
 pub mod scaling;
+pub mod selector;
 pub mod settings;
 pub mod setup;
 pub mod sweep;

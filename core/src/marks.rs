@@ -105,6 +105,10 @@ impl Marks {
 }
 
 impl Node {
+    pub fn instance_type(&self) -> Option<&str> {
+        self.labels.get("node.kubernetes.io/instance-type").map(String::as_str)
+    }
+
     /// `None` too for an annotation that we cannot read: then nothing is known to be ours.
     pub fn marks(&self) -> Option<Marks> {
         let marks: Marks = serde_json::from_str(self.annotations.get(MARKS_ANNOTATION)?).ok()?;

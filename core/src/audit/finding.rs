@@ -15,7 +15,6 @@ use crate::{
     sweep::{KEEP_TAG, OWNERLESS_TRUNK, is_ownerless_trunk},
 };
 
-const TYPE_LABEL: &str = "node.kubernetes.io/instance-type";
 const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
 /// Such nodes do not run `aws-node`.
 const COMPUTE_TYPE_LABEL: &str = "eks.amazonaws.com/compute-type";
@@ -168,22 +167,6 @@ pub fn audit(inventory: &Inventory) -> Report {
     report.findings.sort();
     report.findings.dedup();
     report
-}
-
-impl Node {
-    pub fn instance_type(&self) -> Option<&str> {
-        self.labels.get(TYPE_LABEL).map(String::as_str)
-    }
-}
-
-impl Eni {
-    fn is_primary(&self) -> bool {
-        self.attachment.as_ref().is_some_and(|attachment| attachment.primary)
-    }
-
-    pub fn outlives_its_instance(&self) -> bool {
-        self.attachment.as_ref().is_some_and(|it| it.primary && !it.delete_on_termination)
-    }
 }
 
 fn leaking_primary(node: &Node, enis: &[&Eni], template: Option<&String>) -> Option<Finding> {

@@ -9,5 +9,5 @@ mod subnet;
 pub use capacity::{Capacity, InstanceType, Networking};
 pub use cni::Cni;
 pub use finding::{Cluster, Finding, Inventory, Report, Severity, ZoneFit, audit};
-pub use placement::{Placement, Requirement};
+pub use placement::Placement;
 pub use subnet::{Block, Blocking, Reservation, Subnet, SubnetReport};

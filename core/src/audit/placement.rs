@@ -1,20 +1,15 @@
 //! Which nodes a DaemonSet runs on, by its node selector and its required affinity.
 
-use crate::node::{Labels, Node};
+use crate::{
+    node::{Labels, Node},
+    selector::Requirement,
+};
 
 /// The default is everywhere.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Placement {
     selector: Labels,
     terms: Option<Vec<Vec<Requirement>>>,
-}
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Requirement {
-    /// `None` is the Node's name, the only field that can be selected on.
-    label: Option<String>,
-    operator: String,
-    values: Vec<String>,
 }
 
 impl Placement {
@@ -24,32 +19,11 @@ impl Placement {
     }
 
     pub(super) fn includes(&self, node: &Node) -> bool {
-        let matches = |term: &Vec<Requirement>| !term.is_empty() && term.iter().all(|it| it.is_met_by(node));
+        let matches = |term: &Vec<Requirement>| {
+            !term.is_empty() && term.iter().all(|it| it.is_met_by(&node.name, &node.labels))
+        };
         self.selector.iter().all(|(key, value)| node.labels.get(key) == Some(value))
             && self.terms.as_ref().is_none_or(|terms| terms.iter().any(matches))
-    }
-}
-
-impl Requirement {
-    /// On a label or, with `None`, on the Node's name.
-    pub fn new(label: Option<String>, operator: String, values: Vec<String>) -> Self {
-        Self { label, operator, values }
-    }
-
-    fn is_met_by(&self, node: &Node) -> bool {
-        let value = self.label.as_ref().map_or(Some(&node.name), |label| node.labels.get(label));
-        let is_listed = value.is_some_and(|value| self.values.contains(value));
-        let number = |text: Option<&String>| text?.parse::<i64>().ok();
-        let numbers = number(value).zip(number(self.values.first()));
-        match self.operator.as_str() {
-            "In" => is_listed,
-            "NotIn" => !is_listed,
-            "Exists" => value.is_some(),
-            "DoesNotExist" => value.is_none(),
-            "Gt" => numbers.is_some_and(|(value, bound)| value > bound),
-            "Lt" => numbers.is_some_and(|(value, bound)| value < bound),
-            _ => false,
-        }
     }
 }
 

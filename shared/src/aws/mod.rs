@@ -1,14 +1,12 @@
 //! AWS, one module a service. SDK types stop here: what comes out is `offramp-core`'s.
 
 mod classic;
-mod dry_run;
 mod ec2;
 mod elb;
 mod error;
 mod request;
 mod scaling;
 mod store;
-mod subnets;
 
 use std::time::Duration;
 

@@ -1,57 +1,17 @@
-//! The VPC CNI's settings.
+//! The VPC CNI's settings, from its DaemonSet.
 
-use std::collections::BTreeMap;
-
-use k8s_openapi::api::{
-    apps::v1::DaemonSet,
-    core::v1::{NodeSelectorRequirement, NodeSelectorTerm, PodSpec},
+use k8s_openapi::api::core::v1::{NodeSelectorRequirement, NodeSelectorTerm, PodSpec};
+use offramp_core::{
+    audit::{Cni, Placement},
+    selector::Requirement,
 };
-use kube::{
-    Api,
-    api::{ApiResource, DynamicObject, GroupVersionKind, ListParams},
-};
-use offramp_core::audit::{Cni, Placement, Requirement};
-
-use super::{Cluster, ClusterError};
 
 /// A setting of `aws-node` comes from a ConfigMap or a Secret, which we may not read.
 #[derive(Debug, thiserror::Error)]
 #[error("cannot tell aws-node's settings: {0} refers to another object")]
 pub(crate) struct Indirect(String);
 
-impl Cluster {
-    /// `None` in a cluster that does not run the VPC CNI.
-    pub(crate) async fn aws_node(&self) -> Result<Option<Result<Cni, Indirect>>, ClusterError> {
-        let get = |client| async move {
-            Api::<DaemonSet>::namespaced(client, "kube-system").get_opt("aws-node").await
-        };
-        Ok(self
-            .call("read the DaemonSet aws-node", get)
-            .await?
-            .and_then(|it| settings(it.spec?.template.spec?)))
-    }
-
-    /// Each ENIConfig's subnet, by its name.
-    pub async fn eni_configs(&self) -> Result<BTreeMap<String, String>, ClusterError> {
-        let resource =
-            ApiResource::from_gvk(&GroupVersionKind::gvk("crd.k8s.amazonaws.com", "v1alpha1", "ENIConfig"));
-        let mut configs = BTreeMap::new();
-        let each = |it: DynamicObject| {
-            let subnet = it.data["spec"]["subnet"].as_str().unwrap_or_default().to_owned();
-            configs.insert(it.metadata.name.unwrap_or_default(), subnet);
-        };
-        match self
-            .list("list ENIConfigs", |client| Api::all_with(client, &resource), ListParams::default(), each)
-            .await
-        {
-            // With no such resource defined, there are none.
-            Err(error) if error.code() != Some(404) => Err(error),
-            _ => Ok(configs),
-        }
-    }
-}
-
-fn settings(pod: PodSpec) -> Option<Result<Cni, Indirect>> {
+pub(super) fn settings(pod: PodSpec) -> Option<Result<Cni, Indirect>> {
     let container = pod.containers.into_iter().find(|it| it.name == "aws-node")?;
     let env = container.env.unwrap_or_default();
     if let Some(variable) = env.iter().find(|it| it.value_from.is_some() && Cni::reads(&it.name)) {

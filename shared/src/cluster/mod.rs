@@ -1,65 +1,71 @@
-//! The EKS cluster. Every call has a timeout, and verifies the server against the CA that EKS gives.
+//! The EKS cluster. Every deletion has a UID precondition.
 
 mod admission;
 mod cni;
+mod connection;
 mod convert;
 mod error;
-mod nodes;
-mod pods;
-mod resources;
+mod patch;
 mod session;
 mod token;
 mod transport;
 mod workloads;
 
-use std::{collections::HashSet, fmt::Debug, time::Duration};
+use std::collections::{BTreeMap, BTreeSet};
 
-pub(crate) use admission::Admission;
 use aws_config::SdkConfig;
-use backon::{ExponentialBuilder, Retryable};
-pub use error::ClusterError;
-pub(crate) use error::unless_gone;
-use kube::{Api, Client, api::ListParams, core::Status};
-use offramp_core::{ids::VpcId, text::clip};
-pub use resources::Permission;
-use serde::de::DeserializeOwned;
-use session::{Session, Sessions};
-use tokio::time::Instant;
+use k8s_openapi::api::{
+    apps::v1::DaemonSet,
+    authorization::v1::{ResourceAttributes, SelfSubjectAccessReview, SelfSubjectAccessReviewSpec},
+    core::v1::{self as api, PersistentVolumeClaim, Service},
+    storage::v1::VolumeAttachment,
+};
+use kube::{
+    Api, Client,
+    api::{
+        ApiResource, DeleteParams, DynamicObject, GroupVersionKind, ListParams, Patch, PatchParams,
+        PostParams,
+    },
+};
+use offramp_core::{
+    audit::Cni,
+    doctor::Workload,
+    ids::{InstanceId, VpcId},
+    marks::MARKED_LABEL,
+    node::{Labels, Node, Pod},
+};
 
-pub(crate) use workloads::Workloads;
-
+pub use self::error::ClusterError;
+pub(crate) use self::{admission::Admission, error::unless_gone, workloads::Workloads};
+use self::{
+    cni::Indirect,
+    connection::{Connection, no_answer},
+};
+use crate::Clock;
 pub use crate::compat::drain::{Budgets, Eviction};
-use crate::{Clock, cause::root_cause, deadline};
 
-const TIMEOUT: Duration = Duration::from_secs(10);
-/// A connection that was pooled while the function was frozen is often dead, and so are a replaced server's.
-const RECONNECTS: ExponentialBuilder =
-    ExponentialBuilder::new().with_min_delay(Duration::from_millis(100)).with_max_times(2).with_jitter();
-/// Lets one timeout be retried, since a dead connection may only be silent.
-const LAST_RECONNECT: Duration = Duration::from_secs(12);
-/// Objects are converted page by page, so memory follows this and not the cluster's size.
-const PAGE: u32 = 250;
+/// Kubelets and controllers write to Nodes too, so a patch can lose a race or two.
+const PATCH_ATTEMPTS: u32 = 5;
 
-/// What the API server said: a result, or its refusal.
-type Answer<T> = Result<T, Box<Status>>;
+/// A verb, an API group, and a resource with its subresource after a slash.
+pub type Permission = (&'static str, &'static str, &'static str);
 
 pub struct Cluster {
-    name: String,
-    sessions: Sessions,
+    connection: Connection,
 }
 
 impl Cluster {
     pub(crate) fn new(name: String, sdk: &SdkConfig, clock: &Clock) -> Self {
-        Self { name, sessions: Sessions::new(sdk, clock) }
+        Self { connection: Connection::new(name, sdk, clock) }
     }
 
     /// Uses a client that is already signed in, and never asks EKS.
     pub fn connect_with(&mut self, client: Client) {
-        self.sessions.use_client(client);
+        self.connection.connect_with(client);
     }
 
     pub fn name(&self) -> &str {
-        &self.name
+        self.connection.name()
     }
 
     /// Asks EKS for the cluster, unless it has lately.
@@ -69,113 +75,225 @@ impl Cluster {
 
     /// The VPC that EKS says it is in.
     pub async fn vpc(&self) -> Result<Option<VpcId>, ClusterError> {
-        let session = deadline::bounded(self.sessions.current(&self.name)).await;
-        let late =
-            || ClusterError::unreachable(&format!("look up the cluster {}", self.name), deadline::PASSED);
-        Ok(session.ok_or_else(late)??.vpc)
+        self.connection.vpc().await
     }
 
-    /// Makes a call that is safe to repeat, through load shedding and dead connections.
-    async fn call<T, Sent>(
-        &self,
-        attempt: &str,
-        send: impl FnOnce(Client) -> Sent + Clone,
-    ) -> Result<T, ClusterError>
-    where
-        Sent: Future<Output = kube::Result<T>>,
-    {
-        let began = Instant::now();
-        let exchange = || {
-            let send = send.clone();
-            self.exchange(attempt, move |session| send(session.patient))
-        };
-        let retried = exchange.retry(RECONNECTS).when(|error| {
-            matches!(error, ClusterError::Unreachable { .. }) && began.elapsed() < LAST_RECONNECT
-        });
-        in_time(attempt, retried).await?.map_err(|status| ClusterError::answered(attempt, &status))
+    pub async fn nodes(&self) -> Result<Vec<Node>, ClusterError> {
+        self.nodes_where(ListParams::default()).await
     }
 
-    /// Sends one request, once. A refusal keeps its reason and its causes.
-    async fn call_once<T, Sent>(
-        &self,
-        attempt: &str,
-        send: impl FnOnce(Client) -> Sent,
-    ) -> Result<Answer<T>, ClusterError>
-    where
-        Sent: Future<Output = kube::Result<T>>,
-    {
-        in_time(attempt, self.exchange(attempt, |session| send(session.plain))).await
+    pub async fn marked_nodes(&self) -> Result<Vec<Node>, ClusterError> {
+        self.nodes_where(ListParams::default().labels(MARKED_LABEL)).await
     }
 
-    async fn exchange<T, Sent>(
-        &self,
-        attempt: &str,
-        send: impl FnOnce(Session) -> Sent,
-    ) -> Result<Answer<T>, ClusterError>
-    where
-        Sent: Future<Output = kube::Result<T>>,
-    {
-        let session = self.sessions.current(&self.name).await?;
-        let failure = match tokio::time::timeout(TIMEOUT, Box::pin(send(session.clone()))).await {
-            Ok(Ok(answer)) => return Ok(Ok(answer)),
-            Ok(Err(kube::Error::Api(status))) if status.code != 401 => return Ok(Err(clipped(status))),
-            Ok(Err(kube::Error::Api(status))) => Ok(Err(clipped(status))),
-            Ok(Err(error)) => Err(ClusterError::unreachable(attempt, root_cause(&error))),
-            Err(_) => Err(ClusterError::unreachable(attempt, no_answer())),
-        };
-        // The token may have been revoked, the connections dead, or the cluster deleted.
-        self.sessions.end(&session);
-        failure
+    async fn nodes_where(&self, params: ListParams) -> Result<Vec<Node>, ClusterError> {
+        let mut nodes = Vec::new();
+        self.connection.list("list Nodes", Api::all, params, |node| nodes.push(convert::node(node))).await?;
+        Ok(nodes)
     }
 
-    /// Hands each object of a paged listing to `each`.
-    async fn list<K>(
-        &self,
-        attempt: &str,
-        api: impl Fn(Client) -> Api<K>,
-        params: ListParams,
-        mut each: impl FnMut(K),
-    ) -> Result<(), ClusterError>
-    where
-        K: Clone + DeserializeOwned + Debug,
-    {
-        let (mut params, mut tokens) = (params.limit(PAGE), HashSet::new());
+    /// Node names by instance. It takes a whole listing.
+    pub async fn node_names(&self) -> Result<BTreeMap<InstanceId, String>, ClusterError> {
+        Ok(Workloads(self).index().await?.into_names())
+    }
+
+    pub async fn node(&self, name: &str) -> Result<Option<Node>, ClusterError> {
+        Ok(Workloads(self).node(name).await?.map(|(node, _)| node))
+    }
+
+    /// Patches the Node to what `change` makes of it, if nobody has written to it since it was read. If
+    /// somebody has, and it is still the same instance's, `change` is applied to it as it is now.
+    pub async fn change_node(&self, node: &Node, change: impl Fn(&Node) -> Node) -> Result<(), ClusterError> {
+        let (name, mut current, mut attempts) = (node.name.as_str(), node.clone(), 0);
         loop {
-            let (api, sent) = (&api, &params);
-            let page = self.call(attempt, |client| async move { api(client).list(sent).await }).await?;
-            page.items.into_iter().for_each(&mut each);
-            params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
-            let Some(token) = &params.continue_token else { return Ok(()) };
-            if !tokens.insert(token.clone()) {
-                let message = "it gave the same page token twice".to_owned();
-                return Err(ClusterError::Answered { attempt: attempt.to_owned(), code: 200, message });
+            let wanted = change(&current);
+            if wanted == current {
+                return Ok(());
+            }
+            let patch = Patch::Merge(patch::difference(&current, &wanted));
+            let send = |client| async move {
+                Api::<api::Node>::all(client).patch(name, &PatchParams::default(), &patch).await
+            };
+            attempts += 1;
+            match self.connection.call(&format!("patch the Node {name}"), send).await {
+                Err(error) if error.code() == Some(409) && attempts < PATCH_ATTEMPTS => {}
+                // A webhook can refuse with a 404 too.
+                Err(error) if error.code() != Some(404) || error.to_string().contains("webhook") => {
+                    return Err(error);
+                }
+                _ => return Ok(()),
+            }
+            match self.node(name).await? {
+                Some(now) if (&now.uid, &now.instance) == (&node.uid, &node.instance) => current = now,
+                _ => return Ok(()),
             }
         }
     }
-}
 
-fn no_answer() -> String {
-    format!("no answer in {} s", TIMEOUT.as_secs())
-}
+    /// Says whether this call deleted it.
+    pub async fn delete_node(&self, node: &Node) -> Result<bool, ClusterError> {
+        let delete =
+            |client| async move { Api::<api::Node>::all(client).delete(&node.name, &only(&node.uid)).await };
+        found(self.connection.call(&format!("delete the Node {}", node.name), delete).await)
+    }
 
-async fn in_time<T>(
-    attempt: &str,
-    call: impl Future<Output = Result<T, ClusterError>>,
-) -> Result<T, ClusterError> {
-    deadline::bounded(call).await.unwrap_or_else(|| Err(ClusterError::unreachable(attempt, deadline::PASSED)))
-}
+    pub async fn pods_on(&self, node: &str) -> Result<Vec<Pod>, ClusterError> {
+        let (mut pods, params) = (Vec::new(), ListParams::default().fields(&format!("spec.nodeName={node}")));
+        self.connection
+            .list(&format!("list the pods on {node}"), Api::all, params, |pod| pods.push(convert::pod(pod)))
+            .await?;
+        Ok(pods)
+    }
 
-/// A webhook can put any amount of anything into a refusal.
-fn clipped(mut status: Box<Status>) -> Box<Status> {
-    const MOST_CAUSES: usize = 10;
-    (status.message, status.reason) = (clip(&status.message), clip(&status.reason));
-    if let Some(details) = &mut status.details {
-        details.causes.truncate(MOST_CAUSES);
-        for cause in &mut details.causes {
-            (cause.message, cause.reason) = (clip(&cause.message), clip(&cause.reason));
+    pub async fn each_pod(&self, mut each: impl FnMut(Pod)) -> Result<(), ClusterError> {
+        self.connection
+            .list("list pods", Api::all, ListParams::default(), |pod| each(convert::pod(pod)))
+            .await
+    }
+
+    /// Never with a grace of 0, which would force it. Says whether the pod was there.
+    pub async fn delete_gracefully(&self, pod: &Pod) -> Result<bool, ClusterError> {
+        self.delete_pod(pod, only(&pod.id.uid).grace_period(pod.grace_seconds.max(1))).await
+    }
+
+    /// Only for a pod whose instance is known to be terminated.
+    pub async fn force_delete(&self, pod: &Pod) -> Result<bool, ClusterError> {
+        self.delete_pod(pod, only(&pod.id.uid).grace_period(0)).await
+    }
+
+    async fn delete_pod(&self, pod: &Pod, params: DeleteParams) -> Result<bool, ClusterError> {
+        let delete = |client| async move {
+            Api::<api::Pod>::namespaced(client, &pod.id.namespace).delete(&pod.id.name, &params).await
+        };
+        found(self.connection.call(&format!("delete the pod {}", pod.id), delete).await)
+    }
+
+    /// The persistent volumes attached to each Node.
+    pub async fn attachments(&self) -> Result<BTreeMap<String, BTreeSet<String>>, ClusterError> {
+        let mut attached: BTreeMap<String, BTreeSet<String>> = BTreeMap::new();
+        self.connection
+            .list("list volume attachments", Api::all, ListParams::default(), |it: VolumeAttachment| {
+                attached.entry(it.spec.node_name).or_default().extend(it.spec.source.persistent_volume_name);
+            })
+            .await?;
+        Ok(attached)
+    }
+
+    pub async fn volume_of(&self, namespace: &str, claim: &str) -> Result<Option<String>, ClusterError> {
+        let get = |client| async move {
+            Api::<PersistentVolumeClaim>::namespaced(client, namespace).get_opt(claim).await
+        };
+        Ok(self
+            .connection
+            .call(&format!("read the claim {namespace}/{claim}"), get)
+            .await?
+            .and_then(|it| it.spec?.volume_name))
+    }
+
+    /// The namespace and selector of each Service that a load balancer can reach through a node port.
+    pub async fn balanced_selectors(&self) -> Result<Vec<(String, Labels)>, ClusterError> {
+        let selector = |it: Service| {
+            let spec =
+                it.spec.filter(|spec| matches!(spec.type_.as_deref(), Some("LoadBalancer" | "NodePort")))?;
+            Some((it.metadata.namespace?, spec.selector.filter(|selector| !selector.is_empty())?))
+        };
+        let mut selectors = Vec::new();
+        self.connection
+            .list("list Services", Api::all, ListParams::default(), |it| selectors.extend(selector(it)))
+            .await?;
+        Ok(selectors)
+    }
+
+    /// Hands every pod to `each`, with its workload and its containers' names.
+    pub(crate) async fn each_pod_of_workload(
+        &self,
+        mut each: impl FnMut(&Pod, &Workload, &[String]),
+    ) -> Result<(), ClusterError> {
+        self.connection
+            .list("list pods", Api::all, ListParams::default(), |it: api::Pod| {
+                let controller = it
+                    .metadata
+                    .owner_references
+                    .iter()
+                    .flatten()
+                    .find(|owner| owner.controller == Some(true))
+                    .cloned();
+                let containers = Vec::from_iter(
+                    it.spec.iter().flat_map(|spec| &spec.containers).map(|it| it.name.clone()),
+                );
+                let pod = convert::pod(it);
+                each(
+                    &pod,
+                    &Workload::of(&pod, controller.as_ref().map(|it| (&*it.kind, &*it.name))),
+                    &containers,
+                );
+            })
+            .await
+    }
+
+    pub async fn may(&self, permission: Permission) -> Result<bool, ClusterError> {
+        self.may_on(permission, None).await
+    }
+
+    /// On every object, or on the one with this namespace and name.
+    pub(crate) async fn may_on(
+        &self,
+        (verb, group, resource): Permission,
+        object: Option<(&str, &str)>,
+    ) -> Result<bool, ClusterError> {
+        let mut parts = resource.split('/').map(str::to_owned);
+        let attributes = ResourceAttributes {
+            verb: Some(verb.into()),
+            group: Some(group.into()),
+            resource: parts.next(),
+            subresource: parts.next(),
+            namespace: object.map(|(namespace, _)| namespace.into()),
+            name: object.map(|(_, name)| name.into()),
+            ..ResourceAttributes::default()
+        };
+        let spec =
+            SelfSubjectAccessReviewSpec { resource_attributes: Some(attributes), ..Default::default() };
+        let review = SelfSubjectAccessReview { spec, ..Default::default() };
+        let ask = |client| async move { Api::all(client).create(&PostParams::default(), &review).await };
+        Ok(self
+            .connection
+            .call("check our Kubernetes rights", ask)
+            .await?
+            .status
+            .is_some_and(|status| status.allowed))
+    }
+
+    /// `None` in a cluster that does not run the VPC CNI.
+    pub(crate) async fn aws_node(&self) -> Result<Option<Result<Cni, Indirect>>, ClusterError> {
+        let get = |client| async move {
+            Api::<DaemonSet>::namespaced(client, "kube-system").get_opt("aws-node").await
+        };
+        Ok(self
+            .connection
+            .call("read the DaemonSet aws-node", get)
+            .await?
+            .and_then(|it| cni::settings(it.spec?.template.spec?)))
+    }
+
+    /// Each ENIConfig's subnet, by its name.
+    pub async fn eni_configs(&self) -> Result<BTreeMap<String, String>, ClusterError> {
+        let resource =
+            ApiResource::from_gvk(&GroupVersionKind::gvk("crd.k8s.amazonaws.com", "v1alpha1", "ENIConfig"));
+        let mut configs = BTreeMap::new();
+        let each = |it: DynamicObject| {
+            let subnet = it.data["spec"]["subnet"].as_str().unwrap_or_default().to_owned();
+            configs.insert(it.metadata.name.unwrap_or_default(), subnet);
+        };
+        match self
+            .connection
+            .list("list ENIConfigs", |client| Api::all_with(client, &resource), ListParams::default(), each)
+            .await
+        {
+            // With no such resource defined, there are none.
+            Err(error) if error.code() != Some(404) => Err(error),
+            _ => Ok(configs),
         }
     }
-    status
 }
 
 /// Says whether a call with a UID precondition found its object: 409 means that another has the name now.
@@ -186,7 +304,7 @@ fn found<T>(result: Result<T, ClusterError>) -> Result<bool, ClusterError> {
     }
 }
 
-fn only(uid: &str) -> kube::api::DeleteParams {
+fn only(uid: &str) -> DeleteParams {
     let preconditions = kube::api::Preconditions { uid: Some(uid.to_owned()), resource_version: None };
-    kube::api::DeleteParams::default().preconditions(preconditions)
+    DeleteParams::default().preconditions(preconditions)
 }

@@ -12,10 +12,11 @@ use kube::{
 };
 use offramp_core::{
     drain::{
-        model::{Answer, DisruptionBudget, NodeEvent, NodeIndex, NodeView, Refusal, Requirement, Service},
+        model::{Answer, DisruptionBudget, NodeEvent, NodeIndex, NodeView, Refusal, Service},
         rules::evict,
     },
     node::{Node, Pod, PodKind},
+    selector::Requirement,
     text::clip,
 };
 
@@ -29,6 +30,7 @@ impl Workloads<'_> {
     pub async fn index(self) -> Result<NodeIndex, ClusterError> {
         let mut index = NodeIndex::default();
         self.0
+            .connection
             .list("list Nodes", Api::all, ListParams::default(), |node| index.add(convert::node(node)))
             .await?;
         Ok(index)
@@ -37,7 +39,12 @@ impl Workloads<'_> {
     /// The Node, and whether it has a deletion timestamp.
     pub async fn node(self, name: &str) -> Result<Option<(Node, bool)>, ClusterError> {
         let get = |client| async move { Api::<api::Node>::all(client).get_opt(name).await };
-        Ok(self.0.call(&format!("read the Node {name}"), get).await?.map(convert::node_and_deletion))
+        Ok(self
+            .0
+            .connection
+            .call(&format!("read the Node {name}"), get)
+            .await?
+            .map(convert::node_and_deletion))
     }
 
     /// The same for all that match a label selector.
@@ -45,6 +52,7 @@ impl Workloads<'_> {
         let (mut nodes, params) =
             (Vec::new(), ListParams { label_selector: selector.map(Into::into), ..ListParams::default() });
         self.0
+            .connection
             .list("list Nodes", Api::all, params, |node| nodes.push(convert::node_and_deletion(node)))
             .await?;
         Ok(nodes)
@@ -56,6 +64,7 @@ impl Workloads<'_> {
         (view.node, view.deleted) = found;
         let params = ListParams::default().fields(&format!("spec.nodeName={name}"));
         self.0
+            .connection
             .list(&format!("list the pods on {name}"), Api::all, params, |pod| {
                 view.pods.push(convert::resident(pod))
             })
@@ -80,6 +89,7 @@ impl Workloads<'_> {
         };
         let mut services = Vec::new();
         self.0
+            .connection
             .list("list Services", Api::all, ListParams::default(), |it| services.extend(service(it)))
             .await?;
         Ok(services)
@@ -99,6 +109,7 @@ impl Workloads<'_> {
         };
         match self
             .0
+            .connection
             .list(
                 "list TargetGroupBindings",
                 |client| Api::all_with(client, &resource),
@@ -116,6 +127,7 @@ impl Workloads<'_> {
     pub async fn budgets(self) -> Result<Vec<DisruptionBudget>, ClusterError> {
         let mut budgets = Vec::new();
         self.0
+            .connection
             .list("list disruption budgets", Api::all, ListParams::default(), |it| budgets.extend(budget(it)))
             .await?;
         Ok(budgets)
@@ -138,7 +150,7 @@ impl Workloads<'_> {
             Api::<api::Pod>::namespaced(client, &pod.id.namespace).evict(&pod.id.name, &params).await
         };
         let attempt = format!("evict {}", pod.id);
-        let Err(status) = self.0.call_once(&attempt, evict).await? else {
+        let Err(status) = self.0.connection.call_once(&attempt, evict).await? else {
             return Ok((Answer::Accepted, None));
         };
         let error = ClusterError::answered(&attempt, &status);
@@ -173,6 +185,7 @@ impl Workloads<'_> {
         };
         let attempt = format!("write an Event on the Node {}", it.node);
         self.0
+            .connection
             .call_once(&attempt, create)
             .await?
             .map(drop)
@@ -184,25 +197,23 @@ impl Workloads<'_> {
 fn budget(it: PodDisruptionBudget) -> Option<DisruptionBudget> {
     let (mut budget, spec, status) = (DisruptionBudget::default(), it.spec?, it.status.unwrap_or_default());
     (budget.namespace, budget.name, budget.selector) =
-        (it.metadata.namespace?, it.metadata.name?, requirements(spec.selector?)?);
+        (it.metadata.namespace?, it.metadata.name?, requirements(spec.selector?));
     budget.allows_disruption = status.disruptions_allowed > 0;
     budget.lets_unready_go = spec.unhealthy_pod_eviction_policy.as_deref() == Some("AlwaysAllow")
         || (status.desired_healthy > 0 && status.current_healthy >= status.desired_healthy);
     Some(budget)
 }
 
-fn requirements(selector: LabelSelector) -> Option<Vec<Requirement>> {
-    let labels = selector
-        .match_labels
+fn requirements(selector: LabelSelector) -> Vec<Requirement> {
+    let labels =
+        selector.match_labels.into_iter().flatten().map(|(key, value)| (key, "In".to_owned(), vec![value]));
+    let expressions = selector
+        .match_expressions
         .into_iter()
         .flatten()
-        .map(|(key, value)| Some(Requirement::In(key, vec![value])));
-    let expressions = selector.match_expressions.into_iter().flatten().map(|it| match it.operator.as_str() {
-        "In" => Some(Requirement::In(it.key, it.values?)),
-        "NotIn" => Some(Requirement::NotIn(it.key, it.values?)),
-        "Exists" => Some(Requirement::Exists(it.key)),
-        "DoesNotExist" => Some(Requirement::DoesNotExist(it.key)),
-        _ => None,
-    });
-    labels.chain(expressions).collect()
+        .map(|it| (it.key, it.operator, it.values.unwrap_or_default()));
+    labels
+        .chain(expressions)
+        .map(|(key, operator, values)| Requirement::new(Some(key), operator, values))
+        .collect()
 }

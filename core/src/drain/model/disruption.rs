@@ -2,28 +2,7 @@
 
 use std::fmt;
 
-use crate::node::{Labels, Pod};
-
-/// One term of a label selector.
-#[derive(Debug, Clone, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Requirement {
-    In(String, Vec<String>),
-    NotIn(String, Vec<String>),
-    Exists(String),
-    DoesNotExist(String),
-}
-
-impl Requirement {
-    fn holds(&self, labels: &Labels) -> bool {
-        match self {
-            Self::In(key, values) => labels.get(key).is_some_and(|value| values.contains(value)),
-            Self::NotIn(key, values) => labels.get(key).is_none_or(|value| !values.contains(value)),
-            Self::Exists(key) => labels.contains_key(key),
-            Self::DoesNotExist(key) => !labels.contains_key(key),
-        }
-    }
-}
+use crate::{node::Pod, selector::Requirement};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -38,7 +17,8 @@ pub struct DisruptionBudget {
 
 impl DisruptionBudget {
     pub fn covers(&self, pod: &Pod) -> bool {
-        self.namespace == pod.id.namespace && self.selector.iter().all(|term| term.holds(&pod.labels))
+        self.namespace == pod.id.namespace
+            && self.selector.iter().all(|term| term.is_met_by(&pod.id.name, &pod.labels))
     }
 }
 

@@ -26,7 +26,7 @@ pub use balancer::{
 };
 pub(crate) use blocker::Blocker;
 pub use cluster::{Answer, NodeIndex, NodeView, Refusal, Resident, Service};
-pub use disruption::{DisruptionBudget, Requirement};
+pub use disruption::DisruptionBudget;
 pub use hold::{Hold, HoldState};
 pub(crate) use membership::USUAL_DELAY;
 pub use membership::{Membership, Stage};

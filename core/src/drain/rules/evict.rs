@@ -105,11 +105,9 @@ pub(crate) fn blocking<'a>(
 mod tests {
     use super::*;
     use crate::{
-        drain::{
-            model::Requirement,
-            rules::cases::{at, spot_policy},
-        },
+        drain::rules::cases::{at, spot_policy},
         node::Pod,
+        selector::Requirement,
     };
 
     #[test]
@@ -175,7 +173,7 @@ mod tests {
     #[test]
     fn a_budget_blocks_as_the_api_server_would_have_it() {
         let budget = |allows_disruption, lets_unready_go| DisruptionBudget {
-            selector: vec![Requirement::DoesNotExist("exempt".into())],
+            selector: vec![Requirement::new(Some("exempt".into()), "DoesNotExist".into(), Vec::new())],
             allows_disruption,
             lets_unready_go,
             ..DisruptionBudget::default()

@@ -1,26 +1,34 @@
-//! EC2's instances and ENIs.
+//! EC2: instances, ENIs, subnets and instance types.
 //!
 //! Lookups go by filter, never by id: one unknown id would fail the call, and an empty list would describe
 //! everything. They include managed resources, which EC2 otherwise hides.
 
+mod convert;
+
+use std::collections::BTreeMap;
+
 use aws_config::SdkConfig;
-use aws_sdk_ec2::types::{self, Filter, NetworkInterface, Tag};
+use aws_sdk_ec2::types::{Filter, Tag};
 use offramp_core::{
-    ec2::{Attachment, Eni, EniStatus, Instance, InstanceState, Tags},
-    ids::{EniId, InstanceId, VpcId},
+    audit::{InstanceType, Reservation, Subnet},
+    ec2::{Eni, Instance, Tags},
+    ids::{EniId, InstanceId, SubnetId, VpcId},
     node::Node,
     rate::{Budget, Call, Quota, Urgency},
     sweep::MARK_TAG,
 };
 use tokio::sync::OnceCell;
 
-use super::{AwsError, Request, SLOW, configure, request::Limiter};
+use self::convert::{eni, instance, instance_type, reservation, subnet, tags};
+use super::{AwsError, Fault, Request, SLOW, configure, request::Limiter, unless};
 use crate::{Clock, Error};
 
-pub(super) const PAGE: i32 = 1000;
+const PAGE: i32 = 1000;
+/// The largest page of instance types.
+const TYPES_PAGE: i32 = 100;
 
 pub struct Ec2 {
-    pub(super) client: aws_sdk_ec2::Client,
+    client: aws_sdk_ec2::Client,
     sts: aws_sdk_sts::Client,
     /// Our partition and account.
     identity: OnceCell<(String, String)>,
@@ -55,7 +63,7 @@ impl Ec2 {
         Self::of(self.client.clone(), self.sts.clone(), share_percent, clock)
     }
 
-    pub(super) fn describe(&self, action: &'static str, attempt: impl Into<String>) -> Request<'_> {
+    fn describe(&self, action: &'static str, attempt: impl Into<String>) -> Request<'_> {
         Request::new(action, attempt).limited(&self.describes, Call::Read, Urgency::Ordinary)
     }
 
@@ -187,10 +195,103 @@ impl Ec2 {
             .await
             .map(drop)
     }
+
+    /// Those with IPv4 addresses, without their reservations.
+    pub async fn subnets(&self, vpc: &VpcId) -> Result<Vec<Subnet>, AwsError> {
+        Ok(self.subnets_and_tags(vpc).await?.0)
+    }
+
+    pub(crate) async fn subnets_and_tags(
+        &self,
+        vpc: &VpcId,
+    ) -> Result<(Vec<Subnet>, BTreeMap<SubnetId, Tags>), AwsError> {
+        let request = self.describe("ec2:DescribeSubnets", format!("list the subnets of {vpc}"));
+        let call = self.client.describe_subnets().filters(filter("vpc-id", &[vpc])).max_results(PAGE);
+        let send = |token| call.clone().set_next_token(token).send();
+        let all =
+            request.pages(send, |page| page.next_token(), |page| page.subnets.unwrap_or_default()).await?;
+        let tagged = all.iter().filter_map(|it| Some((it.subnet_id()?.parse().ok()?, tags(it.tags()))));
+        Ok((all.iter().filter_map(subnet).collect(), tagged.collect()))
+    }
+
+    pub async fn reservations(&self, subnet: &SubnetId) -> Result<Vec<Reservation>, AwsError> {
+        let request = self.describe("ec2:GetSubnetCidrReservations", "read subnet reservations");
+        let call = self.client.get_subnet_cidr_reservations().subnet_id(subnet.as_str()).max_results(PAGE);
+        let send = |token| call.clone().set_next_token(token).send();
+        let found = request.pages(
+            send,
+            |page| page.next_token(),
+            |page| page.subnet_ipv4_cidr_reservations().iter().filter_map(reservation).collect(),
+        );
+        Ok(unless(Fault::Gone, found.await)?.unwrap_or_default())
+    }
+
+    /// A name that EC2 does not know is left out.
+    pub async fn instance_types(&self, names: &[String]) -> Result<Vec<InstanceType>, AwsError> {
+        let request = self.describe("ec2:DescribeInstanceTypes", "read instance types");
+        let call = self.client.describe_instance_types().max_results(TYPES_PAGE);
+        let types = request.batches(
+            batched("instance-type", names),
+            |filter, token| call.clone().filters(filter).set_next_token(token).send(),
+            |page| page.next_token(),
+            |page| page.instance_types().iter().filter_map(instance_type).collect(),
+        );
+        types.await
+    }
+
+    pub async fn launch_template_name(&self, id: &str) -> Result<Option<String>, AwsError> {
+        let request =
+            self.describe("ec2:DescribeLaunchTemplates", format!("look up the launch template {id}"));
+        let answer =
+            request.send(|| self.client.describe_launch_templates().launch_template_ids(id).send()).await;
+        let templates = unless(Fault::Gone, answer)?.and_then(|answer| answer.launch_templates);
+        Ok(templates.and_then(|mut templates| templates.pop()?.launch_template_name))
+    }
+
+    // Calls with `DryRun`, which test a right without using it.
+
+    pub(crate) async fn may_mark(&self, eni: &EniId) -> Result<(), AwsError> {
+        let call = self.client.create_tags().dry_run(true).resources(eni.as_str());
+        let call = call.tags(Tag::builder().key(MARK_TAG).value("").build());
+        allowed(
+            self.describe("ec2:CreateTags", format!("mark {eni} in a dry run"))
+                .send(|| call.clone().send())
+                .await,
+        )
+    }
+
+    pub(crate) async fn may_unmark(&self, eni: &EniId) -> Result<(), AwsError> {
+        let call = self.client.delete_tags().dry_run(true).resources(eni.as_str());
+        let call = call.tags(Tag::builder().key(MARK_TAG).build());
+        allowed(
+            self.describe("ec2:DeleteTags", format!("unmark {eni} in a dry run"))
+                .send(|| call.clone().send())
+                .await,
+        )
+    }
+
+    pub(crate) async fn may_delete(&self, eni: &EniId) -> Result<(), AwsError> {
+        let call = self.client.delete_network_interface().dry_run(true).network_interface_id(eni.as_str());
+        let request = self.describe("ec2:DeleteNetworkInterface", format!("delete {eni} in a dry run"));
+        allowed(request.send(|| call.clone().send()).await)
+    }
+
+    pub(crate) async fn may_read_launch_templates(&self) -> Result<(), AwsError> {
+        let call = self.client.describe_launch_templates().dry_run(true);
+        let request = self.describe("ec2:DescribeLaunchTemplates", "read launch templates in a dry run");
+        allowed(request.send(|| call.clone().send()).await)
+    }
+}
+
+fn allowed<T>(answer: Result<T, AwsError>) -> Result<(), AwsError> {
+    match answer {
+        Err(error) if !error.is_dry_run_success() => Err(error),
+        _ => Ok(()),
+    }
 }
 
 /// Matches the values literally: `*` and `?` would be wildcards.
-pub(super) fn filter(name: &str, values: &[impl ToString]) -> Filter {
+fn filter(name: &str, values: &[impl ToString]) -> Filter {
     let literal = |value: String| value.replace('\\', r"\\").replace('*', r"\*").replace('?', r"\?");
     Filter::builder()
         .name(name)
@@ -199,68 +300,6 @@ pub(super) fn filter(name: &str, values: &[impl ToString]) -> Filter {
 }
 
 /// A filter for each request that the values need. No values need none.
-pub(super) fn batched(name: &str, values: &[impl ToString]) -> Vec<Filter> {
+fn batched(name: &str, values: &[impl ToString]) -> Vec<Filter> {
     values.chunks(Ec2::MOST_VALUES).map(|batch| filter(name, batch)).collect()
-}
-
-pub(super) fn tags(tags: &[Tag]) -> Tags {
-    tags.iter()
-        .filter_map(|tag| Some((tag.key()?.to_owned(), tag.value().unwrap_or("").to_owned())))
-        .collect()
-}
-
-fn eni(it: &NetworkInterface) -> Option<Eni> {
-    let v4 = it.private_ip_addresses().iter().filter_map(|address| address.private_ip_address());
-    let v6 = it.ipv6_addresses().iter().filter_map(|address| address.ipv6_address());
-    let mut addresses: Vec<_> =
-        v4.chain(v6).chain(it.private_ip_address()).filter_map(|it| it.parse().ok()).collect();
-    addresses.sort_unstable();
-    addresses.dedup();
-    let v4 = it.ipv4_prefixes().iter().filter_map(|prefix| prefix.ipv4_prefix());
-    let v6 = it.ipv6_prefixes().iter().filter_map(|prefix| prefix.ipv6_prefix());
-    let associations =
-        it.private_ip_addresses().iter().map(|address| address.association()).chain([it.association()]);
-    Some(Eni {
-        id: it.network_interface_id()?.parse().ok()?,
-        subnet: it.subnet_id().and_then(|id| id.parse().ok()),
-        account: it.owner_id().unwrap_or_default().to_owned(),
-        description: it.description().unwrap_or_default().to_owned(),
-        interface_type: it.interface_type().map_or("", |kind| kind.as_str()).to_owned(),
-        status: match it.status().map(|status| status.as_str()) {
-            Some("available") => EniStatus::Available,
-            Some("in-use") => EniStatus::InUse,
-            _ => EniStatus::Other,
-        },
-        managed: it.requester_managed() == Some(true)
-            || it.operator().and_then(|it| it.managed()) == Some(true),
-        elastic_ip: associations
-            .flatten()
-            .any(|it| it.public_ip().or(it.allocation_id()).or(it.carrier_ip()).is_some()),
-        attachment: it.attachment().map(|attachment| Attachment {
-            instance: attachment.instance_id().and_then(|id| id.parse().ok()),
-            primary: attachment.device_index() == Some(0)
-                && attachment.network_card_index().unwrap_or(0) == 0,
-            delete_on_termination: attachment.delete_on_termination().unwrap_or(true),
-        }),
-        primary_address: it.private_ip_address().and_then(|address| address.parse().ok()),
-        addresses,
-        prefixes: v4.chain(v6).filter_map(|prefix| prefix.parse().ok()).collect(),
-        security_groups: it.groups().iter().filter_map(|group| Some(group.group_id()?.to_owned())).collect(),
-        tags: tags(it.tag_set()),
-    })
-}
-
-fn instance(it: &types::Instance) -> Option<Instance> {
-    Some(Instance {
-        id: it.instance_id()?.parse().ok()?,
-        state: match it.state().and_then(|state| state.name()).map(|name| name.as_str()) {
-            Some("terminated") => InstanceState::Terminated,
-            Some("shutting-down") => InstanceState::ShuttingDown,
-            _ => InstanceState::Alive,
-        },
-        vpc: it.vpc_id().and_then(|id| id.parse().ok()),
-        address: it.private_ip_address().and_then(|address| address.parse().ok()),
-        dns_name: it.private_dns_name().map(str::to_owned),
-        tags: tags(it.tags()),
-    })
 }
