@@ -69,6 +69,11 @@ impl Event {
     }
 }
 
+/// Whether a lifecycle action's instance goes to a warm pool or gets a new root volume, and so is not terminated.
+pub(crate) fn keeps_instance(payload: &Value) -> bool {
+    payload["detail"]["Destination"] == "WarmPool" || payload["detail"]["Action"] == "ReplaceRootVolume"
+}
+
 /// Whether it is a batch from the table's stream.
 pub(crate) fn is_from_the_table(payload: &Value) -> bool {
     payload["Records"][0]["eventSource"] == "aws:dynamodb"

@@ -54,11 +54,14 @@ pub async fn handle(offramp: &Offramp, payload: Value, deadline: Timestamp) -> R
         // The gate has stored a hold. Only the table says what it is.
         return work().await;
     }
+    let keeps_instance = events::keeps_instance(&payload);
     let notice = match Event::parse(payload)? {
         Event::Doctor => return doctor::handle(offramp, doctor::Job::Drain, deadline).await,
         Event::Scheduled => return Ok(json!(tick(offramp, deadline).await?)),
         Event::Terminating { instance, hook, action } if hook == offramp.settings.hook => {
-            Ok(Notice::new(instance, now, Cause::Hook(action)))
+            let mut notice = Notice::new(instance, now, Cause::Hook(action));
+            notice.keeps_instance = keeps_instance;
+            Ok(notice)
         }
         Event::Terminating { .. } => Err("the event is for another hook"),
         Event::Launching => Err("the event is for a launch"),

@@ -111,3 +111,21 @@ async fn an_annotation_from_a_newer_version_is_kept_whole() {
     assert_eq!(cluster.state().node(&node)["metadata"]["annotations"][MARKS_ANNOTATION], newer);
     assert!(cluster.pod("web").ended.is_some());
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_record_warns_that_an_instance_which_is_kept_is_not_registered_again() {
+    for (field, value, warns) in [
+        ("Action", "ReplaceRootVolume", true),
+        ("Destination", "WarmPool", true),
+        ("Destination", "EC2", false),
+    ] {
+        let (stack, node, other) = two_nodes();
+        stack.world().add_balancer("web", Kind::Alb, 10).with(&[&node, &other]);
+        let mut event = stack.world().scale_in(&node).remove(0);
+        stack.world().outbox.clear();
+        event["detail"][field] = json!(value);
+        stack.deliver("drain", event);
+        let (_, record) = super::left_clean(&stack, &node).await;
+        assert_eq!(remarks(&record).contains("the instance is kept"), warns, "{value}");
+    }
+}
