@@ -1,64 +1,89 @@
-//! `make demo`: the real function binaries on the simulated AWS, with real HTTP traffic.
+//! `make demo`: the real function binaries on the simulated AWS and a real control plane, with real HTTP traffic.
 
-use std::sync::Arc;
-
-use offramp_core::{drain::Record, seconds};
+use offramp_core::drain::Record;
 use offramp_tests::{
-    sim::Kind,
+    gate::{LiveCluster, Party},
     sleep,
     stack::Stack,
-    traffic::{Tally, Traffic},
+    traffic::{Serves, Tally, Traffic},
+    until,
 };
 use serde_json::json;
 
-const SLOW_REQUEST: f64 = 3.0;
+const NODES: usize = 6;
+const SLOW_REQUEST: f64 = 2.0;
 const DELAY: i64 = 5;
 
 #[tokio::main]
 async fn main() {
-    println!("Offramp's real binaries on a simulated AWS. No account is used, and waits are cut to seconds.");
     println!(
-        "Three nodes serve an ALB, an NLB and a Classic ELB. One request in four takes {SLOW_REQUEST} s."
+        "Offramp's real binaries, on a simulated AWS and a real Kubernetes API server. No account is used."
     );
-    println!("\n1. Scale in without Offramp");
-    let without = scale_in(false).await;
-    println!("\n2. Scale in with Offramp");
-    let with = scale_in(true).await;
-    println!("\n3. Sweep leaked ENIs from among look-alikes");
+    println!(
+        "{NODES} Nodes serve an ALB, each from its own pods, which have no preStop delay. Waits are cut to seconds."
+    );
+    let it = LiveCluster::start(NODES, DELAY).await;
+    let serves = it.run_app().await;
+
+    println!("\n1. Auto Scaling scales in, without Offramp's hook");
+    let hooks = std::mem::take(&mut it.stack.world().workers().hooks);
+    let unhooked = scale_in(&it, 0, &serves).await;
+    it.stack.world().workers().hooks = hooks;
+    println!("\n2. The same, with the hook");
+    let hooked = scale_in(&it, 1, &serves).await;
+
+    println!("\n3. kubectl drain, without Offramp's gate");
+    let ungated = kubectl_drain(&it, 2, &serves).await;
+    it.install_webhook().await;
+    println!("\n4. The same, with the gate");
+    let gated = kubectl_drain(&it, 3, &serves).await;
+
+    println!("\n5. Sweep leaked ENIs from among look-alikes");
     let freed = sweep().await;
-    assert!(without.failed > 0 && with.failed == 0 && freed > 0, "the demo did not go as it should");
+    let failed = [unhooked, hooked, ungated, gated].map(|tally| tally.failed > 0);
+    assert!(failed == [true, false, true, false] && freed > 0, "the demo did not go as it should");
 }
 
-async fn scale_in(with_offramp: bool) -> Tally {
-    let stack = Stack::of_binaries().await;
-    let nodes = [(); 3].map(|()| stack.world().launch());
-    for (name, kind) in [("web", Kind::Alb), ("mqtt", Kind::Nlb), ("legacy", Kind::Classic)] {
-        stack.world().add_balancer(name, kind, DELAY).with(&nodes.each_ref().map(String::as_str));
-    }
-    stack.world().nlb_lag = seconds(2);
-    stack.set("NLB_SETTLE_SECONDS", 7).route_events("drain");
-    if !with_offramp {
-        stack.world().workers().hooks.clear();
-    }
-    let traffic = Traffic::start(&stack.sim, SLOW_REQUEST, Arc::new(|_| true)).await;
-    sleep(2.0).await;
-
-    stack.world().scale_in(&nodes[0]);
-    if with_offramp {
-        println!("   0.0 s  Auto Scaling picks {}, and our hook holds it", nodes[0]);
-        let (release, record) = stack.departed(&nodes[0]).await;
-        timeline(&record);
-        println!(
-            "{:6.1} s  it shuts down, and is in {} load balancers",
-            release.seconds,
-            release.still_serving.len()
-        );
+async fn scale_in(it: &LiveCluster, node: usize, serves: &Serves) -> Tally {
+    let (stack, (instance, name)) = (&it.stack, &it.nodes[node]);
+    let traffic = Traffic::start(&stack.sim, SLOW_REQUEST, serves.clone()).await;
+    sleep(SLOW_REQUEST).await;
+    stack.world().scale_in(instance);
+    if stack.world().is_held(instance) {
+        println!("          Auto Scaling picks {name}, and our hook holds it");
+        timeline(&stack.departed(instance).await.1);
     } else {
-        let serving = stack.world().still_serving(&nodes[0]).join(", ");
-        println!("   0.0 s  Auto Scaling shuts {} down while it is in {serving}", nodes[0]);
+        let serving = stack.world().still_serving(instance).join(", ");
+        println!("          Auto Scaling shuts {name} down while it is still a target of {serving}");
     }
-    sleep(2.0).await;
-    let tally = traffic.stop().await;
+    sleep(SLOW_REQUEST).await;
+    report(traffic.stop().await)
+}
+
+async fn kubectl_drain(it: &LiveCluster, node: usize, serves: &Serves) -> Tally {
+    let (instance, name) = &it.nodes[node];
+    let (seen, tally) = it.drain_under_traffic(Party::Kubectl, node, serves).await;
+    if let Some((_, refusal)) = seen.refusals.first() {
+        println!(
+            "          kubectl is told: {}",
+            refusal.rsplit("denied the request: ").next().unwrap_or(refusal)
+        );
+        let ended = async || it.stack.records(instance).await.pop().filter(|record| record.outcome.is_some());
+        until("the hold has ended", async || ended().await.is_some()).await;
+        ended().await.iter().for_each(timeline);
+        println!("          only now does kubectl evict {}", seen.evicted.join(", "));
+    } else {
+        let (pods, serving) = (seen.evicted.join(", "), seen.still_serving.join(", "));
+        println!("          kubectl evicts {pods} while {name} is still a target of {serving}");
+    }
+    // A node with no pod fails its health checks in the end. The simulated load balancer makes none.
+    let now = it.stack.world().now;
+    it.stack.world().balancer("web").deregister(instance, now);
+    it.cluster.send("DELETE", &format!("/api/v1/nodes/{name}"), json!({})).await;
+    report(tally)
+}
+
+fn report(tally: Tally) -> Tally {
     println!("          {} of {} requests failed", tally.failed, tally.sent);
     tally
 }
