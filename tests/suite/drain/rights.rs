@@ -1,6 +1,12 @@
 //! Every right that `deploy/rbac.yaml` grants is one that a function's own work needs.
 
-use offramp_tests::{kubernetes::rbac, sim::Kind, stack::scheduled, until};
+use offramp_tests::{
+    gate::{Gate, eviction},
+    kubernetes::rbac,
+    sim::Kind,
+    stack::scheduled,
+    until,
+};
 use serde_json::{Value, json};
 
 use super::left_clean;
@@ -32,6 +38,12 @@ async fn each_rule_of_each_role_is_needed() {
     left_clean(&stack, &leaving).await;
     stack.world().terminate(&dead);
     until("the dead Node is gone", async || cluster.node(&dead_node).await.is_null()).await;
+    let (_, held_node) =
+        cluster.add_node_with(json!({"metadata": {"finalizers": ["karpenter.sh/termination"]}})).await;
+    cluster.add_node_claim(&held_node, json!({"metadata": {"name": "claim"}})).await;
+    cluster.add_pod("held", &held_node, json!({})).await;
+    cluster.send("DELETE", &format!("/api/v1/nodes/{held_node}"), Value::Null).await;
+    Gate::deploy(&stack, "observe").review(&eviction("held")).await;
     stack.invoke("audit", scheduled()).await.unwrap();
     until("the functions are idle", async || stack.is_idle()).await;
 

@@ -71,6 +71,7 @@ impl Departure<'_> {
         let Some(record) = &self.record else { return Ok(()) };
         self.no_pod_is_overridden_before_its_time(record)?;
         self.the_guard_holds(record)?;
+        self.no_pod_is_evicted_in_traffic_without_cause(record)?;
         if record.outcome == Some(Outcome::Clean) {
             self.traffic_had_moved(record)?;
             self.every_pod_had_its_time(record)?;
@@ -143,6 +144,30 @@ impl Departure<'_> {
                 "clean-overrides-nothing",
                 record.outcome != Some(Outcome::Clean),
                 "{} was deleted",
+                describe(pod)
+            );
+        }
+        Ok(())
+    }
+
+    /// A warning would keep such a drain within the promise of `clean`, but not within the rules.
+    fn no_pod_is_evicted_in_traffic_without_cause(&self, record: &Record) -> Check {
+        let span = record.span().as_secs_f64();
+        if self.leaver.is_spot() || self.leaver.lonely.is_some() || record.reached(Step::Guarded) {
+            return Ok(());
+        }
+        for pod in self.originals() {
+            let Some(stop) =
+                pod.stop.as_ref().filter(|stop| stop.how == How::Evicted && !stop.in_traffic.is_empty())
+            else {
+                continue;
+            };
+            let its_time =
+                self.seconds(record.deadline) - (f64::from(pod.grace) + margin(span)).min(span / 2.0);
+            ensure!(
+                "evicted-with-cause",
+                stop.at >= its_time - TOLERANCE,
+                "{} was in traffic",
                 describe(pod)
             );
         }
