@@ -163,7 +163,11 @@ impl Workloads<'_> {
     pub async fn tell(self, it: &NodeEvent) -> Result<(), ClusterError> {
         let node = Some(it.node.clone());
         let event = api::Event {
-            metadata: ObjectMeta { generate_name: Some("offramp.".into()), ..ObjectMeta::default() },
+            // kubectl orders the Events of one second by name.
+            metadata: ObjectMeta {
+                generate_name: Some(format!("offramp.{:x}.", it.at.as_nanosecond())),
+                ..ObjectMeta::default()
+            },
             // As the kubelet does it, the name stands for the UID: `kubectl describe node` looks for that.
             involved_object: api::ObjectReference {
                 kind: Some("Node".into()),
