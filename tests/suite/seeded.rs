@@ -1,4 +1,4 @@
-//! `make bench ONLY=seeds` runs 10,000 of each, and `ONLY="seeds 17"` replays one.
+//! `make bench ONLY=seeds` runs thousands of each, and `ONLY="seeds 17"` replays one.
 
 use offramp_tests::chaos;
 
@@ -10,6 +10,14 @@ fn drain_keeps_its_promises_in_any_storm() {
         ["by hand", "spot", "guarded", "in an outage", "with an override", "with a pod that came back"];
     for seen in traits.into_iter().chain(["forced", "interrupted"]) {
         assert!(tally.get(seen).is_some_and(|count| *count >= 5), "too few were {seen}: {tally:?}");
+    }
+}
+
+#[test]
+fn no_hold_outlasts_its_cap_or_is_stored_for_a_node_that_stays() {
+    let tally = chaos::run(0..50, chaos::gate);
+    for seen in ["finished", "hold_capped", "hold_lapsed", "last_target", "called_off"] {
+        assert!(tally.get(seen).is_some_and(|count| *count >= 3), "too few were {seen}: {tally:?}");
     }
 }
 

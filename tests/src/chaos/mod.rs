@@ -11,12 +11,14 @@ macro_rules! ensure {
 }
 
 mod drain;
+mod gate;
 mod sweep;
 
 use std::collections::BTreeMap;
 
 pub use drain::drain;
 use fastrand::Rng;
+pub use gate::gate;
 use jiff::Timestamp;
 pub use sweep::sweep;
 

@@ -36,6 +36,10 @@ impl Gate {
                 body = json!({"metadata": {"deletionTimestamp": format!("{:.0}", self.stack.world().now)}});
                 None
             }
+            ("PATCH", ["nodes", _]) if body["metadata"].get("finalizers").is_some_and(Value::is_null) => {
+                head.method = Method::DELETE;
+                None
+            }
             _ => None,
         };
         if let Some(review) = review

@@ -89,7 +89,13 @@ impl Drainer {
             Party::Autoscaler => seen.events = self.sim.world().scale_in(&self.instance),
             Party::Karpenter => {
                 self.sim.world().terminate(&self.instance);
-                self.update(|_| json!({"metadata": {"finalizers": null}})).await;
+                let release = json!({"metadata": {"finalizers": null}});
+                while !matches!(
+                    self.send("PATCH", &self.path(), release.clone()).await,
+                    Ok(_) | Err((404, _))
+                ) {
+                    sleep(1.0).await;
+                }
             }
         }
         seen
