@@ -36,9 +36,11 @@ pub async fn flood(pods_a_node: usize, reserved: usize) -> Flood {
     join_all(drainers.iter().map(Drainer::give_sign)).await;
 
     let pods = NODES * pods_a_node;
-    (0..pods).for_each(|pod| _ = cluster.add_pod(&nodes[pod % NODES], Pod::new(&format!("pod-{pod}"))));
-    let mut evictions = Vec::new();
-    for pod in (0..pods).chain(0..pods) {
+    (0..pods).for_each(|pod| _ = cluster.add_pod(&nodes[pod % NODES], Pod::slow(&format!("pod-{pod}"), 30)));
+    // Taking the nodes in turn would bring each process the same node every time, and flatter its memory.
+    let (mut order, mut evictions) = (Vec::from_iter(0..pods), Vec::new());
+    fastrand::Rng::with_seed(0).shuffle(&mut order);
+    for pod in order.repeat(2) {
         let drainer = drainers[pod % NODES].clone();
         evictions.push(tokio::spawn(async move { drainer.evict(&format!("pod-{pod}")).await.is_ok() }));
         sleep(0.001).await;

@@ -4,6 +4,7 @@
 
 mod binaries;
 mod drain;
+mod gate;
 mod reap;
 mod status;
 mod sweep;
@@ -12,7 +13,9 @@ use std::process::{Command, ExitCode};
 
 use offramp_tests::chaos;
 
-const SEEDS: u64 = 10_000;
+const SEEDS: usize = 10_000;
+/// Each of these storms is several times as long.
+const GATE_SEEDS: usize = 2_000;
 
 fn main() -> ExitCode {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
@@ -22,23 +25,29 @@ fn main() -> ExitCode {
             drain::table("")
                 & drain::overload()
                 & sweep::table()
-                & in_real_time()
-                    .block_on(async { binaries::table().await & reap::table().await & status::table().await })
+                & gate::floods()
+                & in_real_time().block_on(async {
+                    binaries::table().await
+                        & gate::reviews().await
+                        & reap::table().await
+                        & status::table().await
+                })
         }
         ["drain"] => drain::table(""),
         ["drain", only] => drain::table(only),
         ["overload"] => drain::overload(),
         ["sweep"] => sweep::table(),
         ["binaries"] => in_real_time().block_on(binaries::table()),
+        ["gate"] => in_real_time().block_on(gate::reviews()) & gate::floods(),
         ["reap"] => in_real_time().block_on(reap::table()),
         ["status"] => in_real_time().block_on(status::table()),
-        ["seeds"] => seeds(0..SEEDS),
+        ["seeds"] => seeds(0..u64::MAX),
         ["seeds", seed] => seed.parse().is_ok_and(|seed: u64| seeds(seed..seed + 1)),
         ["drain-case", index] => index.parse().map(drain::case).is_ok(),
         ["sweep-case", count] => count.parse().map(sweep::case).is_ok(),
         _ => {
             eprintln!(
-                "usage: bench [drain [TABLE[/ROW]] | overload | sweep | binaries | reap | status | seeds [SEED]]"
+                "usage: bench [drain [TABLE[/ROW]] | overload | sweep | binaries | gate | reap | status | seeds [SEED]]"
             );
             return ExitCode::from(2);
         }
@@ -46,13 +55,16 @@ fn main() -> ExitCode {
     if met { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
-/// Panics with the seed if one fails.
+/// Runs the first of these seeds. Panics with the seed if one fails.
 fn seeds(seeds: std::ops::Range<u64>) -> bool {
-    let run =
-        |name, simulation| println!("{name}, seeds {seeds:?}: {:?}", chaos::run(seeds.clone(), simulation));
+    let run = |name, simulation, most| {
+        let seeds = Vec::from_iter(seeds.clone().take(most));
+        println!("{name}, {} seeds: {:?}", seeds.len(), chaos::run(seeds, simulation));
+    };
     std::thread::scope(|scope| {
-        scope.spawn(|| run("sweep", chaos::sweep as fn(_) -> _));
-        run("drain", chaos::drain);
+        scope.spawn(|| run("sweep", chaos::sweep as fn(_) -> _, SEEDS));
+        scope.spawn(|| run("gate", chaos::gate, GATE_SEEDS));
+        run("drain", chaos::drain, SEEDS);
     });
     true
 }
