@@ -40,7 +40,7 @@ help: ## List the tasks
 build: ## Build everything, unoptimised
 	cargo build --locked --workspace
 
-demo: build ## Scale in and leak ENIs on the simulated AWS, without Offramp and with it
+demo: build $(KUBERNETES) ## Drain pods under live traffic on the simulated AWS, without Offramp and with it
 	@$(TARGET)/debug/demo
 
 sandbox: build $(KUBERNETES) ## Start the simulated AWS with a sample cluster, and leave it running

@@ -218,10 +218,16 @@ impl Departure<'_> {
     fn every_pod_had_its_time(&self, record: &Record) -> Check {
         let has_kubelet =
             self.scene.cluster.as_ref().is_some_and(|it| it.state().has_kubelet(&self.leaver.instance));
-        for pod in self.originals().filter(|pod| !warns_of(record, &pod.name)) {
+        for pod in self.originals() {
             let asked = pod.stop.as_ref().filter(|stop| stop.at <= self.end());
-            ensure!("clean-pods-asked", asked.is_some(), "{} was not asked to stop", describe(pod));
-            let done = asked.is_some_and(|stop| {
+            // A warning excuses a pod that was not asked. Only a dead kubelet excuses one that was cut short.
+            ensure!(
+                "clean-pods-asked",
+                asked.is_some() || warns_of(record, &pod.name),
+                "{} was not asked to stop",
+                describe(pod)
+            );
+            let done = asked.is_none_or(|stop| {
                 let needed = pod.grace.min(pod.stops_in);
                 stop.grace >= needed && stop.at + f64::from(needed) <= self.end() + 0.01
             });
