@@ -41,13 +41,14 @@ fn main() -> ExitCode {
         ["gate"] => in_real_time().block_on(gate::reviews()) & gate::floods(),
         ["reap"] => in_real_time().block_on(reap::table()),
         ["status"] => in_real_time().block_on(status::table()),
-        ["seeds"] => seeds(0..u64::MAX),
-        ["seeds", seed] => seed.parse().is_ok_and(|seed: u64| seeds(seed..seed + 1)),
+        ["seeds"] => seeds(None, 0..u64::MAX),
+        ["seeds", storm @ ("drain" | "sweep" | "gate")] => seeds(Some(storm), 0..u64::MAX),
+        ["seeds", seed] => seed.parse().is_ok_and(|seed: u64| seeds(None, seed..seed + 1)),
         ["drain-case", index] => index.parse().map(drain::case).is_ok(),
         ["sweep-case", count] => count.parse().map(sweep::case).is_ok(),
         _ => {
             eprintln!(
-                "usage: bench [drain [TABLE[/ROW]] | overload | sweep | binaries | gate | reap | status | seeds [SEED]]"
+                "usage: bench [drain [TABLE[/ROW]] | overload | sweep | binaries | gate | reap | status | seeds [STORM | SEED]]"
             );
             return ExitCode::from(2);
         }
@@ -55,11 +56,13 @@ fn main() -> ExitCode {
     if met { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
-/// Runs the first of these seeds. Panics with the seed if one fails.
-fn seeds(seeds: std::ops::Range<u64>) -> bool {
+/// Runs the first of these seeds, of one storm or of all. Panics with the seed if one fails.
+fn seeds(only: Option<&str>, seeds: std::ops::Range<u64>) -> bool {
     let run = |name, simulation, most| {
-        let seeds = Vec::from_iter(seeds.clone().take(most));
-        println!("{name}, {} seeds: {:?}", seeds.len(), chaos::run(seeds, simulation));
+        if only.is_none_or(|only| only == name) {
+            let seeds = Vec::from_iter(seeds.clone().take(most));
+            println!("{name}, {} seeds: {:?}", seeds.len(), chaos::run(seeds, simulation));
+        }
     };
     std::thread::scope(|scope| {
         scope.spawn(|| run("sweep", chaos::sweep as fn(_) -> _, SEEDS));
