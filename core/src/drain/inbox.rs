@@ -68,7 +68,7 @@ impl Inbox {
         Some(match checks {
             true => Action::Check {
                 instance,
-                patience: Self::times(&new, settings).0.patience(patience::TABLE),
+                patience: Self::times(&new, settings).0.timeout(patience::TABLE),
                 notices: new,
             },
             false => Action::Discard { instance, notices: spent },

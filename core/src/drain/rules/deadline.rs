@@ -111,6 +111,11 @@ impl Timetable {
         most.min(self.span / 10)
     }
 
+    /// The same for a single call, which must have time to succeed however late its notice came.
+    pub fn timeout(&self, most: SignedDuration) -> SignedDuration {
+        self.patience(most).max(seconds(2))
+    }
+
     pub fn halfway(&self) -> Timestamp {
         self.deadline - self.span / 2
     }
@@ -195,7 +200,8 @@ mod tests {
     #[test]
     fn patience_shrinks_with_the_deadline() {
         assert_eq!([1800, 30].map(|end| until(end).patience(patience::SEARCH)), [seconds(60), seconds(3)]);
-        assert_eq!(Timetable::new(at(9), at(5)).patience(patience::TABLE), seconds(0));
+        let over = Timetable::new(at(9), at(5));
+        assert_eq!([over.patience(patience::TABLE), over.timeout(patience::TABLE)], [seconds(0), seconds(2)]);
     }
 
     #[test]
