@@ -313,8 +313,13 @@ impl Board {
     /// decides less often, and spends the tokens that gathered meanwhile all at once.
     pub fn rest(&self) -> SignedDuration {
         let count = if self.closing_since.is_some() { 0 } else { self.roster.len() };
-        let rest = SignedDuration::from_millis(2) * i32::try_from(count).unwrap_or(i32::MAX);
-        rest.min(if self.is_pacing { QUICK_TICK } else { TICK })
+        // Two milliseconds each, and more each once there are hundreds.
+        let count = i64::try_from(count).unwrap_or(i64::MAX).min(500);
+        SignedDuration::from_millis(2 * count * (1 + count / 250)).min(if self.is_pacing {
+            QUICK_TICK
+        } else {
+            TICK * 2
+        })
     }
 
     /// Seats a departure that is only looked at: see [`Self::survey`].

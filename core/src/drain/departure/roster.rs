@@ -122,11 +122,11 @@ impl Roster {
 }
 
 /// The least time between two stores of a record. A small board stores at once. A busy one lets a few seconds'
-/// finds gather, and a huge one keeps to about 1,000 memberships a second.
+/// finds gather, and a huge one keeps to about 250 memberships a second.
 fn store_gap(memberships: usize) -> SignedDuration {
     const HUGE: i64 = 50_000;
     let count = i64::try_from(memberships).unwrap_or(i64::MAX);
     SignedDuration::from_millis(count.saturating_mul(2))
         .min(seconds(3))
-        .max(SignedDuration::from_millis(count - HUGE))
+        .max(SignedDuration::from_millis((count - HUGE).saturating_mul(4)))
 }

@@ -36,7 +36,7 @@ const REST_GIVES_WAY: SignedDuration = seconds(120);
 
 /// How many load balancers one decision looks at for needs that can wait. Departures' needs are much alike, and
 /// looking at them all was most of a huge drain's CPU time.
-const MOST_LOOKED_AT: usize = 10_000;
+const MOST_LOOKED_AT: usize = 3000;
 
 /// One decision's spending of the rate limits.
 pub(super) struct Round<'a> {
