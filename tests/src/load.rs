@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use offramp_core::{
-    drain::{Api, Health, Outcome, Removal},
+    drain::model::{Api, Health, Outcome, Removal},
     ids::InstanceId,
     rate::Urgency,
 };

@@ -10,7 +10,10 @@ use base64::{Engine, engine::general_purpose::STANDARD};
 use flate2::{Compression, read::GzDecoder, write::GzEncoder};
 use jiff::Timestamp;
 use offramp_core::{
-    drain::{Previous, Record},
+    drain::{
+        board::Board,
+        model::{Previous, Record},
+    },
     seconds,
     settings::{GATE_MODE, GATE_TOKEN, MODE, Settings},
 };
@@ -291,10 +294,9 @@ impl Stack {
     /// The instance's readable records, oldest first.
     pub async fn records(&self, instance: &str) -> Vec<Record> {
         let offramp = self.offramp("operator");
-        let history =
-            offramp.table().expect("a table").history(Some(&instance.parse().expect("an id"))).await;
+        let history = offramp.store().expect("a table").records().of(&instance.parse().expect("an id")).await;
         let readable =
-            |(_, stored)| if let Previous::Record { record, .. } = stored { Some(*record) } else { None };
+            |stored| if let Previous::Record { record, .. } = stored { Some(*record) } else { None };
         history.expect("the table answers").into_iter().rev().filter_map(readable).collect()
     }
 
@@ -323,7 +325,10 @@ impl Stack {
     pub fn drain_by_hand(&self, instance: &str) -> JoinHandle<Result<Record, String>> {
         let (offramp, instance) = (self.offramp("operator"), instance.parse().expect("an id"));
         tokio::spawn(async move {
-            drain::manual::drain(&offramp, &instance, |_, _| {}).await.map_err(|error| error.to_string())
+            let board = Board::new(offramp.settings.clone());
+            let records =
+                drain::by_hand::drain(&offramp, &[instance], board, std::future::pending(), |_, _| {}).await;
+            records.map(|mut it| it.remove(0)).map_err(|error| error.to_string())
         })
     }
 

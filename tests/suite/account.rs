@@ -2,7 +2,7 @@
 
 use futures::future::join_all;
 use offramp_core::{
-    drain::{Api, HookAction, TargetType},
+    drain::model::{Api, HookAction, TargetType},
     ids::InstanceId,
     rate::Urgency,
 };
@@ -78,14 +78,14 @@ async fn a_page_token_that_comes_again_is_an_error_in_every_listing() {
     // So that a listing which loops fails the test, and does not hang it.
     stack.world().intercept(|world, _| (world.calls.len() > 100).then_some(Fault::Denied));
     let (offramp, vpc) = (stack.offramp("operator"), VPC.parse().unwrap());
-    let table = offramp.table().unwrap();
+    let store = offramp.store().unwrap();
     for error in [
         offramp.ec2.enis_in(&vpc).await.err(),
         offramp.elb.list(Api::BOTH[0], &vpc, Urgency::Ordinary).await.err(),
         offramp.elb.list(Api::BOTH[1], &vpc, Urgency::Ordinary).await.err(),
         offramp.scaling.groups(None).await.err(),
-        table.notices().await.err(),
-        table.history(None).await.err(),
+        store.notices().all().await.err(),
+        store.records().scan(|_, _| Some(())).await.err(),
     ] {
         assert_has(error.unwrap().to_string(), "same page token");
     }

@@ -1,6 +1,6 @@
 //! Finding, leaving and waiting for load balancers.
 
-use offramp_core::drain::Step;
+use offramp_core::drain::model::Step;
 use offramp_tests::{
     sim::{Fault, Kind},
     sleep,

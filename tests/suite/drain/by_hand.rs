@@ -1,7 +1,7 @@
 //! `offramp drain` and `offramp restore`.
 
-use offramp_core::drain::Outcome;
-use offramp_shared::drain::manual;
+use offramp_core::drain::model::Outcome;
+use offramp_shared::drain::by_hand;
 use offramp_tests::{
     kubernetes::paused::{ApiServer, Budget, Pod, Webhook},
     sim::{Fault, Kind},
@@ -21,7 +21,7 @@ fn serving(delay: i64) -> (Stack, ApiServer, String) {
 }
 
 async fn restore(stack: &Stack, instance: &str) {
-    let restored = manual::restore(&stack.offramp("operator"), &instance.parse().unwrap()).await;
+    let restored = by_hand::restore(&stack.offramp("operator"), &instance.parse().unwrap()).await;
     assert_eq!(restored.unwrap().failures, [""; 0]);
 }
 

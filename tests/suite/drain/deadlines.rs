@@ -1,6 +1,6 @@
 //! Deadlines, handovers, crashes and damaged records.
 
-use offramp_core::drain::{Outcome, Trigger};
+use offramp_core::drain::model::{Outcome, Trigger};
 use offramp_tests::{
     sim::{Fault, Hook, Kind, STACK},
     sleep,

@@ -1,6 +1,6 @@
 //! A Node that is a load balancer's last healthy target.
 
-use offramp_core::drain::Outcome;
+use offramp_core::drain::model::Outcome;
 use offramp_tests::{
     kubernetes::paused::{ApiServer, Pod},
     sim::{Fault, Kind},

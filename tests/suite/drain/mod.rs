@@ -17,13 +17,14 @@ mod plans;
 mod pods;
 mod policies;
 mod refusals;
+mod released;
 mod rights;
 mod scene;
 mod traffic;
 mod upgrade;
 mod workloads;
 
-use offramp_core::drain::{Outcome, Record};
+use offramp_core::drain::model::{Outcome, Record};
 use offramp_tests::{sim::Release, stack::Stack};
 
 /// A running stack on the paused clock, an instance that will leave, and one that stays.

@@ -1,7 +1,7 @@
 //! Finding the Node, and a cluster that fails.
 
 use futures::{StreamExt, stream};
-use offramp_core::drain::Step;
+use offramp_core::drain::model::Step;
 use offramp_tests::{
     kubernetes::{certificates, is_excluded, node_object},
     sim::{CLUSTER, EksCluster, Kind},

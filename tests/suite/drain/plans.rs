@@ -1,7 +1,7 @@
 //! `offramp plan` follows the rules of a real drain.
 
-use offramp_core::drain::Plan;
-use offramp_shared::drain::{manual, preview};
+use offramp_core::drain::model::Plan;
+use offramp_shared::drain::{by_hand, plans};
 use offramp_tests::{
     kubernetes::paused::{Budget, Pod},
     sim::Kind,
@@ -13,8 +13,8 @@ use crate::{assert_has, assert_within};
 
 pub async fn plan(stack: &Stack, instance: &str) -> Plan {
     let offramp = stack.offramp("operator");
-    let notice = manual::notice(&offramp, &instance.parse().unwrap()).await.unwrap();
-    let plan = preview::plans(&offramp, &[notice], drop).await.unwrap().remove(0);
+    let notice = by_hand::notice(&offramp, &instance.parse().unwrap()).await.unwrap();
+    let plan = plans::preview(&offramp, &[notice], drop).await.unwrap().remove(0).plan;
     assert_eq!(plan.failures, [""; 0]);
     plan
 }

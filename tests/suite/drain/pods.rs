@@ -1,6 +1,6 @@
 //! Evicting and retiring pods, on the real control plane.
 
-use offramp_core::drain::{Outcome, Step};
+use offramp_core::drain::model::{Outcome, Step};
 use offramp_tests::{sim::Kind, sleep, until};
 use serde_json::{Value, json};
 

@@ -1,7 +1,7 @@
 //! What must hold after any storm. Each check has a name, which a failure prints.
 
 use jiff::Timestamp;
-use offramp_core::drain::{Outcome, Record, Step};
+use offramp_core::drain::model::{Outcome, Record, Step};
 
 use super::{Scene, Way, Weather, scene::Leaver, weather::Outage};
 use crate::{
