@@ -13,6 +13,12 @@ fn drain_keeps_its_promises_in_any_storm() {
     }
 }
 
+/// A DaemonSet's pod is a target, and stops while the table, the cluster or EC2 is not answering.
+#[test]
+fn a_target_pod_that_stops_unseen_is_waited_for_or_owned_up_to() {
+    assert!(chaos::run([6471, 7262, 7282], chaos::drain)["clean"] > 0);
+}
+
 #[test]
 fn no_hold_outlasts_its_cap_or_is_stored_for_a_node_that_stays() {
     let tally = chaos::run(0..50, chaos::gate);

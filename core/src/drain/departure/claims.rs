@@ -1,6 +1,6 @@
 //! The addresses that `ip` groups are searched for.
 
-use std::net::IpAddr;
+use std::{collections::BTreeSet, net::IpAddr};
 
 use ipnet::IpNet;
 use jiff::Timestamp;
@@ -26,24 +26,48 @@ impl Claims {
         self.read = Some((addresses, began));
     }
 
+    /// Adds the addresses of the pods that stay, and says whether any is new. This does not wait for EC2's answer:
+    /// until then the `ip` groups must count as unread, and a pod that goes must leave its address behind.
+    pub fn add_pods(
+        staying: &BTreeSet<IpAddr>,
+        search: &mut Search,
+        journal: &mut Journal,
+        cx: &Context<'_>,
+    ) -> bool {
+        let claims = BTreeSet::from_iter(staying.iter().copied().map(IpNet::from));
+        let has_new = !claims.is_subset(&journal.record().addresses);
+        if has_new {
+            search.search_addresses_again(journal, &cx.inventory.balancers, cx.now);
+            journal.edit().addresses.extend(claims);
+        }
+        has_new
+    }
+
     /// Brings the record's addresses up to date. `host` is `None` for an instance outside the VPC, whose
     /// addresses may be another's inside it.
     pub fn update(
         &self,
         host: Option<Host<'_>>,
+        traffic_moved: bool,
         search: &mut Search,
         journal: &mut Journal,
         cx: &Context<'_>,
     ) {
         let Some((addresses, _)) = &self.read else { return };
         let mut claims = host.map(|host| addresses::claims(addresses, host)).unwrap_or_default();
+        let lost =
+            host.map(|host| addresses::lost(&journal.record().addresses, &claims, host, traffic_moved));
+        for address in lost.into_iter().flatten() {
+            if !journal.record().retired_addresses.contains_key(&address) {
+                journal.edit().retired_addresses.insert(address, cx.now);
+            }
+        }
         claims.extend(journal.record().retired_addresses.keys().map(|address| IpNet::from(*address)));
-        let has_new = !claims.is_subset(&journal.record().addresses);
-        if has_new || !search.knows_addresses() {
+        if !search.knows_addresses() {
             search.outdate_addresses(cx.now);
         }
-        if has_new {
-            search.search_addresses_again(journal, &cx.inventory.balancers);
+        if !claims.is_subset(&journal.record().addresses) {
+            search.search_addresses_again(journal, &cx.inventory.balancers, cx.now);
         }
         if claims != journal.record().addresses {
             journal.edit().addresses = claims;

@@ -129,7 +129,7 @@ impl Parts {
             (_, Some(addresses::Host::Plain)) => Some(addresses::Host::Plain),
             (_, Some(addresses::Host::Unknown)) => Some(addresses::Host::Unknown),
         };
-        self.claims.update(host, &mut self.search, &mut self.journal, cx);
+        self.claims.update(host, self.pods.has_traffic_moved(), &mut self.search, &mut self.journal, cx);
     }
 
     pub fn blockers(&self, cx: &Context<'_>) -> Vec<String> {
@@ -246,6 +246,10 @@ impl Parts {
             Some(Some(view)) => (std::mem::take(&mut view.pods), view.node.ready),
             gone => return gone.is_some(),
         };
+        let is_first_list = self.journal.record().pods.is_empty();
+        if let Some(view) = self.node.view().filter(|_| is_first_list) {
+            self.pods.own_up_to_lost_work(&view.node, &mut self.journal);
+        }
         let mut all = self.pods.residents();
         all.extend(&residents);
         let is_live =
@@ -282,6 +286,13 @@ impl Parts {
                     self.journal.store_soon();
                 }
             }
+        }
+        if !matches!(self.standing(cx).setup(), [Setup::Wrong(_), _])
+            && Claims::add_pods(self.pods.staying(), &mut self.search, &mut self.journal, cx)
+            && is_first_list
+        {
+            // It left its load balancers while the cluster was silent, but these pods were not searched for.
+            self.pods.set_traffic_moved(false);
         }
         self.pods.warn(&mut self.journal, cx.now);
         false

@@ -16,8 +16,8 @@ use crate::{
             evict::{Next, Phase},
         },
     },
-    marks::LEAVING_TAINT,
-    node::{PodId, PodKind, PodState},
+    marks::{LEAVING_TAINT, Mark},
+    node::{Node, PodId, PodKind, PodState},
     scaling::MAX_DRAIN_TAG,
 };
 
@@ -199,11 +199,26 @@ impl Pods {
         }
     }
 
+    /// An invocation that died while the table was down leaves nothing but its marks on the Node. Call this before
+    /// the first list of pods is recorded.
+    pub fn own_up_to_lost_work(&self, node: &Node, journal: &mut Journal) {
+        let ours = node.marks().filter(|ours| ours.why == journal.policy().purpose.why());
+        let has = |mark| ours.as_ref().is_some_and(|ours| ours.marks.contains(&mark));
+        let stopped_pods = has(Mark::Taint) || (has(Mark::Exclude) && may_have_evicted_unlisted(journal));
+        let unlisted = !self.has_viewed && journal.record().pods_unlisted_until.is_some();
+        if unlisted && stopped_pods && journal.policy().empties_the_node() {
+            journal.warn(
+                "an earlier invocation stored no list of pods, and may have stopped some that were still serving".into(),
+            );
+        }
+    }
+
     /// Names each pod for which something that `clean` promises does not hold, or may not.
     pub fn warn(&self, journal: &mut Journal, now: Timestamp) {
         let record = journal.record();
         let mut warnings = Vec::new();
-        for entry in record.pods.values().filter(|it| it.stopped_early && !record.balancers.is_empty()) {
+        let may_have_served = !record.balancers.is_empty() || !record.retired_addresses.is_empty();
+        for entry in record.pods.values().filter(|it| it.stopped_early && may_have_served) {
             let why = entry
                 .goes_first_for
                 .as_ref()
@@ -214,12 +229,7 @@ impl Pods {
             ));
         }
         let around = self.surroundings(Phase::TrafficMoved, journal, now);
-        let was_hurried = |until| {
-            journal.policy().evictions == Evictions::AtOnce
-                || record.reached(Step::Guarded)
-                || until >= around.times.halfway()
-        };
-        if self.has_viewed && record.pods_unlisted_until.is_some_and(was_hurried) {
+        if self.has_viewed && may_have_evicted_unlisted(journal) {
             let ids = record.balancers.keys().take(MOST_REMARKS);
             warnings.extend(
                 ids.map(|id| {
@@ -267,4 +277,14 @@ impl Pods {
         }
         self.staying.clear();
     }
+}
+
+/// Whether an invocation that stored no list of pods had cause to evict before the traffic had moved.
+fn may_have_evicted_unlisted(journal: &Journal) -> bool {
+    let record = journal.record();
+    record.pods_unlisted_until.is_some_and(|until| {
+        journal.policy().evictions == Evictions::AtOnce
+            || record.reached(Step::Guarded)
+            || until >= journal.times().halfway()
+    })
 }

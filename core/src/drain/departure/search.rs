@@ -74,7 +74,8 @@ impl Search {
     }
 
     /// It has an address that the `ip` groups were not searched for.
-    pub fn search_addresses_again(&mut self, journal: &mut Journal, balancers: &Balancers) {
+    pub fn search_addresses_again(&mut self, journal: &mut Journal, balancers: &Balancers, now: Timestamp) {
+        self.addresses_since = self.addresses_since.map(|_| now);
         self.unread.extend(balancers.all().filter(|it| it.is_by_address()).map(|it| it.id().clone()));
         // Groups that are yet to be listed were searched for the old addresses too.
         let by_id = balancers.all().filter(|it| it.targets() == Some(TargetType::Instance));

@@ -42,6 +42,19 @@ pub(crate) fn claims(addresses: &Addresses, host: Host<'_>) -> BTreeSet<IpNet> {
     }
 }
 
+/// The addresses that pods have given up before their traffic was seen to move. Their targets may still be
+/// draining, so they are watched like those of retired pods.
+pub(crate) fn lost(
+    before: &BTreeSet<IpNet>,
+    claims: &BTreeSet<IpNet>,
+    host: Host<'_>,
+    traffic_moved: bool,
+) -> Vec<IpAddr> {
+    let watched = matches!(host, Host::Node(_)) && !traffic_moved;
+    let is_single = |it: &&IpNet| it.prefix_len() == it.max_prefix_len();
+    before.difference(claims).filter(|_| watched).filter(is_single).map(IpNet::addr).collect()
+}
+
 /// Whose word shows that an address is still the instance's.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Witness {
@@ -107,6 +120,20 @@ mod tests {
             assert_eq!(all.map(|it| witness(it, &addresses, host)), expected, "{host:?}");
             let claimed = all.map(|it| claims(&addresses, host).iter().any(|network| network.contains(&it)));
             assert_eq!(claimed, expected.map(|it| it.is_some()), "{host:?}");
+        }
+    }
+
+    #[test]
+    fn an_address_that_a_pod_gives_up_while_it_may_be_serving_is_watched() {
+        let before = [ip(1).into(), ip(2).into(), "10.0.0.16/28".parse().unwrap()].into();
+        let (claims, no_pods) = ([ip(1).into()].into(), BTreeSet::new());
+        for (host, traffic_moved, expected) in [
+            (Host::Node(&no_pods), false, vec![ip(2)]),
+            (Host::Node(&no_pods), true, vec![]),
+            (Host::Unknown, false, vec![]),
+            (Host::Plain, false, vec![]),
+        ] {
+            assert_eq!(lost(&before, &claims, host, traffic_moved), expected, "{host:?} {traffic_moved}");
         }
     }
 

@@ -200,7 +200,12 @@ impl Departure<'_> {
         let serving = self.still_serving(record);
         let serving = Vec::from_iter(serving.iter().filter(knowable));
         ensure!("clean-has-left", serving.is_empty(), "it was called clean while in {serving:?}");
-        for pod in &self.pods {
+        // A record cannot name a pod that went, with its target, before anything was stored.
+        let nameless = |pod: &Pod| {
+            warns_of(record, "stored no list of pods")
+                && !record.pods.values().any(|it| it.name.ends_with(&pod.name))
+        };
+        for pod in self.pods.iter().filter(|pod| !nameless(pod)) {
             let in_traffic = pod.stop.iter().flat_map(|stop| &stop.in_traffic).filter(knowable);
             let unsaid = Vec::from_iter(
                 in_traffic.filter(|group| !warns_of(record, group) && !warns_of(record, &pod.name)),
