@@ -7,7 +7,7 @@ use offramp_core::{
     rate::{Call, Urgency},
 };
 
-use super::{AwsError, BALANCERS_PAGE, Fault, Request, count, request::Limiter};
+use super::{AwsError, BALANCERS_PAGE, Fault, Request, count, limiter::Limiter};
 
 pub(super) struct Classic {
     pub client: aws_sdk_elasticloadbalancing::Client,

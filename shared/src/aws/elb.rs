@@ -13,7 +13,7 @@ use offramp_core::{
 };
 
 use super::{
-    AwsError, BALANCERS_PAGE, Fault, Request, STEADY, classic::Classic, configure, request::Limiter, unless,
+    AwsError, BALANCERS_PAGE, Fault, Request, STEADY, classic::Classic, configure, limiter::Limiter, unless,
 };
 use crate::Clock;
 

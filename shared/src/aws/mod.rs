@@ -4,6 +4,7 @@ mod classic;
 mod ec2;
 mod elb;
 mod error;
+mod limiter;
 mod request;
 mod scaling;
 mod store;

@@ -1,40 +1,16 @@
 //! Every AWS call goes through [`Request`], which pays the rate limiter for each attempt.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
 use aws_smithy_runtime_api::client::{orchestrator::HttpResponse, result::SdkError};
 use aws_smithy_types::error::metadata::ProvideErrorMetadata;
 use jiff::SignedDuration;
-use offramp_core::rate::{Budget, Call, Urgency};
+use offramp_core::rate::{Call, Urgency};
 
-use super::{AwsError, Fault};
-use crate::{Clock, clock::sleep, deadline};
+use super::{AwsError, Fault, limiter::Limiter};
+use crate::{clock::sleep, deadline};
 
 const ATTEMPTS: u32 = 4;
 /// Doubles with each attempt, and is jittered.
 const FIRST_BACKOFF_MILLIS: i64 = 200;
-
-pub(crate) struct Limiter {
-    budget: Mutex<Budget>,
-    clock: Clock,
-}
-
-impl Limiter {
-    pub fn new(budget: Budget, clock: &Clock) -> Self {
-        Self { budget: Mutex::new(budget), clock: clock.clone() }
-    }
-
-    pub fn budget(&self) -> MutexGuard<'_, Budget> {
-        self.budget.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    async fn acquire(&self, call: Call, urgency: Urgency) {
-        loop {
-            let Err(wait) = self.budget().spend(call, urgency, self.clock.now()) else { return };
-            sleep(wait).await;
-        }
-    }
-}
 
 pub(crate) struct Request<'a> {
     action: &'static str,
@@ -83,7 +59,7 @@ impl<'a> Request<'a> {
                 Err(error) => AwsError::new(self.action, &self.attempt, &error),
             };
             if let (Fault::Throttled, Some((limiter, call, _))) = (error.fault, self.limit) {
-                limiter.budget().throttled(call, limiter.clock.now());
+                limiter.throttled(call);
             }
             let worth_retrying =
                 error.fault == Fault::Throttled || (error.fault == Fault::Transient && self.repeatable);

@@ -11,7 +11,7 @@ use offramp_core::{
     scaling::{Group, HEARTBEAT_TIMEOUT, HOOK_TAG, Hook, Lifecycle, Member, ReadPlan},
 };
 
-use super::{AwsError, Fault, QUICK, Request, configure, count, request::Limiter, unless};
+use super::{AwsError, Fault, QUICK, Request, configure, count, limiter::Limiter, unless};
 use crate::Clock;
 
 const TERMINATING: &str = "autoscaling:EC2_INSTANCE_TERMINATING";

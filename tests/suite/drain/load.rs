@@ -39,6 +39,15 @@ async fn a_steady_stream_of_nodes_starves_none_of_them() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn the_heartbeats_of_hundreds_of_hooks_leave_room_to_learn_how_few_are_needed() {
+    let run = Load::new(500, 1, 0.0).set_up();
+    let measured = run.with_offramp().await;
+    assert_eq!((measured.clean, measured.lost), (500, 0), "{measured:?}");
+    let heartbeats = run.stack.world().count("Heartbeat");
+    assert!(heartbeats <= 500 * 8, "{heartbeats} heartbeats in {} s", measured.seconds);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_spot_warning_goes_first_and_is_interrupted_when_two_minutes_are_too_few() {
     let run = Load::new(50, 300, 0.0).set_up();
     let (stack, spot) = (run.stack.clone(), run.stack.world().launch());

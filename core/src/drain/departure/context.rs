@@ -27,4 +27,10 @@ impl<'a> Context<'a> {
     pub(super) fn retry_gap(&self) -> SignedDuration {
         (SignedDuration::from_millis(200) * self.departures).max(seconds(5))
     }
+
+    /// And for heartbeats, until we know the hook's timeout. The shortest that there can be is 30 s. Heartbeats go
+    /// before reads, so all of them together must leave room for the read that tells us.
+    pub(super) fn first_heartbeat_gap(&self) -> SignedDuration {
+        (SignedDuration::from_millis(125) * self.departures).max(seconds(10))
+    }
 }

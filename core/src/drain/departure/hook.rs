@@ -2,19 +2,19 @@
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::Journal;
+use super::{Context, Journal};
 use crate::{
     drain::model::{Action, Failure, Recurring, Terms, Timing},
     seconds,
 };
 
-/// Until we know the hook's timeout. The shortest that there can be is 30 s.
-const FIRST_GAP: SignedDuration = seconds(10);
 /// A heartbeat is also how we learn that an action ended without us.
 const LONGEST_GAP: SignedDuration = seconds(60);
 
 #[derive(Debug, Default)]
 pub(crate) struct HookKeeper {
+    knows_terms: bool,
+    /// Between heartbeats, once the hook's timeout is known.
     gap: Option<SignedDuration>,
     heartbeat: Recurring,
     /// A step wants a heartbeat from this time or later.
@@ -25,12 +25,12 @@ pub(crate) struct HookKeeper {
 
 impl HookKeeper {
     pub fn knows_terms(&self) -> bool {
-        self.gap.is_some()
+        self.knows_terms
     }
 
     pub fn take_terms(&mut self, terms: &Terms) {
-        self.gap =
-            Some(terms.hook.map_or(FIRST_GAP, |hook| (seconds(hook.heartbeat_seconds) / 4).min(LONGEST_GAP)));
+        self.knows_terms = true;
+        self.gap = terms.hook.map(|hook| (seconds(hook.heartbeat_seconds) / 4).min(LONGEST_GAP));
     }
 
     /// Whether the action, if there is one, was live at `since` or later. If not, a heartbeat will find out.
@@ -42,11 +42,12 @@ impl HookKeeper {
         proved
     }
 
-    pub fn tend(&mut self, journal: &Journal, now: Timestamp) -> Option<Action> {
+    pub fn tend(&mut self, journal: &Journal, cx: &Context<'_>) -> Option<Action> {
+        let (now, gap) = (cx.now, self.gap.unwrap_or(cx.first_heartbeat_gap()));
         let (instance, action) = (journal.instance(), journal.record().action().filter(|_| !self.ended)?);
         if journal.is_working() {
             let unproved = self.proof_wanted.is_some_and(|since| !self.heartbeat.since(since));
-            let due = unproved || self.heartbeat.is_older_than(self.gap.unwrap_or(FIRST_GAP), now);
+            let due = unproved || self.heartbeat.is_older_than(gap, now);
             self.heartbeat
                 .start(due, now)
                 .then(|| Action::Heartbeat { instance: instance.clone(), action: action.clone() })

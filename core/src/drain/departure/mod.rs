@@ -427,7 +427,7 @@ impl Departure {
     pub fn tend(&mut self, cx: &Context<'_>) -> Vec<Action> {
         let Parts { journal, hook, gate, .. } = &mut self.parts;
         let mut actions =
-            Vec::from_iter(hook.tend(journal, cx.now).into_iter().chain(gate.tend(journal, cx.now)));
+            Vec::from_iter(hook.tend(journal, cx).into_iter().chain(gate.tend(journal, cx.now)));
         if !journal.is_working() && hook.has_let_go(journal) && gate.has_let_go(journal) {
             journal.reach(Step::Completed, cx.now);
         }

@@ -20,7 +20,7 @@ use offramp_core::{
 use tokio::sync::OnceCell;
 
 use self::convert::{eni, instance, instance_type, reservation, subnet, tags};
-use super::{AwsError, Fault, Request, SLOW, configure, request::Limiter, unless};
+use super::{AwsError, Fault, Request, SLOW, configure, limiter::Limiter, unless};
 use crate::{Clock, Error};
 
 const PAGE: i32 = 1000;
