@@ -42,16 +42,17 @@ fn rows(cluster: Cluster) -> Vec<Row> {
     ];
     let row = |(key, name, load): (&'static str, &'static str, Load)| {
         let (seconds, calls) = match (cluster, key) {
-            (Cluster::None, "small") => (Some(310.0), Some(20)),
-            (Cluster::None, "at-once") => (Some(540.0), Some(1600)),
-            (Cluster::None, "minute") => (Some(540.0), Some(2000)),
-            (Cluster::None | Cluster::Nodes, "stream") => (Some(700.0), None),
-            (Cluster::None, "sparse") => (Some(1200.0), Some(4500)),
+            (Cluster::None, "small") => (Some(302.0), Some(18)),
+            (Cluster::None, "at-once") => (Some(459.0), Some(1277)),
+            (Cluster::None, "minute") => (Some(464.0), Some(1754)),
+            (Cluster::None, "stream") => (Some(593.0), Some(54_821)),
+            (Cluster::None, "sparse") => (Some(1083.0), Some(4201)),
             (Cluster::None, _) => return None,
             (Cluster::Nodes, "small") => (Some(310.0), Some(20)),
             (Cluster::Nodes, "at-once") => (Some(512.0), Some(1466)),
             (Cluster::Nodes, "minute") => (Some(518.0), Some(1666)),
             (Cluster::Nodes, "nlb") => (Some(600.0), Some(2100)),
+            (Cluster::Nodes, "stream") => (Some(700.0), None),
             (Cluster::Nodes, "sparse") => (Some(900.0), Some(4400)),
             (Cluster::Nodes, "pods") => (Some(512.0 + 90.0), Some(1466)),
             (Cluster::WithController, "stream") => (Some(600.0), None),
