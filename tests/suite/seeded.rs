@@ -28,6 +28,11 @@ fn no_hold_outlasts_its_cap_or_is_stored_for_a_node_that_stays() {
 }
 
 #[test]
+fn a_node_that_has_gone_does_not_count_among_the_excluded_half() {
+    assert!(chaos::run([877, 1821], chaos::gate)["finished"] > 0);
+}
+
+#[test]
 fn sweep_never_deletes_a_live_owners_eni() {
     assert!(chaos::run(0..200, chaos::sweep)["deleted"] > 500);
 }

@@ -115,7 +115,7 @@ impl Board {
             }
             actions.extend(departure.tend(&cx));
             if departure.parts().has_resolved_to_label() {
-                self.inventory.nodes.note_label(departure.parts().journal.instance());
+                self.inventory.nodes.note_label(departure.parts().journal.instance(), now);
             }
         }
         actions

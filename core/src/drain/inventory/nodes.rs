@@ -1,6 +1,6 @@
 //! Which instances are Nodes, and how many of those are excluded from load balancers.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 
@@ -15,8 +15,8 @@ pub(crate) struct Nodes {
     has_cluster: bool,
     listing: Recurring,
     index: NodeIndex,
-    /// Those that we have resolved to label, which a listing may not show yet.
-    labelled: BTreeSet<InstanceId>,
+    /// Those that we have resolved to label, which a listing may not show yet, and when each was last on the board.
+    labelled: BTreeMap<InstanceId, Timestamp>,
 }
 
 impl Nodes {
@@ -25,7 +25,7 @@ impl Nodes {
             has_cluster,
             listing: Recurring::default(),
             index: NodeIndex::default(),
-            labelled: BTreeSet::new(),
+            labelled: BTreeMap::new(),
         }
     }
 
@@ -43,17 +43,15 @@ impl Nodes {
 
     /// How many Nodes would be excluded with this one, of how many, by a listing from `since` or later.
     pub fn census(&self, with: &InstanceId, since: Timestamp) -> Option<(usize, usize)> {
-        let excluded = self.index.excluded();
+        let labelled = self.index.excluded().iter().chain(self.labelled.keys());
+        let excluded = BTreeSet::from_iter(labelled.filter(|it| self.name(it).is_some()));
         // It costs nothing to label a Node that is labelled.
-        let count = match excluded.contains(with) || self.labelled.contains(with) {
-            true => 0,
-            false => excluded.union(&self.labelled).count() + 1,
-        };
+        let count = if excluded.contains(with) { 0 } else { excluded.len() + 1 };
         self.listing.since(since).then_some((count, self.index.len()))
     }
 
-    pub fn note_label(&mut self, instance: &InstanceId) {
-        self.labelled.insert(instance.clone());
+    pub fn note_label(&mut self, instance: &InstanceId, now: Timestamp) {
+        self.labelled.insert(instance.clone(), now);
     }
 
     /// The Node of that name is gone, or another instance's.
@@ -67,7 +65,11 @@ impl Nodes {
 
     pub fn take(&mut self, result: Result<Option<NodeIndex>, Failure>, timing: Timing) {
         match self.listing.finish(result, timing) {
-            Some(Some(index)) => self.index = index,
+            Some(Some(index)) => {
+                self.index = index;
+                // It shows what has become of the labels of departures that ended before it.
+                self.labelled.retain(|_, last| *last >= timing.began);
+            }
             Some(None) => self.has_cluster = false,
             None => {}
         }
