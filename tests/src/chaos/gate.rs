@@ -253,7 +253,9 @@ impl Storm {
         let hooked = leaver.party == Party::Autoscaler && !seen.gave_up;
         let daemon = self.cluster.pod(&format!("logs-on-{instance}"));
         ensure!("stops-no-pod", hooked || daemon.is_live(), "{daemon:?}");
-        ensure!("alarms-nobody", hooked || record["outcome"] != "forced", "{record}");
+        // A hold whose label could not be put on protects nothing, and someone should know.
+        let unlabelled = !self.fair && record["reason"] == "node_refused";
+        ensure!("alarms-nobody", hooked || unlabelled || record["outcome"] != "forced", "{record}");
         if seen.gave_up {
             let labelled = self.cluster.excluded().contains(instance);
             ensure!("called-off", !labelled && hold.is_none(), "labelled: {labelled}, {hold:?}");
