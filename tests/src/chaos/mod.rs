@@ -1,4 +1,4 @@
-//! Seeded simulations. A seed builds a world and a storm of faults, and the same seed replays the same run.
+//! Seeded simulations. A seed builds a world and a storm of faults. Only the libraries' own jitter escapes it.
 
 /// Fails the seed, with the check's name.
 macro_rules! ensure {
