@@ -79,6 +79,7 @@ archive: dist ## Pack dist/ into one file and its checksum, as a release has the
 bench: dist $(KUBERNETES) ## Measure dist/; ONLY=drain, overload, sweep, binaries, reap, gate, status or seeds picks a part
 	$(RELEASE_BUILD) --bin bench
 	install -D $(TARGET)/lambda/bench/bootstrap $(TARGET)/bench/bench
+	install dist/offramp $(TARGET)/bench/offramp
 	cd $(TARGET)/bench && for name in $(FUNCTIONS); do \
 		python3 -m zipfile --extract $(CURDIR)/dist/$$name.zip . && install bootstrap $$name || exit; done
 	@CARGO_MANIFEST_DIR=$(CURDIR)/tests $(TARGET)/bench/bench $(ONLY)
