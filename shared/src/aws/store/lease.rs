@@ -1,6 +1,6 @@
 //! The item that says which invocation works.
 
-use aws_sdk_dynamodb::types::AttributeValue::S;
+use aws_sdk_dynamodb::{operation::put_item::builders::PutItemFluentBuilder, types::AttributeValue::S};
 use jiff::SignedDuration;
 use offramp_core::drain::rules::upkeep::is_implausible_lease;
 use tracing::warn;
@@ -17,17 +17,9 @@ const KEY: &str = "lease";
 pub(crate) struct Lease<'a>(pub(super) Items<'a>);
 
 impl Lease<'_> {
-    /// Takes or renews it. Says whether `holder` has it.
+    /// Takes or renews it, even from a lease that no invocation could have written. Says whether `holder` has it.
     pub async fn take(self, holder: &str, term: SignedDuration) -> Result<bool, AwsError> {
-        let now = self.0.now();
-        let put = self.0.put(KEY, KEY).item("holder", S(holder.into())).item("ends", millis(now + term));
-        let if_free = (put.clone())
-            .condition_expression("attribute_not_exists(#ends) OR #ends <= :now OR #holder = :holder")
-            .expression_attribute_names("#ends", "ends")
-            .expression_attribute_names("#holder", "holder")
-            .expression_attribute_values(":now", millis(now))
-            .expression_attribute_values(":holder", S(holder.into()));
-        if self.0.write(if_free, "take the lease").await? {
+        if self.take_if_free(holder, term).await? {
             return Ok(true);
         }
         let held = self.0.query(KEY, Some(1), "read the lease").await?;
@@ -39,7 +31,18 @@ impl Lease<'_> {
             return Ok(false);
         };
         warn!(ends = ends.map(|it| it.to_string()), "taking over a lease that no holder could have written");
-        self.0.write(put, "take the lease over").await
+        self.0.write(self.put(holder, term), "take the lease over").await
+    }
+
+    /// Takes or renews it, unless another holder's term is running, however long that is.
+    pub async fn take_if_free(self, holder: &str, term: SignedDuration) -> Result<bool, AwsError> {
+        let put = (self.put(holder, term))
+            .condition_expression("attribute_not_exists(#ends) OR #ends <= :now OR #holder = :holder")
+            .expression_attribute_names("#ends", "ends")
+            .expression_attribute_names("#holder", "holder")
+            .expression_attribute_values(":now", millis(self.0.now()))
+            .expression_attribute_values(":holder", S(holder.into()));
+        self.0.write(put, "take the lease").await
     }
 
     /// Does nothing if another holder has it.
@@ -56,5 +59,9 @@ impl Lease<'_> {
         let put =
             self.0.put(KEY, KEY).condition_expression("attribute_exists(pk) AND attribute_not_exists(pk)");
         self.0.write(put, "write").await.map(drop)
+    }
+
+    fn put(self, holder: &str, term: SignedDuration) -> PutItemFluentBuilder {
+        self.0.put(KEY, KEY).item("holder", S(holder.into())).item("ends", millis(self.0.now() + term))
     }
 }
