@@ -31,11 +31,13 @@ pub enum Event {
 
 impl Event {
     pub fn parse(payload: Value) -> Result<Self, BadPayload> {
-        if !payload.is_object() {
+        let Some(fields) = payload.as_object() else {
             return Err(BadPayload("expected a JSON object with source, detail-type and detail".into()));
-        }
-        match payload.get("action") {
-            Some(action) if action == "doctor" => return Ok(Self::Doctor),
+        };
+        // AWS writes the other payloads. This one is typed by people.
+        let spells = |word: &str, typed: &str| typed.trim().eq_ignore_ascii_case(word);
+        match fields.iter().find_map(|(name, value)| spells("action", name).then_some(value)) {
+            Some(Value::String(action)) if spells("doctor", action) => return Ok(Self::Doctor),
             Some(action) => {
                 return Err(BadPayload::new(format!("allowed: the action \"doctor\", not {action}")));
             }

@@ -77,6 +77,24 @@ async fn a_bad_payload_is_named_and_makes_no_call() {
     stack.invoke("drain", from_scheduler).await.unwrap();
 }
 
+#[tokio::test(start_paused = true)]
+async fn asking_for_the_doctor_in_any_case_or_spacing_checks_and_does_not_sweep() {
+    let stack = Stack::in_process();
+    stack.world().leak();
+    for function in FUNCTIONS {
+        let checked = stack.invoke(function, sample("doctor")).await.unwrap();
+        for typed in
+            [json!({"action": "Doctor"}), json!({"action": " doctor "}), json!({"Action ": "DOCTOR"})]
+        {
+            assert_eq!(
+                stack.invoke(function, typed.clone()).await,
+                Ok(checked.clone()),
+                "{function}: {typed}"
+            );
+        }
+    }
+}
+
 #[tokio::test]
 async fn the_functions_emit_every_metric_that_an_alarm_watches() {
     let (stack, cluster) = stack_with_cluster().await;
