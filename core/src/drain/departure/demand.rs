@@ -157,18 +157,28 @@ impl<'a> Demand<'a> {
         Turn::without_room(Stake { pods: self.pods, ties: self.ties }, self.journal, self.cx)
     }
 
+    /// By when a controller should have taken it out everywhere, if one has shown itself. Our reads may run ahead of
+    /// it for a whole pass, and see nothing of its work.
+    fn controller_due(&self) -> Option<Timestamp> {
+        let balancers = &self.cx.inventory.balancers;
+        let expected = balancers.controller_seen().is_some() && !self.journal.policy().is_urgent();
+        let labelled = self.record().at(Step::Excluded).filter(|_| expected)?;
+        Some(labelled + label::pass(balancers.all().len()) + CONTROLLER_QUIET)
+    }
+
+    pub(crate) fn awaits_controller(&self) -> bool {
+        !self.memberships.registered().is_empty()
+            && self.controller_due().is_some_and(|due| self.cx.now < due)
+    }
+
     /// Of a load balancer that it is registered with.
     pub(crate) fn next_in(&self, it: &BalancerState, membership: &Membership) -> Next {
         let (balancers, now) = (&self.cx.inventory.balancers, self.cx.now);
-        let controlled =
-            || balancers.is_controller_at_work(now) && !it.is_by_address() && balancers.is_managed(it);
-        let labelled =
-            self.record().at(Step::Excluded).filter(|_| controlled() && !self.journal.policy().is_urgent());
         let facts = deregister::Facts {
             held: self.guard.holds(it.id()),
             past_label: self.past_label,
             stored: self.journal.has_stored(membership.stored_by),
-            controller_due: labelled.map(|at| at + label::pass(balancers.all().len()) + CONTROLLER_QUIET),
+            controller_due: self.controller_due().filter(|_| !it.is_by_address() && balancers.is_managed(it)),
             settle: self.cx.settings.nlb_settle,
         };
         deregister::next(membership, facts, self.journal.policy(), &self.journal.times(), now)

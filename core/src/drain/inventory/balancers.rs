@@ -11,10 +11,7 @@ use crate::{
             Action, Api, BalancerId, ByBalancer, Failure, Leaving, Listed, Recurring, Removal, TargetType,
             Targets, Timing,
         },
-        rules::{
-            deregister::CONTROLLER_QUIET,
-            label::{self, TagSample},
-        },
+        rules::label::{self, TagSample},
     },
     ec2::Tags,
     ids::InstanceId,
@@ -119,8 +116,8 @@ impl Balancers {
         self.kinds
     }
 
-    pub(crate) fn is_controller_at_work(&self, now: Timestamp) -> bool {
-        self.controller_seen.is_some_and(|seen| now < seen + CONTROLLER_QUIET)
+    pub(crate) fn controller_seen(&self) -> Option<Timestamp> {
+        self.controller_seen
     }
 
     fn is_bound(&self, it: &BalancerState) -> bool {

@@ -7,6 +7,7 @@ mod needs;
 use super::{
     departure::{Context, Demand},
     model::{Action, RateLimits, Step},
+    rules::deregister::CONTROLLER_QUIET,
 };
 use crate::{
     ids::InstanceId,
@@ -39,8 +40,10 @@ impl Schedule {
         if departures.is_empty() {
             return Vec::new();
         }
-        let slower =
-            cx.inventory.balancers.is_controller_at_work(cx.now).then_some(&mut self.beside_controller);
+        let is_at_work =
+            cx.inventory.balancers.controller_seen().is_some_and(|at| cx.now < at + CONTROLLER_QUIET)
+                || departures.iter().any(Demand::awaits_controller);
+        let slower = is_at_work.then_some(&mut self.beside_controller);
         let wants = Vec::from_iter(departures.iter().map(|it| (it.journal.instance(), it.wants())));
         let mut calls = lookups::due(&wants, cx);
         // They would count against the half of the cluster that may be labelled.
@@ -82,6 +85,15 @@ mod tests {
             .map(|picks| world.count(picks))
         };
         assert_eq!([calls(&["a"]), calls(&["a", "b", "c"])], [[6, 3]; 2]);
+    }
+
+    #[test]
+    fn a_controller_that_has_been_seen_at_work_is_given_time_after_each_label_and_no_more() {
+        let mut world = World::web(300).pod("web", "c");
+        world.kubectl_drain("a").wait(60);
+        let mut world = world.with_group("web", |it| it.is_neglected = true);
+        let calls = |world: &World| world.count(|it| matches!(it, Action::Deregister { .. }));
+        assert_eq!([calls(world.scale_in("b").wait(25)), calls(world.wait(10))], [0, 1]);
     }
 
     #[test]

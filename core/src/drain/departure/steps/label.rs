@@ -50,8 +50,15 @@ impl Label {
             let census = || cx.inventory.nodes.census(journal.instance(), journal.joined());
             let (searching, census) = (search.holds_label_back(&times, cx), revocable.then(census).flatten());
             let facts = label::Facts { searching, guarded, census };
-            // Keeping its label off would not keep it in service.
-            let kind = if revocable && node.is_taken_out() { model::Label::AfterSearch } else { kind };
+            let kind = match kind {
+                // An earlier invocation resolved this, and the rest of its search can no longer prevent anything.
+                _ if node.has(Mark::Exclude) && journal.record().reached(Step::Excluded) => {
+                    model::Label::AtOnce
+                }
+                // Keeping its label off would not keep it in service.
+                _ if revocable && node.is_taken_out() => model::Label::AfterSearch,
+                kind => kind,
+            };
             self.since = match label::is_due(facts, kind, &times, cx.now) {
                 // Its pods go once we give way, so this is the last chance to learn which are `ip` targets.
                 Err(_) if !journal.record().reached(Step::Found) && cx.now < times.search_until() => None,
@@ -117,6 +124,16 @@ mod tests {
         );
         it.view(Node::default().marked(&[Mark::Exclude], Why::Leaving, at(4)), Vec::new(), 4);
         assert_eq!(advance(&mut it, true, 4), (Some(at(3)), Some(at(4))));
+    }
+
+    #[test]
+    fn a_label_that_an_earlier_invocation_put_on_waits_for_no_search() {
+        let (shared, mut label) = (Shared::new(&["web"]), Label::default());
+        let mut it = Own::new(hook("a", 0), &shared);
+        it.journal.reach(Step::Excluded, at(0));
+        it.view(Node::default().marked(&[Mark::Exclude], Why::Leaving, at(0)), Vec::new(), 1);
+        label.advance(false, &mut it.search, &mut it.node, &mut it.journal, &shared.at(1)).unwrap();
+        assert!(it.node.is_past(Mark::Exclude, &it.journal, at(1)));
     }
 
     #[test]
