@@ -10,10 +10,10 @@ use super::{
     inventory::Inventory,
     model::{
         self, Action, BalancerId, Checked, Decision, Failure, Leaving, Membership, Notice, Observation,
-        Preview, Previous, Proof, RateLimits, Reason, Stage, Timing,
+        Preview, Previous, Proof, RateLimits, Reason, Reserves, Stage, Timing,
     },
     plan,
-    rules::deadline::patience,
+    rules::{deadline::patience, label::LONGEST_PASS},
     schedule::Schedule,
 };
 use crate::{ids::InstanceId, node::Pod, seconds, settings::Settings};
@@ -67,6 +67,18 @@ impl Board {
     /// Has a drain by hand stop, rather than go on, when a load balancer's wait for another healthy target ends.
     pub fn keep_last(&mut self) {
         self.keep_last = true;
+    }
+
+    /// Goes on from what the invocation before [handed over](Self::hand_over), if no other has worked since.
+    #[doc(hidden)]
+    pub fn take_over(&mut self, reserves: Reserves, now: Timestamp) {
+        self.inventory.balancers.reserves = reserves.between(now - LONGEST_PASS, now);
+    }
+
+    /// What the next invocation could use beside the table's records. Losing it costs only time.
+    #[doc(hidden)]
+    pub fn hand_over(&self, now: Timestamp) -> Option<Reserves> {
+        (!self.is_empty()).then(|| self.inventory.balancers.reserves.clone().between(now - LONGEST_PASS, now))
     }
 
     /// What to do now. `limits` is a copy of the rate limiter's state: no more is asked than it allows.
@@ -204,7 +216,7 @@ impl Board {
             self.inbox(&notice.instance).deliver(notice);
         }
         self.roster.all().for_each(|it| _ = leaving.entry(it.journal().instance().clone()).or_default());
-        self.inventory.balancers.on_leaving(leaving);
+        self.inventory.balancers.reserves.on_leaving(leaving);
     }
 
     fn on_check(&mut self, instance: &InstanceId, checked: Checked, dry_run: bool, timing: Timing) {
@@ -216,7 +228,7 @@ impl Board {
         self.failures.extend(notices.failure.clone().filter(|_| !notices.dropped.is_empty()));
         let departure = match opened {
             Some((mut record, revision)) => {
-                self.inventory.balancers.note_leaving(instance);
+                self.inventory.balancers.reserves.note_leaving(instance);
                 record.balancers = self.recall(record.balancers);
                 let waited = |until: Timestamp| until.duration_since(record.noticed());
                 let late = waited(self.began.unwrap_or(timing.began)) > LEASE_TAKEN_WITHIN

@@ -78,7 +78,7 @@ impl Table<'_> {
     }
 
     pub async fn take_lease(&self, holder: &str, term: SignedDuration) -> Result<bool, AwsError> {
-        self.0.lease().take_if_free(holder, term).await
+        Ok(self.0.lease().take_if_free(holder, term).await?.is_some())
     }
 
     pub async fn release_lease(&self, holder: &str) -> Result<(), AwsError> {

@@ -45,11 +45,13 @@ pub(super) async fn work(offramp: &Offramp, deadline: Timestamp) -> Result<Vec<F
         let mut inbox = Inbox::read(store).await?;
         while !inbox.for_the_function().is_empty()
             && clock.now() < closing
-            && store.lease().take(&holder, TERM).await?
+            && let Some(handed_over) = store.lease().take(&holder, TERM).await?
         {
+            let mut board = Board::new(offramp.settings.clone());
+            board.take_over(handed_over, clock.now());
             let shift = async {
                 match offramp.settings.mode {
-                    Mode::Act => serve(offramp, &holder, &inbox, closing, &mut finished).await,
+                    Mode::Act => serve(offramp, &holder, &mut board, &inbox, closing, &mut finished).await,
                     Mode::Observe => plans::observe(offramp, inbox.for_the_function(), closing).await,
                 }
             };
@@ -61,7 +63,11 @@ pub(super) async fn work(offramp: &Offramp, deadline: Timestamp) -> Result<Vec<F
                 }
                 result = within(clock, last_work, shift) => result,
             };
-            if let Err(error) = store.lease().release(&holder).await {
+            let released = match board.hand_over(clock.now()) {
+                Some(reserves) => store.lease().hand_over(&holder, &reserves).await,
+                None => store.lease().release(&holder).await,
+            };
+            if let Err(error) = released {
                 warn!(%error, "the lease is left to expire");
             }
             result?;
@@ -83,6 +89,7 @@ pub(super) async fn work(offramp: &Offramp, deadline: Timestamp) -> Result<Vec<F
 async fn serve(
     offramp: &Offramp,
     holder: &str,
+    board: &mut Board,
     first: &Inbox,
     closing: Timestamp,
     finished: &mut Vec<Finished>,
@@ -94,12 +101,12 @@ async fn serve(
             Inbox::read(store).await.inspect_err(|error| warn!(%error, "cannot look for notices")).ok()?;
         Some(inbox.observation(inbox.for_the_function()))
     });
-    let watch = |_: &mut Board, reports: Vec<Report>| {
+    let watch = |_: &mut &mut Board, reports: Vec<Report>| {
         finished.extend(
             reports.into_iter().filter_map(|it| if let Report::Finished(it) = it { Some(it) } else { None }),
         );
     };
-    let (runner, board) = (Runner::new(offramp, holder)?, Board::new(offramp.settings.clone()));
+    let runner = Runner::new(offramp, holder)?;
     Worker::new(&runner, closing).run(board, first.observation(first.for_the_function()), later, watch).await
 }
 
@@ -108,8 +115,8 @@ async fn keep(lease: Lease<'_>, holder: &str) {
     loop {
         sleep(RENEW_EVERY).await;
         match lease.take(holder, TERM).await {
-            Ok(true) => {}
-            Ok(false) => return,
+            Ok(Some(_)) => {}
+            Ok(None) => return,
             Err(error) => warn!(%error, "cannot renew the lease"),
         }
     }

@@ -49,6 +49,9 @@ impl World {
                 }
                 let earlier = self.table.insert(written, body["Item"].clone());
                 self.tell_stream(earlier.as_ref(), &body["Item"]);
+                if let Some(earlier) = earlier.filter(|_| body["ReturnValues"] == "ALL_OLD") {
+                    return Ok(json!({"Attributes": earlier}).to_string());
+                }
             }
             "GetItem" => {
                 return Ok(self

@@ -33,9 +33,11 @@ async fn fifty_nodes_leave_three_hundred_groups_over_a_minute() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_steady_stream_of_nodes_starves_none_of_them() {
-    let measured = Load { cluster: Cluster::Nodes, ..Load::new(40, 300, 30.0) }.set_up().with_offramp().await;
-    assert!(measured.clean == 40 && measured.seconds < 700.0, "{measured:?}");
+async fn a_steady_stream_of_nodes_starves_none_of_them_even_as_one_invocation_hands_over_to_the_next() {
+    for cluster in [Cluster::Nodes, Cluster::WithController] {
+        let measured = Load { cluster, ..Load::new(40, 300, 30.0) }.set_up().with_offramp().await;
+        assert!(measured.clean == 40 && measured.seconds < 540.0, "{cluster:?}: {measured:?}");
+    }
 }
 
 #[tokio::test(start_paused = true)]

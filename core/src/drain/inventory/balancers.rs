@@ -8,13 +8,12 @@ use super::{BalancerState, Lookup};
 use crate::{
     drain::{
         model::{
-            Action, Api, BalancerId, ByBalancer, Failure, Leaving, Listed, Recurring, Removal, TargetType,
-            Targets, Timing,
+            Action, Api, BalancerId, ByBalancer, Failure, Leaving, Listed, Recurring, Removal, Reserves,
+            TargetType, Targets, Timing,
         },
         rules::label::{self, TagSample},
     },
     ec2::Tags,
-    ids::InstanceId,
 };
 
 /// How likely a departing node is to be in a load balancer. It orders the search, and never shortens it.
@@ -43,9 +42,7 @@ pub(crate) struct Balancers {
     /// The same, for the drains on this board.
     found: BTreeSet<u64>,
     has_new_hints: bool,
-    leaving: Leaving,
-    /// Counts the instances that have begun to leave.
-    arrivals: usize,
+    pub reserves: Reserves,
     controller_seen: Option<Timestamp>,
 }
 
@@ -109,7 +106,7 @@ impl Balancers {
     }
 
     pub(crate) fn leaving(&self) -> &Leaving {
-        &self.leaving
+        self.reserves.leaving()
     }
 
     pub(crate) fn kinds(&self) -> Kinds {
@@ -137,7 +134,7 @@ impl Balancers {
 
     /// Whether a recent read showed more healthy instances than have begun to leave since.
     pub(crate) fn vouches_for(&self, it: &BalancerState, now: Timestamp) -> bool {
-        it.has_reserve(self.arrivals) && !it.read().is_older_than(label::pass(self.known.len()), now)
+        self.reserves.vouch_for(it.id(), now - label::pass(self.known.len()))
     }
 
     pub(crate) fn likelihood(&self, it: &BalancerState) -> Likelihood {
@@ -172,18 +169,6 @@ impl Balancers {
             | Action::DeregisterPods { balancer: id, .. }
             | Action::Deregister { balancer: id, .. } => _ = self.get_mut(id).map(|it| it.begin(action, now)),
             _ => {}
-        }
-    }
-
-    pub(crate) fn on_leaving(&mut self, leaving: Leaving) {
-        self.arrivals += leaving.keys().filter(|instance| !self.leaving.contains_key(instance)).count();
-        self.leaving = leaving;
-    }
-
-    pub(crate) fn note_leaving(&mut self, instance: &InstanceId) {
-        if !self.leaving.contains_key(instance) {
-            self.leaving.insert(instance.clone(), None);
-            self.arrivals += 1;
         }
     }
 
@@ -244,7 +229,7 @@ impl Balancers {
         timing: Timing,
     ) -> Option<Targets> {
         let known = self.known.get_mut(id)?;
-        let sightings = known.on_read(result, (&self.leaving, self.arrivals), timing);
+        let sightings = known.on_read(result, &mut self.reserves, timing);
         self.kinds = self.kinds.and(known);
         sightings
     }
@@ -288,9 +273,9 @@ mod tests {
         };
         balancers.on_read(&id("web"), Ok([1, 2].map(healthy).into_iter().collect()), timing(10));
         let vouches = |it: &Balancers, second| it.vouches_for(it.get(&id("web")).unwrap(), at(second));
-        balancers.note_leaving(&instance(1));
+        balancers.reserves.note_leaving(&instance(1));
         assert_eq!([10, 11].map(|second| vouches(balancers, second)), [true, false]);
-        balancers.note_leaving(&instance(2));
+        balancers.reserves.note_leaving(&instance(2));
         assert!(!vouches(balancers, 10));
     }
 

@@ -6,7 +6,7 @@ use super::Lookup;
 use crate::{
     drain::{
         model::{
-            Action, Api, Balancer, BalancerId, Failure, Health, Leaving, Listed, Recurring, Removal,
+            Action, Api, Balancer, BalancerId, Failure, Health, Listed, Recurring, Removal, Reserves,
             Sighting, TargetType, Targets, Timing,
         },
         rules::guard,
@@ -33,8 +33,7 @@ pub(crate) struct BalancerState {
     removal: Recurring,
     /// The departing instances' registered targets in the latest read, the most pressing first.
     pending: Vec<Removal>,
-    /// The count of arrivals by which every healthy instance of the latest read could be leaving.
-    reserve_spent_at: usize,
+
     delay: Option<u32>,
     delay_read: Recurring,
     crossing: Lookup<bool>,
@@ -53,7 +52,7 @@ impl BalancerState {
             read: Recurring::default(),
             removal: Recurring::default(),
             pending: Vec::new(),
-            reserve_spent_at: 0,
+
             delay: None,
             delay_read: Recurring::default(),
             crossing: Lookup::default(),
@@ -131,10 +130,6 @@ impl BalancerState {
         if self.read.is_older_than(FRESH_READ, now) { &[] } else { &self.pending }
     }
 
-    pub(crate) fn has_reserve(&self, arrivals: usize) -> bool {
-        arrivals < self.reserve_spent_at
-    }
-
     pub(super) fn on_listing(&mut self, Listed { balancer, ports }: Listed) {
         (self.targets, self.settles) = (Some(balancer.targets), balancer.settles);
         if !ports.is_empty() {
@@ -159,12 +154,12 @@ impl BalancerState {
     pub(super) fn on_read(
         &mut self,
         result: Result<Targets, Failure>,
-        (leaving, arrivals): (&Leaving, usize),
+        reserves: &mut Reserves,
         timing: Timing,
     ) -> Option<Targets> {
         self.pending = Vec::new();
         let targets = self.read.finish(result, timing)?;
-        let sightings = &targets.sightings;
+        let (sightings, leaving) = (&targets.sightings, reserves.leaving());
         let draining = sightings.iter().filter(|it| it.health == Health::Draining);
         for port in draining.chain(sightings.first()).filter_map(|it| it.target.port) {
             if !self.ports.contains(&port) {
@@ -181,7 +176,7 @@ impl BalancerState {
         self.targets = self.targets.or(sightings.first().map(shown));
         let balancer = |targets| Balancer { id: self.id.clone(), targets, settles: self.settles };
         let reserve = self.targets.map_or(0, |it| guard::reserve(&balancer(it), sightings, leaving));
-        self.reserve_spent_at = arrivals + reserve;
+        reserves.on_read(&self.id, reserve, timing.began);
         Some(targets)
     }
 

@@ -15,6 +15,7 @@ mod pod_target;
 mod policy;
 mod record;
 mod recurring;
+mod reserves;
 mod resume;
 pub mod stored;
 mod warning;
@@ -44,4 +45,4 @@ pub(crate) use resume::{Beginning, carry};
 #[doc(hidden)]
 pub use warning::Warning;
 #[doc(hidden)]
-pub use {balancer::Targets, pod_target::PodTarget};
+pub use {balancer::Targets, pod_target::PodTarget, reserves::Reserves};

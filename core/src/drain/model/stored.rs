@@ -11,7 +11,7 @@ use flate2::{Compression, read::GzDecoder, write::GzEncoder};
 use jiff::Timestamp;
 use serde::{Serialize, de::DeserializeOwned};
 
-use super::{Cause, Hold, Notice, Record};
+use super::{Cause, Hold, Notice, Record, Reserves};
 
 pub const FORMAT: u32 = 2;
 
@@ -49,6 +49,11 @@ pub fn encode_hints(fingerprints: &BTreeSet<u64>) -> Vec<u8> {
     encode(fingerprints)
 }
 
+#[doc(hidden)]
+pub fn encode_reserves(reserves: &Reserves) -> Vec<u8> {
+    encode(reserves)
+}
+
 /// A record that would not fit drops its lists of targets, which only `offramp restore` needs.
 pub fn encode_record(record: &Record) -> Vec<u8> {
     encode_fitting(record, encode)
@@ -78,6 +83,11 @@ pub fn decode_hold(format: u32, body: &[u8]) -> Result<Hold, Unreadable> {
 }
 
 pub fn decode_hints(format: u32, body: &[u8]) -> Result<BTreeSet<u64>, Unreadable> {
+    decode(format, body)
+}
+
+#[doc(hidden)]
+pub fn decode_reserves(format: u32, body: &[u8]) -> Result<Reserves, Unreadable> {
     decode(format, body)
 }
 

@@ -16,7 +16,7 @@ use crate::{
 
 /// A read vouches for about as long as a pass takes: the first read of a pass is that old at its end.
 const PASS_PER_GROUP: SignedDuration = SignedDuration::from_millis(600);
-const LONGEST_PASS: SignedDuration = seconds(180);
+pub(crate) const LONGEST_PASS: SignedDuration = seconds(180);
 
 pub(crate) fn pass(groups: usize) -> SignedDuration {
     (PASS_PER_GROUP * i32::try_from(groups).unwrap_or(i32::MAX)).min(LONGEST_PASS)

@@ -75,10 +75,11 @@ impl<'a> Round<'a> {
         for need in [Need::Confirm, Need::Search, Need::Rest] {
             spot.iter().for_each(|it| self.read(*it, need, Urgency::Urgent));
         }
-        ordinary.iter().for_each(|it| self.read(*it, Need::Confirm, Urgency::Ordinary));
+        // They are few, and a stream of confirmations would starve them.
         if departures.iter().any(|it| !it.node.is_absent()) {
             self.read_tags();
         }
+        ordinary.iter().for_each(|it| self.read(*it, Need::Confirm, Urgency::Ordinary));
 
         let turns = |it: &Demand<'a>| {
             [(SignedDuration::ZERO, Need::Search), (REST_GIVES_WAY, Need::Rest)]

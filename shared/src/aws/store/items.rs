@@ -70,8 +70,17 @@ impl<'a> Items<'a> {
 
     /// Says whether its condition held.
     pub(super) async fn write(&self, put: PutItemFluentBuilder, attempt: &str) -> Result<bool, AwsError> {
+        Ok(self.replace(put, attempt).await?.is_some())
+    }
+
+    /// `None` if its condition did not hold. Otherwise, as much of the earlier item as `put` asks for.
+    pub(super) async fn replace(
+        &self,
+        put: PutItemFluentBuilder,
+        attempt: &str,
+    ) -> Result<Option<Item>, AwsError> {
         let sent = self.request("dynamodb:PutItem", attempt).send(|| put.clone().send()).await;
-        Ok(unless(Fault::Conflict, sent)?.is_some())
+        Ok(unless(Fault::Conflict, sent)?.map(|it| it.attributes.unwrap_or_default()))
     }
 
     pub(super) fn deletion(&self, pk: &str, sk: &str) -> DeleteItemFluentBuilder {

@@ -1,26 +1,36 @@
 //! The item that says which invocation works.
+//!
+//! Between two holders it may carry what the first handed over. Taking it erases that, so that nobody goes on from
+//! what was known before another invocation's work.
 
-use aws_sdk_dynamodb::{operation::put_item::builders::PutItemFluentBuilder, types::AttributeValue::S};
+use aws_sdk_dynamodb::{
+    operation::put_item::builders::PutItemFluentBuilder,
+    types::{AttributeValue::S, ReturnValue},
+};
 use jiff::SignedDuration;
-use offramp_core::drain::rules::upkeep::is_implausible_lease;
+use offramp_core::drain::{
+    model::{Reserves, stored},
+    rules::upkeep::is_implausible_lease,
+};
 use tracing::warn;
 
 use super::{
     Items,
-    items::{millis, time},
+    items::{millis, open, time},
 };
 use crate::aws::AwsError;
 
 const KEY: &str = "lease";
+const HANDOVERS_LIFE: SignedDuration = SignedDuration::from_hours(1);
 
 #[derive(Clone, Copy)]
 pub(crate) struct Lease<'a>(pub(super) Items<'a>);
 
 impl Lease<'_> {
-    /// Takes or renews it, even from a lease that no invocation could have written. Says whether `holder` has it.
-    pub(crate) async fn take(self, holder: &str, term: SignedDuration) -> Result<bool, AwsError> {
-        if self.take_if_free(holder, term).await? {
-            return Ok(true);
+    /// Takes or renews it, even from a lease that no invocation could have written. `None`: another holder has it.
+    pub(crate) async fn take(self, holder: &str, term: SignedDuration) -> Result<Option<Reserves>, AwsError> {
+        if let Some(handed_over) = self.take_if_free(holder, term).await? {
+            return Ok(Some(handed_over));
         }
         let held = self.0.query(KEY, Some(1), "read the lease").await?;
         let Some(ends) = held
@@ -28,21 +38,36 @@ impl Lease<'_> {
             .map(|item| time(item, "ends"))
             .filter(|ends| is_implausible_lease(*ends, self.0.now()))
         else {
-            return Ok(false);
+            return Ok(None);
         };
         warn!(ends = ends.map(|it| it.to_string()), "taking over a lease that no holder could have written");
-        self.0.write(self.put(holder, term), "take the lease over").await
+        Ok(self.0.write(self.put(holder, term), "take the lease over").await?.then(Reserves::default))
     }
 
     /// Takes or renews it, unless another holder's term is running, however long that is.
-    pub(crate) async fn take_if_free(self, holder: &str, term: SignedDuration) -> Result<bool, AwsError> {
+    pub(crate) async fn take_if_free(
+        self,
+        holder: &str,
+        term: SignedDuration,
+    ) -> Result<Option<Reserves>, AwsError> {
         let put = (self.put(holder, term))
             .condition_expression("attribute_not_exists(#ends) OR #ends <= :now OR #holder = :holder")
             .expression_attribute_names("#ends", "ends")
             .expression_attribute_names("#holder", "holder")
             .expression_attribute_values(":now", millis(self.0.now()))
             .expression_attribute_values(":holder", S(holder.into()));
-        self.0.write(put, "take the lease").await
+        let earlier = self.0.replace(put.return_values(ReturnValue::AllOld), "take the lease").await?;
+        Ok(earlier.map(|it| open(&it, stored::decode_reserves).unwrap_or_default()))
+    }
+
+    /// Frees it, with something for the next holder. Does nothing if another holder has it.
+    pub(crate) async fn hand_over(self, holder: &str, reserves: &Reserves) -> Result<(), AwsError> {
+        let body = (stored::FORMAT, stored::encode_reserves(reserves));
+        let put = (self.0.put_body(KEY, KEY, body, HANDOVERS_LIFE))
+            .condition_expression("#holder = :holder")
+            .expression_attribute_names("#holder", "holder")
+            .expression_attribute_values(":holder", S(holder.into()));
+        self.0.write(put, "hand the lease over").await.map(drop)
     }
 
     /// Does nothing if another holder has it.

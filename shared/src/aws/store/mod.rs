@@ -2,7 +2,7 @@
 //!
 //! | `pk` | `sk` | Holds |
 //! |---|---|---|
-//! | `lease` | `lease` | Who works, and until when |
+//! | `lease` | `lease` | Who works and until when, or what the last one handed over |
 //! | `notice` | The notice's key | A notice whose departure has not ended |
 //! | `hold` | The instance id | The gate's hold on a node |
 //! | `by-hand` | A number | The turn of a drain by hand that is running |
