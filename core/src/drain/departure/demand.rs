@@ -143,12 +143,12 @@ impl<'a> Demand<'a> {
                 .max(serving.then(|| now - RELIST_SERVICES)),
             budgets: (has_pods && (names_budgets || has_tied || !record.is_hold_only())).then_some(budgets),
             attachments: evicted.map(|since| since.max(now - ASK_AGAIN)),
-            zones: self.node.is_absent().then_some(joined - RELIST_SERVICES),
+            zones: self.node.is_absent().then_some(joined - RELIST_SERVICES).max(self.guard.unplaced_since()),
             pods: exposed
                 .map(|(it, _)| (&*it.pod.id.namespace, self.guard.exposed_since().max(now - LOOK_AGAIN)))
                 .chain(turn.namespaces().filter_map(|it| Some((it, again?))))
                 .collect(),
-            holders: self.targets.in_doubt(record, self.cx).collect(),
+            holders: self.targets.backstop(record, self.cx).in_doubt().collect(),
         }
     }
 
@@ -216,14 +216,15 @@ impl<'a> Demand<'a> {
         let volumes = (record.reached(Step::Evicted) && !retiring && !self.node.is_absent())
             .then_some(Blocker::Volumes);
         let is_watching = !self.journal.policy().empties_the_node() && record.reached(Step::LeftBalancers);
-        let watched = (is_watching && self.journal.is_working() && self.targets.has_any(self.cx))
-            .then_some(Blocker::Watching);
+        let watched = BTreeSet::from_iter(
+            self.targets.watched(record, self.cx).filter(|_| is_watching && self.journal.is_working()),
+        );
         lines.extend(Blocker::lines(
             (unplaced.into_iter().chain(self.node.blockers(&inventory.nodes)))
                 .chain(pods.into_iter().map(|it| it.blocker(inventory.budgets.answer(), self.journal)))
                 .chain(volumes)
                 .chain(self.targets.blockers(record, self.cx).filter(|_| record.reached(Step::Evicting)))
-                .chain(watched),
+                .chain(watched.into_iter().map(Blocker::Watching)),
         ));
         lines.extend(self.departure.hook.proof_failure().cloned());
         lines

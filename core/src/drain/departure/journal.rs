@@ -44,7 +44,7 @@ pub(crate) struct Journal {
     save: Recurring,
     /// When this invocation took the departure on. Earlier reads say nothing of it.
     joined: Timestamp,
-    /// Another invocation may have worked on it, and this one has yet to see what became of its pods.
+    /// Another invocation or hold may have worked on it, and this one has yet to see what became of its pods.
     unwatched: bool,
     checkpoint: Timestamp,
     decided_at: Option<Timestamp>,
@@ -64,7 +64,7 @@ impl Journal {
             pressing: 0,
             save: Recurring::default(),
             joined: now,
-            unwatched: false,
+            unwatched: !record.pods.is_empty(),
             checkpoint: now,
             decided_at: record.outcome.map(|_| now),
             intended: BTreeSet::new(),

@@ -150,6 +150,11 @@ impl Memberships {
         (is_moot || is_over) && now >= self.last_due
     }
 
+    /// Whether a read showed a target of its registered there, and not as one that took no request.
+    pub(crate) fn was_serving(&self, id: &BalancerId, record: &Record) -> bool {
+        !record.balancers[id].targets.is_empty() && !self.idle.contains(id)
+    }
+
     /// Those that could still send it a request, and had been.
     pub(crate) fn serving(&self) -> impl Iterator<Item = &BalancerId> {
         self.registered.iter().chain(self.leaving().map(|(_, id)| id)).filter(|id| !self.idle.contains(id))

@@ -159,7 +159,8 @@ impl Departure {
     /// Gives how far it has come, or why it ends here.
     fn take_steps(&mut self, cx: &Context<'_>) -> Result<Phase, Reason> {
         let left = self.move_traffic(cx)?;
-        let Self { journal, node, pods, memberships, gate, evict, targets, .. } = self;
+        let Self { journal, node, pods, memberships, gate, search, evict, targets, .. } = self;
+        targets.own_up_to_unsearched(search, journal, cx);
         let pods_are_out = targets.advance(pods, node.inspection().fresh(), journal, cx) == Progress::Done;
         pods.has_viewed().then(|| journal.note_watched());
 
@@ -168,12 +169,12 @@ impl Departure {
         if !journal.policy().empties_the_node() && (is_seen || node.is_absent()) {
             Leave::warn_of_pods_in_traffic(memberships, journal);
             // The other party may evict now. What becomes of the pods that are `ip` targets is yet to be seen.
-            let is_over = node.is_absent() || cx.now >= journal.times().deadline();
-            if !is_over && (targets.has_any(cx) || !pods_are_out) {
-                gate.let_go();
-                return Ok(Phase::Serving);
+            if node.is_absent() || (pods_are_out && targets.watched(journal.record(), cx).next().is_none()) {
+                return Ok(Phase::Ending);
             }
-            return Ok(Phase::Ending);
+            gate.let_go();
+            let is_capped = journal.record().is_hold_only() && cx.now >= journal.times().deadline();
+            return if is_capped { Err(Reason::TrafficAtRisk) } else { Ok(Phase::Serving) };
         }
         if node.is_absent() {
             return Ok(Phase::Ending);
@@ -339,9 +340,9 @@ impl Departure {
     /// Keeps the hook and the hold alive while it works, and lets go of both once its outcome is stored.
     /// `closing`: the hook must last from then until the next invocation.
     pub(super) fn tend(&mut self, closing: Option<Timestamp>, cx: &Context<'_>) -> Vec<Action> {
-        // With its hold released, no notice would bring it to the next invocation.
+        // With its hold released, no notice would bring its pods to the next invocation.
         if closing.is_some() && self.journal.record().is_hold_only() && self.gate.is_letting_go() {
-            self.conclude(Reason::Finished, cx);
+            self.conclude(Reason::TrafficAtRisk, cx);
         }
         let Self { journal, node, hook, gate, .. } = self;
         closing.map(|since| hook.prove(journal, since));

@@ -57,11 +57,12 @@ impl Departure {
         if self.node.is_absent() {
             self.pods.abandon(&mut self.journal);
         }
+        self.pods.own_up_to_blindness(&mut self.journal, cx.now);
         self.claim_addresses(cx);
         self.own_up_to_vacancies(cx);
-        let Self { journal, node, pods, ties, search, guard, .. } = self;
+        let Self { journal, node, pods, memberships, ties, search, guard, .. } = self;
         ties.update(pods, search.is_complete(&cx.inventory.balancers), journal, cx);
-        guard.assess(Stake { pods, ties }, !node.is_absent(), journal, cx);
+        guard.assess(Stake { pods, ties }, memberships, !node.is_absent(), journal, cx);
     }
 
     /// A controller takes a tainted Node out before we hear of it, and its target may be gone by our first read.
@@ -194,7 +195,8 @@ impl Departure {
             .find(|it| targets.iter().any(|(_, its)| its == it));
         let is_member = self.journal.record().balancers.contains_key(known.id());
         // It may have left this one already, and be waiting for another with the pod that could serve it.
-        let is_tied = || self.ties.balancers(&self.pods).any(|it| it == known.id());
+        let is_unknown = !self.ties.is_current() && !self.node.is_absent();
+        let is_tied = || is_unknown || self.ties.balancers(&self.pods).any(|it| it == known.id());
         let health = health.or((is_member && is_tied()).then_some(Health::Draining));
         self.guard.on_read(known.id(), outlook, health, timing.now);
         let may_be_out = self.node.view().map_or(!self.node.is_absent(), |it| it.node.is_taken_out());
@@ -226,7 +228,7 @@ impl Departure {
         let has_new_pods = residents.iter().any(is_new);
         let stopped = self.pods.on_view(residents, ready, self.journal.record(), timing.began);
         self.ties.on_view(has_new_pods, stopped.iter().map(|(it, _)| it.clone()));
-        if self.targets.on_view(&self.pods, self.journal.record())
+        if self.targets.on_view(&self.pods, self.journal.record(), timing.began)
             && cx.inventory.balancers.kinds().by_address
         {
             self.search.search_addresses_again(&mut self.journal, cx);

@@ -5,7 +5,7 @@ use std::{
     net::IpAddr,
 };
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 
 use super::{Journal, Surroundings, WatchedPod};
 use crate::{
@@ -20,6 +20,9 @@ use crate::{
     marks::{LEAVING_TAINT, Mark},
     node::{Node, PodId, PodKind, PodState},
 };
+
+/// Drain has usually seen a held node's pods within two or three seconds.
+const FIRST_VIEW_WITHIN: SignedDuration = crate::seconds(10);
 
 #[derive(Debug, Default)]
 pub(crate) struct Pods {
@@ -191,10 +194,19 @@ impl Pods {
         // A spot departure evicts with no mark on, once the cluster has refused those for long enough.
         let had_time =
             policy.is_urgent() && until >= record.began() + journal.times().patience(patience::CLUSTER);
-        if policy.empties_the_node()
-            && (ours.contains(&Mark::Taint) || (had_cause && (had_time || !ours.is_empty())))
-        {
+        let had_finished = ours.contains(&Mark::Taint) && !record.reached(Step::LeftBalancers);
+        if policy.empties_the_node() && (had_finished || (had_cause && (had_time || !ours.is_empty()))) {
             journal.warn(Warning::PodsUnlisted);
+        }
+    }
+
+    /// The gate fails open, so a pod may be evicted and gone before a hold has ever listed it.
+    pub(crate) fn own_up_to_blindness(&self, journal: &mut Journal, now: Timestamp) {
+        let record = journal.record();
+        let was_listed =
+            self.has_viewed || !record.pods.is_empty() || record.counted || record.reached(Step::Excluded);
+        if !was_listed && record.notices[0].is_hold() && now > record.noticed() + FIRST_VIEW_WITHIN {
+            journal.warn(Warning::SeenLate);
         }
     }
 
@@ -251,5 +263,32 @@ impl Pods {
                 .warn(Warning::NotAwaited { pod: it.pod().id.to_string(), why: "its Node is gone".into() });
         }
         self.staying.clear();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        drain::{
+            departure::fixture::{Own, Shared},
+            rules::cases::{at, hook},
+        },
+        marks::Why,
+    };
+
+    #[test]
+    fn our_taint_on_a_node_with_no_listed_pod_shows_lost_work_only_if_its_traffic_was_not_known_to_have_moved()
+     {
+        for has_left in [false, true] {
+            let mut it = Own::new(hook("a", 0), &Shared::new(&[]));
+            has_left.then(|| it.journal.reach(Step::LeftBalancers, at(0)));
+            it.journal.inherit(at(1));
+            it.pods.own_up_to_lost_work(
+                &Node::default().marked(&[Mark::Taint], Why::Leaving, at(0)),
+                &mut it.journal,
+            );
+            assert_eq!(it.journal.record().noted.is_empty(), has_left);
+        }
     }
 }

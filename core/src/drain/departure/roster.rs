@@ -121,13 +121,14 @@ impl Roster {
             let zone = instance.as_ref().and_then(|it| cx.inventory.zone(it));
             // An address from outside the VPC is in the zone `all`.
             let zone = zone.or(zones[index].as_deref().filter(|it| *it != "all"));
+            let unplaced = instance.is_some() && zone.is_none();
             let owner = instance.or_else(|| networks.find_map(|network| claimed.get(&network).cloned()));
             let owner = owner.or_else(|| has_pod_at(target.address?));
             let on_board = |it| places.get(it).filter(|(_, can_wait)| *can_wait).map(|(place, _)| *place);
             let place = owner
                 .as_ref()
                 .and_then(|it| Some(Place { by_hand: *leaving.get(it)?, on_board: on_board(it) }));
-            cover.add(Seen { health, starting: starting.contains(&index), zone, leaving: place });
+            cover.add(Seen { health, starting: starting.contains(&index), zone, unplaced, leaving: place });
             if let Some(owner) = owner {
                 theirs.entry(owner).or_default().push((target, health));
             }

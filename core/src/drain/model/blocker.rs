@@ -23,8 +23,8 @@ pub(crate) enum Blocker<'a> {
     PodTarget { pod: &'a str, balancer: &'a BalancerId, failure: Option<&'a Failure> },
     #[error("{0} has no healthy target that stays, so its pods are evicted one at a time")]
     Paced(&'a BalancerId),
-    #[error("the gate has let go; its pods that are ip targets are watched until they have been evicted")]
-    Watching,
+    #[error("the gate has let go; pod {0} may be an ip target, and is yet to be seen out")]
+    Watching(&'a str),
     #[error("it is still registered with {balancer}{}", because(*.failure))]
     Registered { balancer: &'a BalancerId, failure: Option<&'a Failure> },
     #[error("something keeps registering it with {0} again")]

@@ -6,6 +6,9 @@ use serde::{Deserialize, Serialize};
 use super::{BalancerId, Target};
 use crate::seconds;
 
+/// An NLB needs all of its settle time from the deregistration on, so only a prompt one is in time.
+const PROMPTLY: SignedDuration = seconds(2);
+
 #[doc(hidden)]
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PodTarget {
@@ -22,6 +25,12 @@ pub struct PodTarget {
 impl PodTarget {
     pub fn is_short(&self) -> bool {
         self.delay_seconds.is_some_and(|it| it < self.needs_seconds)
+    }
+
+    /// How long after its pod is told to stop it may stay registered. The rest of the delay is for the load balancer.
+    pub(crate) fn spare(&self, settles: bool) -> SignedDuration {
+        let needs = seconds(self.needs_seconds);
+        self.delay() - needs + if settles { PROMPTLY } else { needs / 2 }
     }
 
     /// How long the pod is taken to go on serving.

@@ -10,7 +10,9 @@ use ipnet::IpNet;
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use super::{BalancerId, HookAction, Membership, Notice, Outcome, PodTarget, Reason, Trigger, Warning};
+use super::{
+    BalancerId, HookAction, Membership, Notice, Outcome, PodTarget, Reason, Target, Trigger, Warning,
+};
 use crate::ids::InstanceId;
 
 /// More warnings or blockers of a kind than anyone reads would only swell the record.
@@ -101,6 +103,10 @@ pub struct PodEntry {
 }
 
 impl PodEntry {
+    pub(crate) fn target(&self, id: &BalancerId, target: &Target) -> Option<&PodTarget> {
+        self.targets.iter().find(|it| it.balancer == *id && it.target == *target)
+    }
+
     /// One that goes first is counted too: its load balancer has nothing else.
     pub(crate) fn may_be_tied(&self) -> bool {
         self.goes_first_for.is_some() || self.tied_to.as_ref().is_none_or(|ids| !ids.is_empty())

@@ -21,6 +21,8 @@ pub enum Warning {
     ShortLife { pod: String, balancer: BalancerId, needs: u32 },
     #[error("pod {pod} was not seen to be draining from {balancer} in time for its stop delay")]
     DrainedLate { pod: String, balancer: BalancerId },
+    #[error("pod {pod} had gone before every ip target group was searched for it")]
+    Unsearched { pod: String },
     #[error("pod {pod} is not waited for, since {why}")]
     NotAwaited { pod: String, why: String },
     #[error("pod {pod} was created after eviction began, and is not waited for")]
@@ -57,6 +59,10 @@ pub enum Warning {
         "an earlier invocation stored no list of pods, and may have stopped some that were still serving"
     )]
     PodsUnlisted,
+    #[error(
+        "its pods were first seen long after the gate began to hold it, and some may have got past the gate"
+    )]
+    SeenLate,
     #[error("an earlier hold on it was cut short: {0}")]
     EarlierHold(Reason),
     #[error(
@@ -78,9 +84,10 @@ impl Warning {
             | LetGoEarly { .. }
             | ShortDelay { .. }
             | ShortLife { .. }
-            | DrainedLate { .. } => true,
+            | DrainedLate { .. }
+            | Unsearched { .. } => true,
             LastTarget(_) | LastInZone { .. } | EndedEarly(_) | Returned(_) | LeftUnseen(_) => true,
-            EvictedUnlisted(_) | PodsUnlisted => true,
+            EvictedUnlisted(_) | PodsUnlisted | SeenLate => true,
             NotAwaited { .. } | CameBack { .. } | NotRetired { .. } | LongGrace { .. } => false,
             StillRegistered(_) | Unexplained(_) | NoDraining(_) | EarlierHold(_) | GaveUp(_) | Other(_) => {
                 false
@@ -91,7 +98,10 @@ impl Warning {
 
     /// Whether a hundred pods or load balancers could each earn one.
     pub(super) fn is_one_of_many(&self) -> bool {
-        !matches!(self, Self::PodsUnlisted | Self::EarlierHold(_) | Self::More { .. } | Self::Other(_))
+        !matches!(
+            self,
+            Self::PodsUnlisted | Self::SeenLate | Self::EarlierHold(_) | Self::More { .. } | Self::Other(_)
+        )
     }
 }
 

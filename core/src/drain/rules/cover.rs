@@ -20,6 +20,8 @@ pub(crate) struct Seen<'a> {
     /// It has yet to pass or fail its first health checks.
     pub starting: bool,
     pub zone: Option<&'a str>,
+    /// It is an instance, and so in one zone, but newer than our listings.
+    pub unplaced: bool,
     /// `None` if nobody is draining it.
     pub leaving: Option<Place>,
 }
@@ -42,6 +44,8 @@ pub(crate) struct Cover<'a> {
     staying: Zones<'a>,
     starting: Zones<'a>,
     has_unhealthy: bool,
+    /// One that stays is healthy, and counts for no zone.
+    has_unplaced: bool,
     /// The latest among the healthy ones that are leaving.
     last: Place,
 }
@@ -62,13 +66,16 @@ pub(crate) struct Outlook {
     pub starting: bool,
     /// Other zones have a healthy target, and none stays in its own.
     pub zone_uncovered: bool,
+    /// Unless a target whose zone we have yet to learn is there.
+    pub zone_unsure: bool,
     pub zone_starting: bool,
 }
 
 impl<'a> Cover<'a> {
-    pub(crate) fn add(&mut self, Seen { health, starting, zone, leaving }: Seen<'a>) {
+    pub(crate) fn add(&mut self, Seen { health, starting, zone, unplaced, leaving }: Seen<'a>) {
         self.healthy.0.extend((health == Health::Healthy).then_some(zone));
         match (health, leaving) {
+            (Health::Healthy, None) if unplaced => self.has_unplaced = true,
             (Health::Healthy, None) => _ = self.staying.0.insert(zone),
             (Health::Healthy, Some(Place { by_hand, on_board })) => {
                 self.last = Place {
@@ -84,8 +91,9 @@ impl<'a> Cover<'a> {
 
     /// Drains by hand take turns: a later one counts the earlier as gone, so the earlier can count on it.
     pub(crate) fn outlook(&self, by_hand: Option<u64>, on_board: usize, zone: Option<&str>) -> Outlook {
-        let stays = !self.staying.0.is_empty();
-        let serves_elsewhere = |zone: &str| self.healthy.0.iter().flatten().any(|it| *it != zone);
+        let stays = self.has_unplaced || !self.staying.0.is_empty();
+        let serves_elsewhere =
+            |zone: &str| self.has_unplaced || self.healthy.0.iter().flatten().any(|it| *it != zone);
         let zone = zone.filter(|zone| serves_elsewhere(zone) && !self.staying.may_have(zone));
         Outlook {
             stays,
@@ -95,6 +103,7 @@ impl<'a> Cover<'a> {
             alone: !self.has_unhealthy,
             starting: !self.starting.0.is_empty(),
             zone_uncovered: zone.is_some(),
+            zone_unsure: zone.is_some() && self.has_unplaced,
             zone_starting: zone.is_some_and(|zone| self.starting.may_have(zone)),
         }
     }
@@ -104,7 +113,8 @@ impl<'a> Cover<'a> {
 mod tests {
     use super::*;
 
-    const STAYS: Seen<'_> = Seen { health: Health::Healthy, starting: false, zone: Some("b"), leaving: None };
+    const STAYS: Seen<'_> =
+        Seen { health: Health::Healthy, starting: false, zone: Some("b"), unplaced: false, leaving: None };
 
     fn cover<'a>(targets: &[Seen<'a>]) -> Cover<'a> {
         let mut cover = Cover::default();
@@ -127,7 +137,7 @@ mod tests {
     }
 
     #[test]
-    fn a_zone_is_uncovered_only_if_every_target_that_stays_is_known_to_be_elsewhere() {
+    fn a_zone_is_covered_only_by_a_target_that_stays_there_or_serves_every_zone() {
         let ours = Seen { zone: Some("a"), leaving: Some(Place::default()), ..STAYS };
         let starting = |zone| Seen { health: Health::Registered, starting: true, zone, ..STAYS };
         for (targets, expected) in [
@@ -137,6 +147,7 @@ mod tests {
             (vec![ours, STAYS, starting(Some("b"))], [true, false]),
             (vec![ours, Seen { zone: Some("a"), ..STAYS }], [false; 2]),
             (vec![ours, Seen { zone: None, ..STAYS }], [false; 2]),
+            (vec![ours, Seen { zone: None, unplaced: true, ..STAYS }], [true, false]),
             (vec![ours], [false; 2]),
         ] {
             let it = cover(&targets).outlook(None, 0, Some("a"));

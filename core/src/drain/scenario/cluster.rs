@@ -18,6 +18,7 @@ use crate::{
 
 /// From a pod's creation until it is Ready.
 pub(super) const START_UP: SignedDuration = seconds(20);
+pub(super) const ZONE: &str = "topology.kubernetes.io/zone";
 
 #[derive(Debug)]
 pub(crate) struct Host {

@@ -114,6 +114,13 @@ impl World {
         self
     }
 
+    /// The function's invocation is out of time.
+    pub(crate) fn end_invocation(&mut self) -> &mut Self {
+        self.function.iter_mut().for_each(|it| it.wind_down(self.now));
+        self.wait(1).function = None;
+        self
+    }
+
     pub(crate) fn extend(&mut self, node: &str, by: u32) -> &mut Self {
         self.table.amend(&self.instance(node), |it| deadline::extended(it, None, seconds(by)).ok());
         self

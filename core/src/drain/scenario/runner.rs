@@ -4,7 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::World;
+use super::{
+    World,
+    cluster::{Host, ZONE},
+};
 use crate::{
     drain::{
         board::Board,
@@ -80,6 +83,10 @@ pub(super) struct Run {
 impl Run {
     pub(super) fn new(board: Board, by_hand: Option<Notice>, now: Timestamp) -> Self {
         Self { board, is_cancelled: false, began: now - seconds(u32::from(by_hand.is_some())), by_hand }
+    }
+
+    pub(super) fn wind_down(&mut self, now: Timestamp) {
+        self.board.wind_down(now);
     }
 
     pub(super) fn cancel(&mut self, now: Timestamp) {
@@ -288,7 +295,10 @@ impl World {
                 targets.filter_map(|it| it.address).for_each(|it| group.deregister(&it.to_string(), now));
                 Seen::PodsDeregistered(balancer, None)
             }
-            Action::ListZones => Seen::Zones(Ok(BTreeMap::new())),
+            Action::ListZones => {
+                let zone = |it: &Host| Some((it.instance.clone(), it.node.labels.get(ZONE)?.clone()));
+                Seen::Zones(Ok(self.cluster.hosts.values().filter_map(zone).collect()))
+            }
             Action::ListPods { namespace } => Seen::Pods(namespace, Ok(self.cluster.pods.clone())),
             Action::FindAddresses(all) => {
                 let is_held =
@@ -318,6 +328,8 @@ fn failure(action: Action) -> Observation {
         Action::ReadAddresses { .. } => Seen::Addresses(Err(why())),
         Action::FindAddresses(_) => Seen::AddressesFound(Err(why())),
         Action::ListNodes => Seen::Nodes(Err(why())),
+        Action::ListZones => Seen::Zones(Err(why())),
+        Action::Evict { instance, pod } => Seen::Evicted(instance, pod.id, Err(why())),
         Action::ListServices => Seen::Services(Err(why())),
         Action::ListBudgets => Seen::Budgets(Err(why())),
         Action::Inspect { instance, .. } => Seen::Inspected(instance, Err(why())),

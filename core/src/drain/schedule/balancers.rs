@@ -189,7 +189,9 @@ impl<'a> Round<'a> {
     fn stand_in(&mut self, departures: &[Demand<'a>]) {
         let mut all: BTreeMap<&BalancerId, Vec<Removal>> = BTreeMap::new();
         for it in departures.iter().filter(|it| !it.dry_run) {
-            for (id, target) in it.targets.removals(it.node.inspection().fresh(), it.record(), self.cx) {
+            for (id, target) in
+                it.targets.backstop(it.record(), self.cx).removals(it.node.inspection().fresh())
+            {
                 let removal =
                     Removal { instance: it.journal.instance().clone(), targets: vec![target.clone()] };
                 all.entry(id).or_default().push(removal);

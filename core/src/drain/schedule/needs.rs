@@ -166,7 +166,8 @@ impl<'a> Needs<'a> {
         let zoned = self.0.guard.zoned().chain(self.0.targets.zoned()).filter_map(|id| balancers.get(id));
         let zoned = zoned.filter(|it| it.crossing().fresh().is_none());
         reads.extend(zoned.take(FEW).map(|known| Read { of: Of::Crossing, ..Self::look(known) }));
-        let of_pods = self.0.targets.reads(record.reached(Step::Evicting), record, cx).into_iter();
+        let paced = self.0.targets.paced_reads(cx).filter(|_| record.reached(Step::Evicting));
+        let of_pods = self.0.targets.backstop(record, cx).reads().chain(paced);
         reads.extend(
             of_pods
                 .filter_map(|id| balancers.get(id))

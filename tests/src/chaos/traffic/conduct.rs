@@ -15,6 +15,7 @@ use crate::{
         AUTOSCALERS_TAINT, KARPENTERS_TAINT, has_taint, is_excluded,
         paused::{Owner, Pod},
     },
+    sim::Kind,
     template::TEMPLATE,
 };
 
@@ -87,9 +88,10 @@ impl Turns {
             let node = cluster.node(instance);
             let is_ours = is_excluded(node) || group.removals(instance) > 0;
             let is_registered = group.of(instance).any(|it| it.deregistered.is_none());
-            let is_tainted = [AUTOSCALERS_TAINT, KARPENTERS_TAINT].iter().any(|key| has_taint(node, key));
+            let has_sign = [AUTOSCALERS_TAINT, KARPENTERS_TAINT].iter().any(|key| has_taint(node, key))
+                || (app.kind == Kind::Classic && node["metadata"]["deletionTimestamp"].is_string());
             let was_serving = self.serving.remove(&leaver.node);
-            if is_registered && !is_tainted && !is_excluded(node) {
+            if is_registered && !has_sign && !is_excluded(node) {
                 self.serving.insert(leaver.node);
                 self.taken_out.remove(&leaver.node);
             } else if was_serving && is_ours {

@@ -9,7 +9,6 @@ mod story;
 
 use std::{cell::Cell, collections::BTreeMap};
 
-use offramp_core::drain::model::Step;
 pub use plot::{App, Leaver, Plot, Route, Trouble, Way};
 
 use self::{
@@ -32,8 +31,8 @@ pub struct Run {
     pub requests: Requests,
     /// By instance, the reason of each of its records, or `clean`.
     pub endings: BTreeMap<String, Vec<String>>,
-    /// By instance, when Offramp had first searched the load balancers for it.
-    searched: BTreeMap<String, f64>,
+    /// By instance, when Offramp first had notice of it.
+    noticed: BTreeMap<String, f64>,
     /// When the last party was done.
     pub took: f64,
     /// Empty unless it was asked for.
@@ -75,11 +74,11 @@ impl Trial {
         // Under `Cluster` every node forwards to a pod, whatever becomes of the pod's own.
         let ours = with.requests.losses().iter().filter(|it| it.cause != Cause::ForwardedPod);
         breaches.extend(ours.filter(|it| it.instances.iter().all(is_clean)).map(|it| {
-            // It began before Offramp had looked at the node, as when a taint took that out or the gate failed open.
+            // It began before Offramp had heard of the node, as when a taint took that out or the gate failed open.
             let is_unheard = it
                 .instances
                 .iter()
-                .any(|instance| with.searched.get(instance).is_none_or(|at| it.from <= *at));
+                .any(|instance| with.noticed.get(instance).is_none_or(|at| it.from <= *at));
             let check = if is_unheard { "unheard" } else { "clean" };
             format!(
                 "[{check}] {:?} at {:.0} s: {} lost {:.0} requests",
@@ -151,8 +150,8 @@ fn run(plot: &Plot, length: Option<f64>, told: bool) -> Run {
                 it if it["outcome"] == "clean" => "clean".to_owned(),
                 it => it["reason"].as_str().unwrap_or("unfinished").to_owned(),
             };
-            let searched = records.iter().find_map(|it| it.at(Step::Found));
-            run.searched.extend(searched.map(|at| (instance.clone(), stage.stack.seconds(at))));
+            run.noticed
+                .extend(records.first().map(|it| (instance.clone(), stage.stack.seconds(it.noticed()))));
             run.endings.insert(instance.clone(), records.iter().map(ending).collect());
         }
         if told {

@@ -20,7 +20,7 @@ use crate::drain::{
 pub(super) const FEW: usize = 20;
 
 /// A load balancer that might miss the node.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, Default)]
 struct Exposed {
     /// `None` until this invocation has read it.
     outlook: Option<Outlook>,
@@ -29,6 +29,8 @@ struct Exposed {
     /// We first saw the target failing its health checks.
     was_unhealthy: bool,
     since: Timestamp,
+    /// Since when it has had a healthy target whose zone we do not know, and none that stays in the node's.
+    unplaced_since: Option<Timestamp>,
     /// `None` while something that decides it has yet to be read.
     stand: Option<Stand>,
 }
@@ -46,8 +48,7 @@ pub(crate) struct Guard {
 
 impl Guard {
     pub(crate) fn new(record: &Record, now: Timestamp) -> Self {
-        let unread =
-            Exposed { outlook: None, served: Some(true), was_unhealthy: false, since: now, stand: None };
+        let unread = Exposed { served: Some(true), since: now, ..Exposed::default() };
         let held = record.balancers.iter().filter(|(_, it)| it.last_healthy && it.stage == Stage::Registered);
         Self { exposed: held.map(|(id, _)| (id.clone(), unread)).collect(), ..Self::default() }
     }
@@ -63,6 +64,11 @@ impl Guard {
     /// When the latest of them was found to be.
     pub(crate) fn exposed_since(&self) -> Timestamp {
         self.exposed.values().map(|it| it.since).max().unwrap_or_default()
+    }
+
+    /// From when the instances' zones must have been listed.
+    pub(crate) fn unplaced_since(&self) -> Option<Timestamp> {
+        self.exposed.values().filter(|it| it.stand.is_none()).filter_map(|it| it.unplaced_since).max()
     }
 
     /// Whether the node must stay in that load balancer.
@@ -100,8 +106,9 @@ impl Guard {
             self.exposed.remove(id);
         } else if self.exposed.contains_key(id) || health.is_some() {
             let was_unhealthy = health == Some(Health::Registered);
-            let new = Exposed { outlook: None, served: None, was_unhealthy, since: now, stand: None };
+            let new = Exposed { was_unhealthy, since: now, ..Exposed::default() };
             let it = self.exposed.entry(id.clone()).or_insert(new);
+            it.unplaced_since = outlook.zone_unsure.then(|| it.unplaced_since.unwrap_or(now));
             (it.outlook, it.served) =
                 (Some(outlook), (health == Some(Health::Healthy)).then_some(true).or(it.served));
         }
@@ -132,13 +139,21 @@ impl Guard {
     }
 
     /// Works out where it stands with each. `has_pods` is false if the instance is known to have none.
-    pub(crate) fn assess(&mut self, stake: Stake<'_>, has_pods: bool, journal: &Journal, cx: &Context<'_>) {
+    pub(crate) fn assess(
+        &mut self,
+        stake: Stake<'_>,
+        of: &Memberships,
+        has_pods: bool,
+        journal: &Journal,
+        cx: &Context<'_>,
+    ) {
         let (record, inventory, is_few) = (journal.record(), cx.inventory, self.exposed.len() <= FEW);
         self.exposed
             .retain(|id, _| inventory.balancers.get(id).is_some() && record.balancers.contains_key(id));
         for (id, it) in &mut self.exposed {
             let Some(known) = inventory.balancers.get(id) else { continue };
-            let is_patient = cx.now < it.since + journal.times().patience(patience::CLUSTER);
+            let is_patient_since = |since| cx.now < since + journal.times().patience(patience::CLUSTER);
+            let is_patient = is_patient_since(it.since);
             let knows_ties = !has_pods || stake.ties.is_current();
             let outlook = it.outlook.unwrap_or_default();
             if (it.served.is_none() || (it.was_unhealthy && it.served == Some(false)))
@@ -153,10 +168,12 @@ impl Guard {
                         it.pod.is_evictable()
                             && (it.ready || cx.now < it.pod.created + cx.settings.last_target_wait)
                     };
-                    !outlook.covered
+                    (!outlook.covered || outlook.zone_uncovered)
                         && stake.ties.live(stake.pods).any(|(it, ids)| is_coming(it) && ids.contains(id))
                 } else {
-                    stake.ties.leads_to_a_pod(id) || (!is_local && (outlook.alone || !outlook.dark))
+                    stake.ties.leads_to_a_pod(id)
+                        || (!knows_ties && of.was_serving(id, record))
+                        || (!is_local && (outlook.alone || !outlook.dark))
                 });
             }
             let tied =
@@ -182,7 +199,9 @@ impl Guard {
                 !knows_ties || replaced.is_none() || (tied.is_some() && inventory.tied.is_any_unknown());
             let is_unsure =
                 it.outlook.is_none() || it.served.is_none() || lacks_zones || (is_final && lacks_pods);
-            it.stand = (!(is_unsure && is_patient)).then_some(stand);
+            let lacks_places =
+                zones_matter && !known.crosses_zones() && it.unplaced_since.is_some_and(is_patient_since);
+            it.stand = (!((is_unsure && is_patient) || lacks_places)).then_some(stand);
         }
     }
 
@@ -340,7 +359,7 @@ mod tests {
     }
 
     fn advance(guard: &mut Guard, it: &mut Own, cx: &Context<'_>) -> (Advance, bool) {
-        guard.assess(Stake { pods: &it.pods, ties: &it.ties }, true, &it.journal, cx);
+        guard.assess(Stake { pods: &it.pods, ties: &it.ties }, &it.memberships, true, &it.journal, cx);
         (
             guard.advance(&it.memberships, &mut it.journal, cx),
             guard.pick_pods(&mut it.pods, &mut it.journal, cx),

@@ -1,5 +1,6 @@
 //! A departure's steps, in their order. Each can be repeated, by this invocation or the next.
 
+pub(super) mod backstop;
 pub(super) mod evict;
 pub(super) mod guard;
 pub(super) mod label;

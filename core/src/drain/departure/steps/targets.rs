@@ -1,7 +1,7 @@
 //! Sees the workloads' pods out of their `ip` target groups.
 //!
 //! A controller deregisters such a pod once it has been told to stop, and its stop delay covers the gap. So nothing
-//! is changed while the pod lives. This checks the delay, paces the evictions, and stands in for the controller.
+//! is changed while the pod lives. This checks the delay and paces the evictions, with a [`Backstop`] behind it.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -10,10 +10,14 @@ use std::{
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::{Progress, guard::FEW};
+use super::{
+    Progress,
+    backstop::{Backstop, Open},
+    guard::FEW,
+};
 use crate::{
     drain::{
-        departure::{Context, Journal, Pace, Pods, WatchedPod},
+        departure::{Context, Journal, LOOK_AGAIN, Pace, Pods, Search, WatchedPod},
         inventory::BalancerState,
         model::{
             BalancerId, Blocker, Health, PodEntry, PodProgress, PodTarget, Record, Step, Target, Warning,
@@ -25,21 +29,8 @@ use crate::{
     stop_delay::{StopDelay, StopDelays},
 };
 
-/// A controller that is at work deregisters a stopping pod within a second.
-const CONTROLLERS_TIME: SignedDuration = seconds(5);
-const LOOK_AGAIN: SignedDuration = seconds(5);
-/// An NLB needs all of its settle time from the deregistration on, so only a prompt one is in time.
-const PROMPTLY: SignedDuration = seconds(2);
-
-/// One target that has yet to be seen draining.
-#[derive(Debug)]
-struct Open {
-    uid: String,
-    target: Target,
-    /// When a read last showed it registered.
-    read: Option<Timestamp>,
-    was_healthy: bool,
-}
+/// A pod that is asked to stop this soon after a view showed it unready has not served in between.
+const AT_ONCE: SignedDuration = seconds(2);
 
 #[derive(Debug, Default)]
 pub(crate) struct PodTargets {
@@ -47,6 +38,9 @@ pub(crate) struct PodTargets {
     owners: BTreeMap<IpAddr, (String, StopDelays)>,
     /// Those that the latest view showed unready, and so may be registered after the search.
     unready: BTreeSet<String>,
+    viewed: Timestamp,
+    /// Those that may be serving, and that some `ip` target group has yet to be searched for.
+    unsearched: BTreeSet<String>,
     open: BTreeMap<BalancerId, Vec<Open>>,
     /// The target groups in which no target that stays is healthy, each with whether one is starting.
     uncovered: BTreeMap<BalancerId, Option<Timestamp>>,
@@ -59,6 +53,11 @@ pub(crate) struct PodTargets {
 impl PodTargets {
     pub(crate) fn new(record: &Record) -> Self {
         let mut all = Self::default();
+        let is_unsearched = |it: &PodEntry| {
+            it.progress != PodProgress::Gone && !it.is_on_host && !record.reached(Step::Found)
+        };
+        all.unsearched
+            .extend(record.pods.iter().filter(|(_, it)| is_unsearched(it)).map(|(uid, _)| uid.clone()));
         for (uid, it) in record.pods.iter().flat_map(|(uid, pod)| pod.targets.iter().map(move |it| (uid, it)))
         {
             let open = Open { uid: uid.clone(), target: it.target.clone(), read: None, was_healthy: true };
@@ -75,10 +74,20 @@ impl PodTargets {
         self.owners.contains_key(&address)
     }
 
-    /// Whether some target has yet to be seen draining, or some pod may yet become one.
-    pub(crate) fn has_any(&self, cx: &Context<'_>) -> bool {
-        self.open.values().any(|it| !it.is_empty())
-            || (!self.unready.is_empty() && cx.inventory.balancers.kinds().by_address)
+    /// The pods that have a target which is yet to be seen draining, or may yet get one. Each comes once for every such.
+    pub(crate) fn watched<'a>(
+        &'a self,
+        record: &'a Record,
+        cx: &Context<'_>,
+    ) -> impl Iterator<Item = &'a str> + use<'a> {
+        let unready =
+            self.unready.iter().take(if cx.inventory.balancers.kinds().by_address { usize::MAX } else { 0 });
+        let uids = self.open.values().flatten().map(|it| &it.uid).chain(unready);
+        uids.filter_map(|uid| Some(&*record.pods.get(uid)?.name))
+    }
+
+    pub(crate) fn backstop<'a>(&'a self, record: &'a Record, cx: &'a Context<'a>) -> Backstop<'a> {
+        Backstop::new(&self.open, record, cx)
     }
 
     pub(crate) fn zoned(&self) -> impl Iterator<Item = &BalancerId> {
@@ -86,7 +95,8 @@ impl PodTargets {
     }
 
     /// Says whether a pod has an address that the search must now cover. Call it before the record lists the pods.
-    pub(crate) fn on_view(&mut self, pods: &Pods, record: &Record) -> bool {
+    pub(crate) fn on_view(&mut self, pods: &Pods, record: &Record, viewed: Timestamp) -> bool {
+        let viewed_before = std::mem::replace(&mut self.viewed, viewed);
         let (mut has_new, unready) = (false, std::mem::take(&mut self.unready));
         // Any other pod's target is the node's own, unless the pod was stopping before we knew of it.
         let is_unclaimed = |pod: &Pod| {
@@ -99,10 +109,14 @@ impl PodTargets {
         for it in pods.all().iter().filter(is_watched) {
             let (pod, is_resumed) =
                 (it.pod(), !pods.has_viewed() && record.pods.contains_key(&it.pod().id.uid));
-            // Another party may have evicted it the moment that it became Ready.
+            // It may have been evicted the moment that it became Ready.
             let is_live = pod.state == PodState::Live;
-            let may_have_served = if is_live { it.resident().ready } else { record.is_hold_only() };
-            has_new |= may_have_served && unready.contains(&pod.id.uid);
+            let may_have_served = if is_live {
+                it.resident().ready
+            } else {
+                it.asked().is_none_or(|at| at > viewed_before + AT_ONCE)
+            };
+            let mut is_new = may_have_served && unready.contains(&pod.id.uid);
             self.unready
                 .extend((is_live && !it.resident().ready && !pod.host_network).then(|| pod.id.uid.clone()));
             for address in
@@ -110,10 +124,34 @@ impl PodTargets {
             {
                 let before =
                     self.owners.insert(*address, (pod.id.uid.clone(), it.resident().stop_delays.clone()));
-                has_new |= !is_resumed && before.is_none_or(|(uid, _)| uid != pod.id.uid);
+                is_new |= !is_resumed && before.is_none_or(|(uid, _)| uid != pod.id.uid);
+            }
+            has_new |= is_new;
+            if it.has_run_to_its_end() {
+                self.unsearched.remove(&pod.id.uid);
+            } else if is_new && it.resident().ready {
+                self.unsearched.insert(pod.id.uid.clone());
             }
         }
         has_new
+    }
+
+    /// Names the pods that went before the search for them was over: their targets may have gone with them.
+    pub(crate) fn own_up_to_unsearched(&mut self, search: &Search, journal: &mut Journal, cx: &Context<'_>) {
+        let balancers = &cx.inventory.balancers;
+        if self.unsearched.is_empty() || !balancers.is_listed_since(journal.joined()) {
+            return;
+        }
+        let is_searching = balancers.kinds().by_address
+            && search.unread().iter().any(|id| balancers.get(id).is_some_and(BalancerState::is_by_address));
+        self.unsearched.retain(|uid| {
+            let Some(entry) = journal.record().pods.get(uid).filter(|_| is_searching) else { return false };
+            let is_gone = entry.progress == PodProgress::Gone;
+            if is_gone && entry.targets.is_empty() {
+                journal.warn(Warning::Unsearched { pod: entry.name.clone() });
+            }
+            !is_gone
+        });
     }
 
     /// `seen` are the targets at its pods' addresses.
@@ -137,7 +175,7 @@ impl PodTargets {
                 PodProgress::Running => *health != Health::Draining,
                 // Its address may be another pod's by now.
                 PodProgress::Gone if journal.record().reached(Step::Found) => false,
-                _ => listed(entry, id, target).is_none(),
+                _ => entry.target(id, target).is_none(),
             };
             if is_new && !open.iter().any(|it| it.target == *target) {
                 let delay = match delays.on(target.port.unwrap_or_default()) {
@@ -159,7 +197,7 @@ impl PodTargets {
         open.retain_mut(|it| {
             let health = seen.iter().find(|(target, _)| *target == it.target).map(|(_, health)| *health);
             let entry = &journal.record().pods[&it.uid];
-            let Some(listed) = listed(entry, id, &it.target).cloned() else { return false };
+            let Some(listed) = entry.target(id, &it.target).cloned() else { return false };
             let (pod, balancer, stopped) = (entry.name.clone(), id.clone(), entry.stopped_at);
             let has_stopped = stopped.is_some() || entry.progress != PodProgress::Running;
             it.was_healthy |=
@@ -168,8 +206,9 @@ impl PodTargets {
             let removed = known.removal().fresh().filter(|at| it.read.is_some_and(|read| read <= *at));
             // When it was last known to be registered, and first known not to be.
             let (last_in, first_out) = if is_in { (read, None) } else { (removed, removed.or(read)) };
-            let is_late =
-                |at| last_in >= Some(at + spare(&listed, known)) || first_out > Some(at + listed.delay());
+            let is_late = |at| {
+                last_in >= Some(at + listed.spare(known.settles())) || first_out > Some(at + listed.delay())
+            };
             let warning = match (listed.delay_seconds, listed.needs_seconds) {
                 _ if !it.was_healthy => None,
                 (Some(has), needs) if has < needs => Some(Warning::ShortDelay { pod, balancer, has, needs }),
@@ -227,9 +266,9 @@ impl PodTargets {
             }
             // The address is another pod's now, and so is the target.
             open.retain(|it| {
-                let is_taken = is_gone(it, journal.record()) && held(it, cx) == Some(true);
+                let is_taken = it.is_taken_over(journal.record(), cx) == Some(true);
                 let listed =
-                    listed(&journal.record().pods[&it.uid], id, &it.target).filter(|_| is_taken).cloned();
+                    journal.record().pods[&it.uid].target(id, &it.target).filter(|_| is_taken).cloned();
                 listed
                     .into_iter()
                     .for_each(|listed| journal.list_target(&it.uid, PodTarget { is_out: true, ..listed }));
@@ -257,7 +296,7 @@ impl PodTargets {
             is_unknown
         });
         let is_open = !self.zoned.is_empty() || !self.unproved.is_empty();
-        if is_open || self.stopping(journal.record(), cx).next().is_some() {
+        if is_open || self.backstop(journal.record(), cx).is_waiting() {
             Progress::Wait
         } else {
             Progress::Done
@@ -285,98 +324,16 @@ impl PodTargets {
         targets.map(|it| (&it.balancer, self.uncovered.contains_key(&it.balancer))).collect()
     }
 
-    /// Those whose pod has been told to stop, each with when its controller should have seen to it.
-    fn stopping<'a>(
-        &'a self,
-        record: &'a Record,
-        cx: &Context<'a>,
-    ) -> impl Iterator<Item = (&'a BalancerId, &'a Open, Timestamp)> {
-        let balancers = &cx.inventory.balancers;
-        self.open.iter().flat_map(|(id, open)| open.iter().map(move |it| (id, it))).filter_map(|(id, it)| {
-            let entry = &record.pods[&it.uid];
-            let time = CONTROLLERS_TIME
-                .min(spare(listed(entry, id, &it.target)?, balancers.get(id)?))
-                .max(seconds(1));
-            Some((id, it, entry.stopped_at? + time))
-        })
-    }
-
-    /// The target groups to read now. `evicting`: a read could let the next pod go.
-    pub(crate) fn reads<'a>(
-        &'a self,
-        evicting: bool,
-        record: &'a Record,
-        cx: &Context<'a>,
-    ) -> Vec<&'a BalancerId> {
-        let is_due = |(id, it, due): &(&BalancerId, &Open, Timestamp)| {
-            let removed = cx.inventory.balancers.get(id).and_then(|known| known.removal().fresh());
-            let again = it.read.max(removed.map(|at| at - seconds(2))).filter(|_| it.read >= Some(*due));
-            // A replacement could be healthy by then, and hide that this was the last. So look at once, where that is cheap.
-            let soon = record.pods[&it.uid].stopped_at.map(|at| at + seconds(1));
-            let soon = soon.filter(|at| it.read < Some(*at) && cx.inventory.balancers.all().len() <= FEW);
-            cx.now >= soon.unwrap_or(again.map_or(*due, |at| at + LOOK_AGAIN))
-        };
-        let mut stopping = Vec::from_iter(self.stopping(record, cx).filter(is_due));
-        stopping.sort_by_key(|(.., due)| *due);
-        let is_old = |id: &&BalancerId| {
-            cx.inventory.balancers.get(id).is_some_and(|it| it.read().is_older_than(LOOK_AGAIN, cx.now))
-        };
-        stopping
-            .into_iter()
-            .map(|(id, ..)| id)
-            .chain(self.uncovered.keys().filter(|id| evicting && is_old(id)))
-            .collect()
-    }
-
-    /// Those that their controller has left registered, each with the read that showed it.
-    fn overdue<'a>(
-        &'a self,
-        record: &'a Record,
-        cx: &Context<'a>,
-    ) -> impl Iterator<Item = (&'a BalancerId, &'a Open, Timestamp)> {
-        self.stopping(record, cx)
-            .filter_map(|(id, it, due)| Some((id, it, it.read.filter(|read| *read >= due)?)))
+    /// The target groups in which a read could let the next pod go.
+    pub(crate) fn paced_reads<'a>(&'a self, cx: &'a Context<'a>) -> impl Iterator<Item = &'a BalancerId> {
+        let is_old = |it: &BalancerState| it.read().is_older_than(LOOK_AGAIN, cx.now);
+        self.uncovered.keys().filter(move |id| cx.inventory.balancers.get(id).is_some_and(is_old))
     }
 
     /// The oldest view that will do.
     pub(crate) fn view_needed(&self, record: &Record, cx: &Context<'_>) -> Option<Timestamp> {
-        let proofs = self
-            .unproved
-            .iter()
-            .filter_map(|uid| Some(proof_due(&record.pods[uid])?.0))
-            .filter(|at| *at <= cx.now);
-        self.overdue(record, cx)
-            .filter(|(_, it, _)| !is_gone(it, record))
-            .map(|(.., read)| read)
-            .chain(proofs)
-            .max()
-    }
-
-    /// The addresses of gone pods that are still registered, which another pod may have by now.
-    pub(crate) fn in_doubt<'a>(
-        &'a self,
-        record: &'a Record,
-        cx: &'a Context<'a>,
-    ) -> impl Iterator<Item = IpAddr> {
-        let in_doubt =
-            self.overdue(record, cx).filter(|(_, it, _)| is_gone(it, record) && held(it, cx).is_none());
-        in_doubt.filter_map(|(_, it, _)| it.target.address)
-    }
-
-    /// Those that we are to deregister: since the read, their address has been seen to be no live pod's.
-    pub(crate) fn removals<'a>(
-        &'a self,
-        viewed: Option<Timestamp>,
-        record: &'a Record,
-        cx: &'a Context<'a>,
-    ) -> impl Iterator<Item = (&'a BalancerId, &'a Target)> {
-        let is_due = move |(id, it, read): &(&BalancerId, &Open, Timestamp)| {
-            let is_untried =
-                cx.inventory.balancers.get(id).is_some_and(|known| known.removal().fresh() < Some(*read));
-            let is_stopping = record.pods[&it.uid].progress == PodProgress::Stopping && viewed >= Some(*read);
-            is_untried && if is_gone(it, record) { held(it, cx) == Some(false) } else { is_stopping }
-        };
-        self.overdue(record, cx).filter(is_due).map(|(id, it, _)| (id, &it.target))
+        let proofs = self.unproved.iter().filter_map(|uid| Some(proof_due(&record.pods[uid])?.0));
+        proofs.filter(|at| *at <= cx.now).max().max(self.backstop(record, cx).view_needed())
     }
 
     pub(crate) fn blockers<'a>(
@@ -384,32 +341,8 @@ impl PodTargets {
         record: &'a Record,
         cx: &'a Context<'a>,
     ) -> impl Iterator<Item = Blocker<'a>> {
-        let stopping = self.stopping(record, cx).map(|(balancer, it, _)| {
-            let failure = cx.inventory.balancers.get(balancer).and_then(BalancerState::failure);
-            let failure = failure.or(cx.inventory.holders.call().failure());
-            Blocker::PodTarget { pod: &record.pods[&it.uid].name, balancer, failure }
-        });
-        stopping.chain(self.uncovered.keys().map(Blocker::Paced))
+        self.backstop(record, cx).blockers().chain(self.uncovered.keys().map(Blocker::Paced))
     }
-}
-
-fn listed<'a>(entry: &'a PodEntry, id: &BalancerId, target: &Target) -> Option<&'a PodTarget> {
-    entry.targets.iter().find(|it| it.balancer == *id && it.target == *target)
-}
-
-/// How long after its pod is told to stop the target may stay registered. The rest of the delay is for the load balancer.
-fn spare(it: &PodTarget, known: &BalancerState) -> SignedDuration {
-    let needs = seconds(it.needs_seconds);
-    it.delay() - needs + if known.settles() { PROMPTLY } else { needs / 2 }
-}
-
-fn is_gone(it: &Open, record: &Record) -> bool {
-    record.pods[&it.uid].progress == PodProgress::Gone
-}
-
-/// Whether a live pod has the target's address, by a look from after the read that showed the target.
-fn held(it: &Open, cx: &Context<'_>) -> Option<bool> {
-    cx.inventory.holders.since(it.read?)?.get(&it.target.address?).copied()
 }
 
 /// From when a view that still shows the pod proves that its unknown delay was long enough. A view takes a moment.
@@ -452,7 +385,7 @@ mod tests {
         ] {
             api.pod.state = state;
             it.view(Node::default(), vec![api.clone()], viewed);
-            targets.on_view(&it.pods, it.journal.record());
+            targets.on_view(&it.pods, it.journal.record(), at(viewed));
             shared.inventory.balancers.on_read(&id("api"), Ok(Targets::default()), timing(read));
             let cx = shared.at(read);
             targets.on_read(
@@ -464,7 +397,7 @@ mod tests {
             );
             targets.advance(&it.pods, Some(at(viewed)), &mut it.journal, &cx);
             assert_eq!(
-                targets.removals(Some(at(viewed)), it.journal.record(), &cx).count(),
+                targets.backstop(it.journal.record(), &cx).removals(Some(at(viewed))).count(),
                 removals,
                 "at {read}"
             );

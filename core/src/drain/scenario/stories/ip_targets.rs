@@ -168,10 +168,41 @@ fn a_hold_lets_go_at_once_and_then_sees_its_pods_out() {
 }
 
 #[test]
-fn a_hold_whose_pod_is_never_evicted_is_watched_until_its_cap_and_no_longer() {
-    let mut world = api(&["a", "b"], sleeps(15)).budget("api", 2);
-    assert!(world.kubectl_drain("a").wait(400).record("a").blockers[0].contains("the gate has let go"));
-    assert_eq!((world.wait(30).reason("a"), stand_ins(&world)), (CLEAN, 0));
+fn a_hold_that_stops_watching_a_pod_before_its_eviction_is_not_clean_and_a_hook_after_it_can_be() {
+    let ends: [fn(&mut World) -> &mut World; 2] = [|it| it.wait(430), |it| it.wait(20).end_invocation()];
+    for end in ends {
+        let mut world = api(&["a", "b"], sleeps(15)).budget("api", 2);
+        assert_eq!((end(world.kubectl_drain("a")).reason("a"), stand_ins(&world)), (AT_RISK, 0));
+        assert!(world.record("a").blockers[0].contains("api-a"), "{:?}", world.record("a").blockers);
+        world.cluster.host("a").drainer = None;
+        world.cluster.budgets.clear();
+        assert_eq!(world.scale_in("a").rest().reason("a"), CLEAN);
+    }
+}
+
+#[test]
+fn a_pod_that_was_evicted_between_two_holds_is_not_taken_to_have_drained_in_time() {
+    let mut world =
+        api(&["a", "b"], sleeps(15)).budget("api", 2).with_group("api", |it| it.is_neglected = true);
+    world.kubectl_drain("a").wait(430).delete_pod("api-a").wait(20);
+    assert_eq!(world.pod("db", "a").delete_node("a").rest().reason("a"), AT_RISK);
+}
+
+#[test]
+fn a_pod_that_went_before_the_target_groups_could_be_searched_for_it_is_not_called_clean() {
+    let mut world = api(&["a", "b"], sleeps(2)).with_group("api", |it| it.delay = 5);
+    world.fail(|it| matches!(it, Action::Read { .. })).spot_warning("a").wait(20).heal();
+    assert!(world.rest().reason("a") == AT_RISK && world.warns("a", &["api-a"]));
+}
+
+#[test]
+fn a_pod_that_is_evicted_just_as_it_becomes_ready_is_searched_for() {
+    let world = World::new(&["a", "b"]).pod_that("api", "a", |it| it.ready = false);
+    let mut world = world.ip_group("api", 30);
+    world.fail(|it| matches!(it, Action::Evict { .. })).scale_in("a").wait(20);
+    world.fail(|it| matches!(it, Action::Inspect { .. })).cluster.pods[0].ready = true;
+    world.until(|it| it.stopped("api-a").is_some()).heal();
+    assert_eq!(world.rest().reason("a"), AT_RISK);
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::{
-    drain::rules::cases::by_hand,
+    drain::{rules::cases::by_hand, scenario::cluster::ZONE},
     marks::EXCLUDE_LABEL,
     node::{AUTOSCALERS_TAINT, KARPENTERS_TAINT},
 };
@@ -19,7 +19,7 @@ fn lone(delay: u32) -> World {
 fn zonal() -> World {
     let mut world = World::new(&["a", "b", "c"]).target_group("web", 5, &["a", "b"]);
     for (node, zone) in [("a", "east"), ("b", "west"), ("c", "east")] {
-        world.cluster.host(node).node.labels.insert("topology.kubernetes.io/zone".into(), zone.into());
+        world.cluster.host(node).node.labels.insert(ZONE.into(), zone.into());
     }
     world.with_group("web", |it| (it.settles, it.crosses_zones) = (true, false))
 }
@@ -320,4 +320,45 @@ fn a_node_that_a_controller_has_taken_out_spends_the_budget_too() {
     let mut world = ten_replicas();
     world.wait(1).taint("a", KARPENTERS_TAINT).wait(5).scale_in("b").wait(20);
     assert!(world.groups["web"].has("b"));
+}
+
+#[test]
+fn a_target_that_joined_after_the_nodes_were_listed_covers_only_its_own_zone() {
+    for (zone, is_listed, expected) in
+        [("east", true, CLEAN), ("west", true, AT_RISK), ("east", false, AT_RISK)]
+    {
+        let mut world = zonal().target_group("slow", 30, &["b", "c"]);
+        world.scale_in("c").wait(5).cluster.add_node("d");
+        world.cluster.host("d").node.labels.insert(ZONE.into(), zone.into());
+        world.groups.get_mut("web").unwrap().register("d", world.now);
+        world.fail(move |it| !is_listed && matches!(it, Action::ListZones));
+        assert_eq!(world.wait(15).scale_in("a").rest().reason("a"), expected, "{zone}, listed: {is_listed}");
+    }
+}
+
+#[test]
+fn a_hold_that_could_not_see_its_pods_at_first_is_not_clean() {
+    for (blind, expected) in [(5, CLEAN), (15, AT_RISK)] {
+        let mut world = World::web(30);
+        world.fail(|it| matches!(it, Action::Inspect { .. })).kubectl_drain("a").wait(blind).heal();
+        assert_eq!(world.rest().reason("a"), expected, "for {blind} s");
+    }
+}
+
+#[test]
+fn a_load_balancer_that_goes_dark_as_a_healthy_target_drains_is_named_although_the_cluster_is_silent() {
+    let mut world = World::web(30);
+    world.fail(|it| matches!(it, Action::ListServices)).scale_in("a").wait(20).taint("b", KARPENTERS_TAINT);
+    assert!(world.rest().reason("a") == AT_RISK && world.warns("a", &["web was left"]));
+}
+
+#[test]
+fn a_zones_only_pod_counts_while_its_target_is_about_to_be_healthy() {
+    let mut world = World::new(&["a", "b"]).service("web", 5).pod("web", "b");
+    for (node, zone) in [("a", "east"), ("b", "west")] {
+        world.cluster.host(node).node.labels.insert(ZONE.into(), zone.into());
+    }
+    world.cluster.add_pod("web", "a", world.now - seconds(25));
+    let mut world = world.with_group("web", |it| it.crosses_zones = false);
+    assert!(world.scale_in("a").rest().warns("a", &["web", "east"]));
 }
