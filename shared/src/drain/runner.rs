@@ -36,6 +36,8 @@ use crate::{
 const MOST_AT_ONCE: usize = 32;
 /// To find a pod by its address, the API server goes through them all.
 const MOST_LOOKUPS: usize = 4;
+/// Another pod may get a stopping one's address, so the board looks at it again before any later try.
+const POD_REMOVAL_WITHIN: SignedDuration = offramp_core::seconds(2);
 
 /// Actions under way, each with the time that it began.
 pub(super) type Running<'a> = FuturesUnordered<BoxFuture<'a, Option<(Observation, Timestamp)>>>;
@@ -170,7 +172,8 @@ impl<'a> Runner<'a> {
                 Observation::Crossing(balancer, crosses)
             }
             Action::DeregisterPods { balancer, removals, urgency } => {
-                let (_, failure) = elb.deregister(&balancer, &removals, urgency).await;
+                let (clock, call) = (&self.offramp.clock, elb.deregister(&balancer, &removals, urgency));
+                let (_, failure) = within(clock, clock.now() + POD_REMOVAL_WITHIN, call).await;
                 if failure.is_none() {
                     let targets = json!(Vec::from_iter(removals.iter().flat_map(|it| &it.targets)));
                     info!(%targets, balancer = balancer.as_str(), "deregistered stopping pods, as no controller had");

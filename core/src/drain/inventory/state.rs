@@ -31,6 +31,7 @@ pub(crate) struct BalancerState {
     /// Reads and deregistrations take turns, so that no read can undo what a later call told us.
     read: Recurring,
     removal: Recurring,
+    removal_tried: Option<Timestamp>,
     /// The departing instances' registered targets in the latest read, the most pressing first.
     pending: Vec<Removal>,
 
@@ -51,6 +52,7 @@ impl BalancerState {
             tagged: None,
             read: Recurring::default(),
             removal: Recurring::default(),
+            removal_tried: None,
             pending: Vec::new(),
 
             delay: None,
@@ -94,6 +96,10 @@ impl BalancerState {
 
     pub(crate) fn removal(&self) -> &Recurring {
         &self.removal
+    }
+
+    pub(crate) fn removal_tried(&self) -> Option<Timestamp> {
+        self.removal_tried
     }
 
     pub(crate) fn delay(&self) -> Option<u32> {
@@ -188,6 +194,7 @@ impl BalancerState {
         let removed: std::collections::HashSet<_> = removed.iter().collect();
         // A call that failed may still have worked, and repeating it could restart the delay: read first.
         self.pending.retain(|removal| failure.is_none() && !removed.contains(&removal.instance));
+        self.removal_tried = Some(timing.began);
         self.removal.finish(failure.map_or(Ok(()), Err), timing);
     }
 

@@ -21,8 +21,8 @@ pub enum Warning {
     ShortLife { pod: String, balancer: BalancerId, needs: u32 },
     #[error("pod {pod} was not seen to be draining from {balancer} in time for its stop delay")]
     DrainedLate { pod: String, balancer: BalancerId },
-    #[error("pod {pod} had gone before every ip target group was searched for it")]
-    Unsearched { pod: String },
+    #[error("pod {pod} stopped while a load balancer that may have led to it had yet to be read")]
+    Unwatched { pod: String },
     #[error("pod {pod} is not waited for, since {why}")]
     NotAwaited { pod: String, why: String },
     #[error("pod {pod} was created after eviction began, and is not waited for")]
@@ -85,7 +85,7 @@ impl Warning {
             | ShortDelay { .. }
             | ShortLife { .. }
             | DrainedLate { .. }
-            | Unsearched { .. } => true,
+            | Unwatched { .. } => true,
             LastTarget(_) | LastInZone { .. } | EndedEarly(_) | Returned(_) | LeftUnseen(_) => true,
             EvictedUnlisted(_) | PodsUnlisted | SeenLate => true,
             NotAwaited { .. } | CameBack { .. } | NotRetired { .. } | LongGrace { .. } => false,

@@ -329,6 +329,7 @@ fn failure(action: Action) -> Observation {
         Action::FindAddresses(_) => Seen::AddressesFound(Err(why())),
         Action::ListNodes => Seen::Nodes(Err(why())),
         Action::ListZones => Seen::Zones(Err(why())),
+        Action::DeregisterPods { balancer, .. } => Seen::PodsDeregistered(balancer, Some(why())),
         Action::Evict { instance, pod } => Seen::Evicted(instance, pod.id, Err(why())),
         Action::ListServices => Seen::Services(Err(why())),
         Action::ListBudgets => Seen::Budgets(Err(why())),

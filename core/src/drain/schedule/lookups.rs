@@ -12,6 +12,9 @@ use crate::{
     ids::InstanceId,
 };
 
+/// Each takes a call, and the first answers of a longer lookup would be stale by its end.
+const MOST_ADDRESSES: usize = 40;
+
 type Oldest<'a> = fn(&Wants<'a>) -> Option<Timestamp>;
 
 pub(super) fn due<'a>(wants: &[(&InstanceId, Wants<'a>)], cx: &Context<'_>) -> Vec<Action> {
@@ -36,7 +39,8 @@ pub(super) fn due<'a>(wants: &[(&InstanceId, Wants<'a>)], cx: &Context<'_>) -> V
     calls.extend(instances.map(|instances| Action::ReadAddresses { instances }));
 
     calls.extend(wanting(inventory.zones.call(), |it| it.zones).map(|_| Action::ListZones));
-    let addresses = BTreeSet::from_iter(wants.iter().flat_map(|(_, it)| &it.holders).copied());
+    let addresses =
+        BTreeSet::from_iter(wants.iter().flat_map(|(_, it)| &it.holders).take(MOST_ADDRESSES).copied());
     let due = !addresses.is_empty() && inventory.holders.call().is_free(now);
     calls.extend(due.then_some(Action::FindAddresses(addresses)));
     let mut namespaces = BTreeSet::from_iter(wants.iter().flat_map(|(_, it)| &it.pods));

@@ -15,7 +15,9 @@ use crate::{
 };
 
 /// A controller that is at work deregisters a stopping pod within a second.
-const CONTROLLERS_TIME: SignedDuration = seconds(5);
+pub(super) const CONTROLLERS_TIME: SignedDuration = seconds(5);
+/// Another pod may get the address, so a deregistration rests on a look at most this old. The VPC CNI waits 30 s.
+const FRESH_LOOK: SignedDuration = seconds(10);
 
 /// A pod's target that has yet to be seen draining.
 #[derive(Debug)]
@@ -28,9 +30,13 @@ pub(super) struct Open {
 }
 
 impl Open {
-    /// For a pod that has gone: whether a live one has its address, by a look from after the latest read.
+    /// For a pod that has gone: whether a live one has its address, by a fresh look from after the latest read.
     pub(super) fn is_taken_over(&self, record: &Record, cx: &Context<'_>) -> Option<bool> {
-        let holders = cx.inventory.holders.since(self.read?).filter(|_| self.is_gone(record))?;
+        let holders = cx
+            .inventory
+            .holders
+            .since(self.read?.max(cx.now - FRESH_LOOK))
+            .filter(|_| self.is_gone(record))?;
         holders.get(&self.target.address?).copied()
     }
 
@@ -70,13 +76,16 @@ impl<'a> Backstop<'a> {
         })
     }
 
-    /// Those that their controller has left registered, each with the read that showed it.
+    /// Those that their controller has left registered, each with the oldest look at its address that will do.
     fn overdue(self) -> impl Iterator<Item = (&'a BalancerId, &'a Open, Timestamp)> {
-        self.stopping().filter_map(|(id, it, due)| Some((id, it, it.read.filter(|read| *read >= due)?)))
+        self.stopping().filter_map(|(id, it, due)| {
+            Some((id, it, it.read.filter(|read| *read >= due)?.max(self.cx.now - FRESH_LOOK)))
+        })
     }
 
-    fn removed(self, id: &BalancerId) -> Option<Timestamp> {
-        self.cx.inventory.balancers.get(id)?.removal().fresh()
+    /// Each try needs a read and a look of its own.
+    fn tried(self, id: &BalancerId) -> Option<Timestamp> {
+        self.cx.inventory.balancers.get(id)?.removal_tried()
     }
 
     pub(super) fn is_waiting(self) -> bool {
@@ -87,7 +96,7 @@ impl<'a> Backstop<'a> {
     pub(crate) fn reads(self) -> impl Iterator<Item = &'a BalancerId> {
         let is_due = |(id, it, due): &(&BalancerId, &Open, Timestamp)| {
             let again =
-                it.read.max(self.removed(id).map(|at| at - seconds(2))).filter(|_| it.read >= Some(*due));
+                it.read.max(self.tried(id).map(|at| at - seconds(2))).filter(|_| it.read >= Some(*due));
             // A replacement could be healthy by then, and hide that this was the last. So look at once, where that is cheap.
             let soon = self.record.pods[&it.uid].stopped_at.map(|at| at + seconds(1));
             let soon =
@@ -101,7 +110,7 @@ impl<'a> Backstop<'a> {
 
     /// The oldest view that will do.
     pub(super) fn view_needed(self) -> Option<Timestamp> {
-        self.overdue().filter(|(_, it, _)| !it.is_gone(self.record)).map(|(.., read)| read).max()
+        self.overdue().filter(|(_, it, _)| !it.is_gone(self.record)).map(|(.., oldest)| oldest).max()
     }
 
     /// The addresses of gone pods that are still registered, which another pod may have by now.
@@ -116,11 +125,10 @@ impl<'a> Backstop<'a> {
         self,
         viewed: Option<Timestamp>,
     ) -> impl Iterator<Item = (&'a BalancerId, &'a Target)> {
-        let is_due = move |(id, it, read): &(&BalancerId, &Open, Timestamp)| {
+        let is_due = move |(id, it, oldest): &(&BalancerId, &Open, Timestamp)| {
             let is_stopping =
-                self.record.pods[&it.uid].progress == PodProgress::Stopping && viewed >= Some(*read);
-            self.removed(id) < Some(*read)
-                && (is_stopping || it.is_taken_over(self.record, self.cx) == Some(false))
+                self.record.pods[&it.uid].progress == PodProgress::Stopping && viewed >= Some(*oldest);
+            self.tried(id) < it.read && (is_stopping || it.is_taken_over(self.record, self.cx) == Some(false))
         };
         self.overdue().filter(is_due).map(|(id, it, _)| (id, &it.target))
     }

@@ -5,7 +5,7 @@ use jiff::Timestamp;
 use crate::{
     drain::{
         departure::{Context, Journal, Memberships, Search, WatchedNode},
-        model::{self, Reason, Step},
+        model::{self, Reason, Stage, Step},
         rules::{deadline::patience, label},
     },
     marks::Mark,
@@ -82,12 +82,11 @@ impl Label {
         if node.has(Mark::Exclude) && !journal.record().reached(Step::Excluded) {
             journal.reach(Step::Excluded, cx.now);
             // If the cluster was silent and we went on without the label, a controller may have undone that.
-            let ours = journal
-                .record()
-                .balancers
-                .iter()
-                .filter(|(id, it)| it.ours && cx.inventory.balancers.get(id).is_some());
-            ours.for_each(|(id, _)| search.read_again(id));
+            let left =
+                journal.record().balancers.iter().filter(|(id, it)| {
+                    it.stage != Stage::Registered && cx.inventory.balancers.get(id).is_some()
+                });
+            left.for_each(|(id, _)| search.read_again(id));
             Memberships::reset_removals(|_, it| !it.is_by_address(), journal);
         }
         Ok(())

@@ -12,7 +12,7 @@ use jiff::{SignedDuration, Timestamp};
 
 use super::{
     Progress,
-    backstop::{Backstop, Open},
+    backstop::{Backstop, CONTROLLERS_TIME, Open},
     guard::FEW,
 };
 use crate::{
@@ -39,7 +39,7 @@ pub(crate) struct PodTargets {
     /// Those that the latest view showed unready, and so may be registered after the search.
     unready: BTreeSet<String>,
     viewed: Timestamp,
-    /// Those that may be serving, and that some `ip` target group has yet to be searched for.
+    /// Those that may be serving, and that some load balancer has yet to be searched for.
     unsearched: BTreeSet<String>,
     open: BTreeMap<BalancerId, Vec<Open>>,
     /// The target groups in which no target that stays is healthy, each with whether one is starting.
@@ -142,13 +142,13 @@ impl PodTargets {
         if self.unsearched.is_empty() || !balancers.is_listed_since(journal.joined()) {
             return;
         }
-        let is_searching = balancers.kinds().by_address
-            && search.unread().iter().any(|id| balancers.get(id).is_some_and(BalancerState::is_by_address));
+        let may_hide = |it: &BalancerState| it.is_by_address() || it.read().failure().is_some();
+        let is_searching = search.unread().iter().any(|id| balancers.get(id).is_some_and(may_hide));
         self.unsearched.retain(|uid| {
             let Some(entry) = journal.record().pods.get(uid).filter(|_| is_searching) else { return false };
             let is_gone = entry.progress == PodProgress::Gone;
             if is_gone && entry.targets.is_empty() {
-                journal.warn(Warning::Unsearched { pod: entry.name.clone() });
+                journal.warn(Warning::Unwatched { pod: entry.name.clone() });
             }
             !is_gone
         });
@@ -209,10 +209,17 @@ impl PodTargets {
             let is_late = |at| {
                 last_in >= Some(at + listed.spare(known.settles())) || first_out > Some(at + listed.delay())
             };
+            let was_unwatched = |at| {
+                self.uncovered.contains_key(id)
+                    && it.read < Some(at)
+                    && read > Some(at + CONTROLLERS_TIME * 2)
+            };
             let warning = match (listed.delay_seconds, listed.needs_seconds) {
                 _ if !it.was_healthy => None,
                 (Some(has), needs) if has < needs => Some(Warning::ShortDelay { pod, balancer, has, needs }),
-                _ => stopped.is_some_and(is_late).then_some(Warning::DrainedLate { pod, balancer }),
+                _ if stopped.is_some_and(is_late) => Some(Warning::DrainedLate { pod, balancer }),
+                // It may have been the last, and its replacement healthy by now.
+                _ => stopped.is_some_and(was_unwatched).then_some(Warning::Unwatched { pod }),
             };
             warning.into_iter().for_each(|it| journal.warn(it));
             if it.was_healthy && has_stopped && outlook.dark {

@@ -213,3 +213,33 @@ fn behind_an_nlb_a_late_deregistration_needs_a_delay_with_time_to_spare() {
         assert_eq!(world.scale_in("a").rest().reason("a"), expected, "{delay} s");
     }
 }
+
+#[test]
+fn a_deregistration_that_failed_is_not_repeated_on_an_old_look_at_the_address() {
+    for lives in [0, 15] {
+        let mut world = api(&["a", "b"], sleeps(lives)).with_group("api", |it| it.is_neglected = true);
+        world
+            .fail(|it| matches!(it, Action::DeregisterPods { .. }))
+            .scale_in("a")
+            .until(|it| stand_ins(it) > 0);
+        world.fail(|it| {
+            matches!(
+                it,
+                Action::DeregisterPods { .. }
+                    | Action::Inspect { .. }
+                    | Action::FindAddresses(_)
+                    | Action::Read { .. }
+            )
+        });
+        world.wait(20).cluster.pods.last_mut().unwrap().pod.addresses = vec![IpAddr::from([10, 0, 1, 1])];
+        world.fail(|it| matches!(it, Action::Inspect { .. } | Action::FindAddresses(_))).wait(40);
+        assert!(world.heal().rest().groups["api"].has("10.0.1.1"), "{lives} s");
+    }
+}
+
+#[test]
+fn a_last_pod_whose_target_group_could_not_be_read_until_its_replacement_served_is_not_called_clean() {
+    let mut world = api(&["a"], sleeps(60)).budget("api", 1);
+    world.scale_in("a").wait(10).fail(|it| matches!(it, Action::Read { .. })).cluster.budgets.clear();
+    assert_eq!(world.wait(40).heal().rest().reason("a"), AT_RISK);
+}

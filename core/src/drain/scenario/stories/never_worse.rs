@@ -362,3 +362,10 @@ fn a_zones_only_pod_counts_while_its_target_is_about_to_be_healthy() {
     let mut world = world.with_group("web", |it| it.crosses_zones = false);
     assert!(world.scale_in("a").rest().warns("a", &["web", "east"]));
 }
+
+#[test]
+fn a_pod_that_went_while_its_load_balancer_could_not_be_read_is_named_although_no_target_is_left() {
+    let mut world = World::web(5);
+    world.fail(|it| matches!(it, Action::Read { .. })).spot_warning("a").wait(20).heal();
+    assert!(world.rest().reason("a") == AT_RISK && world.warns("a", &["web-a"]));
+}

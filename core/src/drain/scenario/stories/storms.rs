@@ -49,3 +49,13 @@ fn a_node_that_left_before_it_could_be_labelled_is_looked_for_again_before_its_p
     world.groups.get_mut("web").unwrap().register("a", world.now);
     assert_eq!(world.wait(20).heal().rest().cut(), [""; 0]);
 }
+
+#[test]
+fn a_node_that_left_before_its_label_went_on_is_read_again_whoever_took_it_out() {
+    let mut world = World::web(5).with_group("web", |it| it.is_neglected = true);
+    world.groups.get_mut("web").unwrap().deregister("a", world.now);
+    world.fail(|it| matches!(it, Action::Inspect { .. })).scale_in("a");
+    let now = world.wait(60).now;
+    world.groups.get_mut("web").unwrap().register("a", now);
+    assert_eq!(world.wait(20).heal().rest().cut(), [""; 0]);
+}
