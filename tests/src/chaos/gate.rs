@@ -9,6 +9,7 @@ use fastrand::Rng;
 use futures::future::join_all;
 use jiff::Timestamp;
 use offramp_core::{drain::model::HoldState, seconds};
+use serde_json::json;
 
 use super::{dice, disturb};
 use crate::{
@@ -237,8 +238,26 @@ impl Storm {
         let cap =
             if leaver.party == Party::Autoscaler { self.caps[0].min(self.caps[1]) } else { self.caps[0] };
         let refused = || seen.refusals.iter().filter(|it| is_the_gates(&it.1)).map(|it| it.0);
-        let span = |(first, last): (Timestamp, Timestamp)| last.duration_since(first).as_secs_f64();
-        let held_for = refused().min().zip(refused().max()).map_or(0.0, span);
+        // After a hold that gave way, an eviction is judged anew, and its hold has a cap of its own.
+        let gave_way = ["last_target", "half_excluded"].map(|it| json!({"earlier_hold": it}));
+        let gave_way =
+            record["noted"].as_array().is_some_and(|all| gave_way.iter().any(|it| all.contains(it)));
+        let holds = record["notices"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .filter(|it| gave_way && it["cause"]["hold"].is_object());
+        let begun = Vec::from_iter(holds.filter_map(|it| it["at"].as_str()?.parse::<Timestamp>().ok()));
+        let into_its_hold = |at: Timestamp| {
+            let start = begun
+                .iter()
+                .copied()
+                .filter(|it| *it <= at + seconds(LONGEST_REVIEW as u32))
+                .max()
+                .max(refused().min());
+            at.duration_since(start.unwrap_or(at)).as_secs_f64()
+        };
+        let held_for = refused().map(into_its_hold).fold(0.0, f64::max);
         ensure!(
             "within-cap",
             held_for < f64::from(cap) + LONGEST_REVIEW,

@@ -208,9 +208,9 @@ impl Guard {
     pub(crate) fn advance(&mut self, of: &Memberships, journal: &mut Journal, cx: &Context<'_>) -> Advance {
         let is_in = |id: &BalancerId| of.registered().contains(id);
         let gives_way = journal.policy().guard == model::Guard::GiveWay;
-        if self.verdict != Some(Verdict::GoOn) {
+        let is_futile = gives_way && self.stands().any(|(_, it)| it == Stand::Abandon);
+        if is_futile || self.verdict != Some(Verdict::GoOn) {
             let has_left = of.registered().is_empty() && journal.record().reached(Step::LeftBalancers);
-            let is_futile = gives_way && self.stands().any(|(_, it)| it == Stand::Abandon);
             self.verdict = if is_futile { Some(Verdict::Stop) } else { self.verdict(of, journal, cx) };
             self.verdict.take_if(|_| has_left);
         }

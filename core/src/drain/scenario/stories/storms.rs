@@ -59,3 +59,11 @@ fn a_node_that_left_before_its_label_went_on_is_read_again_whoever_took_it_out()
     world.groups.get_mut("web").unwrap().register("a", now);
     assert_eq!(world.wait(20).heal().rest().cut(), [""; 0]);
 }
+
+#[test]
+fn a_hold_that_had_no_time_to_wait_for_its_guard_still_lets_go_once_nothing_serves() {
+    let world = World::new(&["a", "b"]).service("web", 60).pod("web", "a");
+    let mut world = world.target_group("legacy", 300, &["a", "b"]);
+    world.fail(|it| matches!(it, Action::ListServices)).scale_down("a", 120).wait(5).heal();
+    assert_between(world.rest().stopped("web-a"), 10..26);
+}
