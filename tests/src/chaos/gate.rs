@@ -9,7 +9,7 @@ use fastrand::Rng;
 use futures::future::join_all;
 use jiff::Timestamp;
 use offramp_core::{drain::model::HoldState, seconds};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{dice, disturb};
 use crate::{
@@ -282,16 +282,22 @@ impl Storm {
             ensure!("called-off", !labelled && hold.is_none(), "labelled: {labelled}, {hold:?}");
         }
         if self.fair && leaver.relents.is_none() {
-            self.it_was_protected(leaver, cap)?;
+            self.it_was_protected(leaver, cap, &record)?;
         }
         let reason = record["reason"].as_str().unwrap_or("unrecorded");
         Ok(vec![reason.to_owned(), format!("{:?}", leaver.party)])
     }
 
     /// From the load balancers that its party's sign lets us take it out of, given time.
-    fn it_was_protected(&self, leaver: &Leaver, cap: u32) -> Result<(), String> {
+    fn it_was_protected(&self, leaver: &Leaver, cap: u32, record: &Value) -> Result<(), String> {
         const SEARCH: u32 = 15;
-        if leaver.is_last || self.longest_wait + SEARCH > cap {
+        // `lonely` leads to the same pods. Once it is dark, a tainted node may as well have been taken out of it unseen.
+        let lonely = self.stack.world().balancers.get("lonely").map(|it| json!({"last_target": it.arn()}));
+        let left_it_dark = lonely.zip(record["noted"].as_array()).is_some_and(|(it, all)| all.contains(&it));
+        if leaver.is_last
+            || (left_it_dark && leaver.party == Party::Autoscaler)
+            || self.longest_wait + SEARCH > cap
+        {
             return Ok(());
         }
         let pods = self.cluster.state().pods().to_vec();

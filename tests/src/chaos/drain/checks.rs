@@ -6,7 +6,7 @@ use offramp_core::drain::model::{Outcome, Reason, Record, Step, Warning};
 use super::{Scene, Way, Weather, scene::Leaver, weather::Outage};
 use crate::{
     kubernetes::paused::{How, Owner, Pod},
-    sim::{Release, STACK},
+    sim::{Balancer, Release, STACK},
 };
 
 /// A killed holder's lease, the minute until the next invocation, and its first calls.
@@ -169,13 +169,23 @@ impl Departure<'_> {
                 self.seconds(record.deadline) - (f64::from(pod.grace) + margin(span)).min(span / 2.0);
             ensure!(
                 "evicted-with-cause",
-                stop.at >= its_time - TOLERANCE,
+                stop.at >= its_time - TOLERANCE
+                    || stop.in_traffic.iter().any(|it| self.left_dark(it, record)),
                 "{} was in traffic, and the record says {:?}",
                 describe(pod),
                 record.warnings
             );
         }
         Ok(())
+    }
+
+    /// Whether nothing was left to protect: the record says so of that group, and no instance that stays is in it.
+    fn left_dark(&self, group: &str, record: &Record) -> bool {
+        let is_named =
+            record.noted.iter().any(|it| matches!(it, Warning::LastTarget(id) if id.name() == group));
+        let has_none =
+            |it: &mut Balancer| self.scene.staying.iter().all(|staying| it.of(staying).next().is_none());
+        is_named && self.scene.stack.world().balancers.get_mut(group).is_some_and(has_none)
     }
 
     /// Whether we took the last target out ourselves, or had a controller do it by our label.
