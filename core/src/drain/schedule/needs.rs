@@ -7,7 +7,7 @@ use crate::{
         departure::{Demand, Memberships},
         inventory::{BalancerState, Likelihood},
         model::{Api, BalancerId, Membership, Stage, Step},
-        rules::deregister::Next,
+        rules::{deregister::Next, label},
     },
     seconds,
 };
@@ -16,6 +16,8 @@ use crate::{
 const LOOK_AGAIN: SignedDuration = seconds(5);
 /// And at one whose controller may register a pod again while it drains.
 const LOOK_FOR_RETURN: SignedDuration = seconds(15);
+/// And at one whose wait began at a time that we do not know.
+const LOOK_FOR_END: SignedDuration = seconds(30);
 /// Between two reads of one that offered nothing to deregister.
 const LEAST_GAP: SignedDuration = seconds(1);
 /// A departure that is in no more load balancers than this can afford to know every delay.
@@ -118,6 +120,8 @@ impl<'a> Needs<'a> {
                     Some((0, Read { leads_to_a_write: true, ..Self::look(known) }))
                 }
                 Next::Deregister | Next::AwaitLabel | Next::AwaitStore => None,
+                // It needs a while to come round to each of them.
+                Next::AwaitController if membership.read > now - label::pass(ids.len()) => None,
                 // Only another read can show a change.
                 _ => (membership.read <= look_again).then(|| (0, Self::look(known))),
             }
@@ -141,7 +145,7 @@ impl<'a> Needs<'a> {
         if let Some((labelled, (due, (known, it)))) = labelled.zip(last) {
             let may_be_over =
                 it.stage == Stage::Draining && !it.ours && cx.now >= labelled + due.duration_since(it.since);
-            reads.extend((may_be_over && it.read <= self.ago(LOOK_FOR_RETURN)).then(|| Self::look(known)));
+            reads.extend((may_be_over && it.read <= self.ago(LOOK_FOR_END)).then(|| Self::look(known)));
         }
         if cx.now >= memberships.end() && self.0.deregistered {
             let long_ago = memberships.left_long_ago(self.0.record()).filter_map(|id| self.member(id));

@@ -44,6 +44,7 @@ fn rows(cluster: Cluster) -> Vec<Row> {
         ("ip", "50 x 300 `ip` groups, with 100 pods each", Load { pods: 100, by_ip: true, ..at_once }),
     ];
     let row = |(key, name, load): (&'static str, &'static str, Load)| {
+        // With a controller, and for the stream of Nodes, they are 2% over what 0.2.0 took.
         let (seconds, calls) = match (cluster, key) {
             (Cluster::None, "small") => (Some(302.0), Some(18)),
             (Cluster::None, "at-once") => (Some(459.0), Some(1277)),
@@ -55,13 +56,18 @@ fn rows(cluster: Cluster) -> Vec<Row> {
             (Cluster::Nodes, "at-once") => (Some(512.0), Some(1466)),
             (Cluster::Nodes, "minute") => (Some(518.0), Some(1666)),
             (Cluster::Nodes, "nlb") => (Some(600.0), Some(2100)),
-            (Cluster::Nodes, "stream") => (Some(700.0), None),
+            (Cluster::Nodes, "stream") => (Some(632.0), Some(56_349)),
             (Cluster::Nodes, "sparse") => (Some(900.0), Some(4400)),
             (Cluster::Nodes, "pods") => (Some(512.0 + 90.0), Some(1466)),
-            (Cluster::WithController, "stream") => (Some(600.0), None),
+            (Cluster::WithController, "small") => (Some(308.0), Some(19)),
+            (Cluster::WithController, "at-once") => (Some(541.0), Some(1147)),
+            (Cluster::WithController, "minute") => (Some(547.0), Some(1303)),
+            (Cluster::WithController, "nlb") => (Some(696.0), Some(2185)),
+            (Cluster::WithController, "stream") => (Some(600.0), Some(32_323)),
+            (Cluster::WithController, "sparse") => (Some(889.0), Some(4065)),
+            (Cluster::WithController, "pods") => (Some(617.0), Some(1147)),
             (Cluster::WithController, "ip") => (Some((IP_FLOOR * 1.15).floor()), None),
-            (_, "ip") => return None,
-            _ => (None, None),
+            _ => return None,
         };
         Some(Row { key, name, load: Load { cluster, ..load }, seconds, calls })
     };
