@@ -159,8 +159,10 @@ impl Departure {
         timing: Timing,
     ) -> (Vec<Target>, bool) {
         let is_a_pods = |it: &mut (Target, Health)| {
-            it.0.address
-                .is_some_and(|address| self.targets.has(address) && !self.pods.staying().contains(&address))
+            it.0.address.is_some_and(|address| {
+                self.targets.owner(address, self.journal.record()).is_some()
+                    && !self.pods.staying().contains(&address)
+            })
         };
         let of_pods = Vec::from_iter(targets.extract_if(.., is_a_pods));
         if known.is_by_address() {

@@ -9,7 +9,7 @@ use super::{Context, Demand, Departure};
 use crate::{
     drain::{
         inventory::BalancerState,
-        model::{Action, BalancerId, Health, Removal, Sighting, Target, Targets, Timing},
+        model::{Action, BalancerId, Health, PodProgress, Removal, Sighting, Target, Targets, Timing},
         rules::cover::{Cover, Place, Seen},
     },
     ids::InstanceId,
@@ -110,8 +110,14 @@ impl Roster {
                 .enumerate()
                 .map(|(place, it)| (it.journal.instance().clone(), (place, can_wait(it)))),
         );
-        let has_pod_at =
-            |address| order.iter().find(|it| it.targets.has(address)).map(|it| it.journal.instance().clone());
+        // A pod that has gone may have left its address to one on another leaving node.
+        let has_pod_at = |address| {
+            let owners =
+                order.iter().filter_map(|it| Some((it.targets.owner(address, it.journal.record())?, it)));
+            owners
+                .min_by_key(|(pod, _)| *pod == PodProgress::Gone)
+                .map(|(_, it)| it.journal.instance().clone())
+        };
 
         let zones = Vec::from_iter(sightings.iter().map(|it| it.target.placement.as_ref()?.zone.clone()));
         let mut cover = Cover::default();

@@ -31,13 +31,15 @@ use crate::{
 
 /// A pod that is asked to stop this soon after a view showed it unready has not served in between.
 const AT_ONCE: SignedDuration = seconds(2);
+/// A pod that is younger than this may have become Ready just now.
+const YOUNG: SignedDuration = seconds(120);
 
 #[derive(Debug, Default)]
 pub(crate) struct PodTargets {
     /// The pods that have, or had, each address.
     owners: BTreeMap<IpAddr, (String, StopDelays)>,
-    /// Those that the latest view showed unready, and so may be registered after the search.
-    unready: BTreeSet<String>,
+    /// Those that may be registered after the search, each with when it was first seen Ready.
+    unready: BTreeMap<String, Option<Timestamp>>,
     viewed: Timestamp,
     /// Those that may be serving, and that some load balancer has yet to be searched for.
     unsearched: BTreeSet<String>,
@@ -70,8 +72,10 @@ impl PodTargets {
         all
     }
 
-    pub(crate) fn has(&self, address: IpAddr) -> bool {
-        self.owners.contains_key(&address)
+    /// How far the pod that has the address, or last had it here, has come.
+    pub(crate) fn owner(&self, address: IpAddr, record: &Record) -> Option<PodProgress> {
+        let (uid, _) = self.owners.get(&address)?;
+        Some(record.pods.get(uid).map_or(PodProgress::Gone, |it| it.progress))
     }
 
     /// The pods that have a target which is yet to be seen draining, or may yet get one. Each comes once for every such.
@@ -81,7 +85,7 @@ impl PodTargets {
         cx: &Context<'_>,
     ) -> impl Iterator<Item = &'a str> + use<'a> {
         let unready =
-            self.unready.iter().take(if cx.inventory.balancers.kinds().by_address { usize::MAX } else { 0 });
+            self.unready.keys().take(if cx.inventory.balancers.kinds().by_address { usize::MAX } else { 0 });
         let uids = self.open.values().flatten().map(|it| &it.uid).chain(unready);
         uids.filter_map(|uid| Some(&*record.pods.get(uid)?.name))
     }
@@ -116,9 +120,16 @@ impl PodTargets {
             } else {
                 it.asked().is_none_or(|at| at > viewed_before + AT_ONCE)
             };
-            let mut is_new = may_have_served && unready.contains(&pod.id.uid);
-            self.unready
-                .extend((is_live && !it.resident().ready && !pod.host_network).then(|| pod.id.uid.clone()));
+            let (uid, before) = (&pod.id.uid, unready.get(&pod.id.uid).copied());
+            let ready_since = it.resident().ready.then(|| before.flatten().unwrap_or(viewed));
+            // Its controller needs a moment, and under a hold nobody looks again before it is evicted.
+            let is_fresh = record.is_hold_only()
+                && (before.is_some() || (!pods.has_viewed() && viewed < pod.created + YOUNG));
+            let is_pending = is_live
+                && !pod.host_network
+                && ready_since.is_none_or(|at| is_fresh && viewed < at + CONTROLLERS_TIME);
+            self.unready.extend(is_pending.then(|| (uid.clone(), ready_since)));
+            let mut is_new = may_have_served && before.is_some_and(|since| since.is_none() || !is_pending);
             for address in
                 pod.addresses.iter().filter(|_| !pod.host_network && pod.state != PodState::Finished)
             {

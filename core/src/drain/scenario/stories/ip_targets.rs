@@ -2,6 +2,8 @@
 
 use std::net::IpAddr;
 
+use jiff::Timestamp;
+
 use super::*;
 use crate::{
     command::{ByHand, Summary},
@@ -242,4 +244,23 @@ fn a_last_pod_whose_target_group_could_not_be_read_until_its_replacement_served_
     let mut world = api(&["a"], sleeps(60)).budget("api", 1);
     world.scale_in("a").wait(10).fail(|it| matches!(it, Action::Read { .. })).cluster.budgets.clear();
     assert_eq!(world.wait(40).heal().rest().reason("a"), AT_RISK);
+}
+
+#[test]
+fn a_hold_searches_again_for_a_new_pod_that_its_controller_had_yet_to_register() {
+    let mut world = api(&["b"], sleeps(15)).with_group("api", |it| it.is_neglected = true).budget("api", 2);
+    world.cluster.add_pod("api", "a", world.now - seconds(30));
+
+    world.kubectl_drain("a").wait(4).groups.get_mut("api").unwrap().is_neglected = false;
+    world.wait(30).cluster.budgets.clear();
+    assert!(world.rest().warns("a", &["api-a", "stop delay"]));
+}
+
+#[test]
+fn an_address_that_a_pod_of_one_leaving_node_took_over_from_anothers_is_the_new_pods() {
+    let mut world =
+        api(&["c"], sleeps(15)).pod("db", "a").pod_that("slow", "a", |it| it.pod.grace_seconds = 200);
+    let address = world.cluster.pods[1].pod.addresses.clone();
+    world.scale_in("a").wait(20).cluster.add_pod("api", "b", Timestamp::UNIX_EPOCH).pod.addresses = address;
+    assert!(world.wait(20).scale_in("b").rest().warns("b", &["api-b", "stop delay"]));
 }
