@@ -44,6 +44,9 @@ pub(crate) struct PodTargets {
     /// Those that may be serving, and that some load balancer has yet to be searched for.
     unsearched: BTreeSet<String>,
     open: BTreeMap<BalancerId, Vec<Open>>,
+    /// Targets that were first read as draining, at the address of a pod that was last seen running. A later view
+    /// tells whether it had stopped, or the target is that of the address's last owner.
+    doubted: Vec<(String, PodTarget, Option<Timestamp>)>,
     /// The target groups in which no target that stays is healthy, each with whether one is starting.
     uncovered: BTreeMap<BalancerId, Option<Timestamp>>,
     /// The stopping pods whose delay is unknown, until a view shows that they lasted long enough.
@@ -183,7 +186,7 @@ impl PodTargets {
             };
             let Some(entry) = journal.record().pods.get(uid) else { continue };
             let is_new = match entry.progress {
-                PodProgress::Running => *health != Health::Draining,
+                PodProgress::Running => true,
                 // Its address may be another pod's by now.
                 PodProgress::Gone if journal.record().reached(Step::Found) => false,
                 _ => entry.target(id, target).is_none(),
@@ -201,6 +204,10 @@ impl PodTargets {
                     needs_seconds,
                     is_out: false,
                 };
+                if entry.progress == PodProgress::Running && *health == Health::Draining {
+                    self.doubted.push((uid.clone(), it, read));
+                    continue;
+                }
                 journal.list_target(uid, it);
                 open.push(Open { uid: uid.clone(), target: target.clone(), read: None, was_healthy: false });
             }
@@ -247,10 +254,9 @@ impl PodTargets {
             is_in
         });
         let starting = self.uncovered.remove(id).flatten().or(outlook.starting.then_some(cx.now));
-        if !open.is_empty() {
-            self.uncovered.extend((!outlook.stays).then(|| (id.clone(), starting)));
-            self.open.insert(id.clone(), open);
-        }
+        let is_watched = !open.is_empty() || self.doubted.iter().any(|(_, it, _)| it.balancer == *id);
+        self.uncovered.extend((is_watched && !outlook.stays).then(|| (id.clone(), starting)));
+        self.open.extend((!open.is_empty()).then(|| (id.clone(), open)));
     }
 
     /// Notes which pods have begun to stop. `viewed`: when the latest view was asked for.
@@ -261,6 +267,7 @@ impl PodTargets {
         journal: &mut Journal,
         cx: &Context<'_>,
     ) -> Progress {
+        self.settle_doubts(viewed, journal);
         self.open.retain(|id, _| {
             cx.inventory.balancers.get(id).is_some()
                 || !cx.inventory.balancers.is_listed_since(journal.joined())
@@ -319,6 +326,20 @@ impl PodTargets {
         } else {
             Progress::Done
         }
+    }
+
+    fn settle_doubts(&mut self, viewed: Option<Timestamp>, journal: &mut Journal) {
+        self.doubted.retain(|(uid, it, read)| {
+            let entry = &journal.record().pods[uid];
+            let is_running = entry.progress == PodProgress::Running;
+            if !is_running && entry.target(&it.balancer, &it.target).is_none() {
+                let open =
+                    Open { uid: uid.clone(), target: it.target.clone(), read: None, was_healthy: true };
+                self.open.entry(it.balancer.clone()).or_default().push(open);
+                journal.list_target(uid, it.clone());
+            }
+            is_running && viewed < *read
+        });
     }
 
     /// Tells the other departures which target groups have just lost a pod.

@@ -264,3 +264,36 @@ fn an_address_that_a_pod_of_one_leaving_node_took_over_from_anothers_is_the_new_
     world.scale_in("a").wait(20).cluster.add_pod("api", "b", Timestamp::UNIX_EPOCH).pod.addresses = address;
     assert!(world.wait(20).scale_in("b").rest().warns("b", &["api-b", "stop delay"]));
 }
+
+#[test]
+fn a_target_that_is_first_seen_draining_is_judged_once_a_view_shows_that_its_pod_had_stopped() {
+    for (delay, expected) in [(2, AT_RISK), (60, CLEAN)] {
+        let mut world = api(&["a", "b"], sleeps(delay));
+        world.fail(|it| matches!(it, Action::Read { .. })).scale_in("a").wait(3);
+        world.fail(|it| matches!(it, Action::Inspect { .. } | Action::Evict { .. })).delete_pod("api-a");
+        assert_eq!(world.wait(20).heal().rest().reason("a"), expected, "{delay} s");
+    }
+}
+
+#[test]
+fn a_draining_target_at_the_address_of_a_pod_that_lives_on_was_another_pods() {
+    let mut world = api(&["b", "c"], sleeps(15));
+    let address = world.cluster.pods[0].pod.addresses.clone();
+    world
+        .cordon("a")
+        .delete_pod("api-b")
+        .wait(40)
+        .cluster
+        .add_pod("db", "a", Timestamp::UNIX_EPOCH)
+        .pod
+        .addresses = address;
+    assert_eq!(world.scale_in("a").rest().reason("a"), CLEAN);
+}
+
+#[test]
+fn a_last_pod_that_was_first_seen_draining_is_not_excused_by_its_replacement() {
+    let mut world = api(&["a"], sleeps(90));
+    world.fail(|it| matches!(it, Action::Read { .. })).scale_in("a").wait(3);
+    world.fail(|it| matches!(it, Action::Inspect { .. } | Action::Evict { .. })).delete_pod("api-a");
+    assert_eq!(world.wait(45).heal().rest().reason("a"), AT_RISK);
+}
