@@ -217,6 +217,22 @@ impl Memberships {
         Some(answer)
     }
 
+    fn add(&mut self, known: &BalancerState, journal: &mut Journal, now: Timestamp) {
+        let (id, new) = (known.id(), Membership::new(known.settles(), None, now));
+        self.index(id, None, &new);
+        journal.add_membership(id.clone(), new);
+        known.delay().into_iter().for_each(|delay| self.on_delay(id, delay, journal));
+    }
+
+    /// A controller took it out before our first read, perhaps just now.
+    pub(crate) fn on_vacancy(&mut self, known: &BalancerState, journal: &mut Journal, now: Timestamp) {
+        if !journal.record().balancers.contains_key(known.id()) {
+            self.add(known, journal, now);
+            self.update(known.id(), journal, |it| it.enter(Stage::Draining, now));
+            self.taken_out = Some(now);
+        }
+    }
+
     /// Takes in the instance's targets from a read. Says whether someone else has just taken them out.
     pub(crate) fn on_read(
         &mut self,
@@ -234,10 +250,7 @@ impl Memberships {
             self.idle.extend(
                 (covered && targets.iter().all(|(_, it)| *it == Health::Registered)).then(|| id.clone()),
             );
-            let new = Membership::new(known.settles(), None, now);
-            self.index(id, None, &new);
-            journal.add_membership(id.clone(), new);
-            known.delay().into_iter().for_each(|delay| self.on_delay(id, delay, journal));
+            self.add(known, journal, now);
         }
         if targets.iter().any(|(_, it)| *it == Health::Healthy) {
             self.idle.remove(id);

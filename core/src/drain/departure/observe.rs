@@ -72,10 +72,9 @@ impl Departure {
         if !node.is_taken_out() || cx.inventory.services.call().fresh().is_none() {
             return;
         }
-        let timing = Timing { began: cx.now, now: cx.now, longest_pause: SignedDuration::ZERO };
         for (id, outlook) in guard.take_vacated(pods, journal.record(), cx) {
             let Some(known) = cx.inventory.balancers.get(&id) else { continue };
-            memberships.on_read(known, &[(Target::default(), Health::Draining)], false, journal, timing);
+            memberships.on_vacancy(known, journal, cx.now);
             ties.on_membership(&id);
             guard.on_read(&id, outlook, Some(Health::Draining), cx.now);
             search.read_again(&id);
