@@ -228,6 +228,7 @@ impl Departure {
         };
         let has_new_pods = residents.iter().any(is_new);
         let stopped = self.pods.on_view(residents, ready, self.journal.record(), timing.began);
+        self.node.view().inspect(|it| self.pods.own_up_to_emptiness(&it.node, &mut self.journal));
         self.ties.on_view(has_new_pods, stopped.iter().map(|(it, _)| it.clone()));
         if self.targets.on_view(&self.pods, self.journal.record(), timing.began)
             && cx.inventory.balancers.kinds().by_address

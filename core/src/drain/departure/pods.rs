@@ -10,7 +10,7 @@ use jiff::{SignedDuration, Timestamp};
 use super::{Journal, Surroundings, WatchedPod};
 use crate::{
     drain::{
-        model::{BalancerId, Evictions, MOST_REMARKS, PodProgress, Record, Resident, Step, Warning},
+        model::{BalancerId, Cause, Evictions, MOST_REMARKS, PodProgress, Record, Resident, Step, Warning},
         rules::{
             addresses,
             deadline::patience,
@@ -203,11 +203,26 @@ impl Pods {
     /// The gate fails open, so a pod may be evicted and gone before a hold has ever listed it.
     pub(crate) fn own_up_to_blindness(&self, journal: &mut Journal, now: Timestamp) {
         let record = journal.record();
-        let was_listed =
-            self.has_viewed || !record.pods.is_empty() || record.counted || record.reached(Step::Excluded);
-        if !was_listed && record.notices[0].is_hold() && now > record.noticed() + FIRST_VIEW_WITHIN {
+        if self.is_unlisted_hold(record) && now > record.noticed() + FIRST_VIEW_WITHIN {
             journal.warn(Warning::SeenLate);
         }
+    }
+
+    /// Only Karpenter's update is held on a Node with no pod to evict. Call it before the record lists the pods.
+    pub(crate) fn own_up_to_emptiness(&self, node: &Node, journal: &mut Journal) {
+        let record = journal.record();
+        let is_for_an_eviction = node.is_ended_by_karpenter()
+            || matches!(record.notices[0].cause, Cause::Hold { sign, .. } if !sign.is_final());
+        let is_empty = self.pods.iter().all(|it| it.pod().kind != PodKind::Workload);
+        if self.is_unlisted_hold(record) && is_for_an_eviction && is_empty {
+            journal.warn(Warning::SeenLate);
+        }
+    }
+
+    fn is_unlisted_hold(&self, record: &Record) -> bool {
+        let was_listed =
+            self.has_viewed || !record.pods.is_empty() || record.counted || record.reached(Step::Excluded);
+        !was_listed && record.notices[0].is_hold()
     }
 
     /// Names each pod for which something that `clean` promises does not hold, or may not.

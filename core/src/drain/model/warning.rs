@@ -59,9 +59,7 @@ pub enum Warning {
         "an earlier invocation stored no list of pods, and may have stopped some that were still serving"
     )]
     PodsUnlisted,
-    #[error(
-        "its pods were first seen long after the gate began to hold it, and some may have got past the gate"
-    )]
+    #[error("a pod may have got past the gate, and gone before the node's pods were first listed")]
     SeenLate,
     #[error("an earlier hold on it was cut short: {0}")]
     EarlierHold(Reason),

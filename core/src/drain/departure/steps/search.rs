@@ -19,13 +19,16 @@ pub(crate) struct Search {
     unread: BTreeSet<BalancerId>,
     /// The instance's addresses, once they are known, and since when an `ip` group's read counts.
     addresses_since: Option<Timestamp>,
+    /// A call failed that a spot departure could not wait for, so a later read may come after its target has gone.
+    was_hindered: bool,
 }
 
 impl Search {
     /// `stored`: the record comes from the table.
     pub(crate) fn new(record: &Record, inherited: bool, stored: bool, cx: &Context<'_>) -> Self {
         let (balancers, joined) = (&cx.inventory.balancers, cx.now);
-        let mut search = Self { joined, inherited, unread: BTreeSet::new(), addresses_since: None };
+        let mut search =
+            Self { joined, inherited, unread: BTreeSet::new(), addresses_since: None, was_hindered: false };
         balancers.all().for_each(|it| search.meet(it.id(), record));
         if record.is_hold_only() || !stored {
             // These are what a hold or a drain by hand found, perhaps long ago.
@@ -35,7 +38,9 @@ impl Search {
     }
 
     /// The steps that follow do not wait for this one: each asks it for as much as it needs.
-    pub(crate) fn advance(&self, journal: &mut Journal, cx: &Context<'_>) {
+    pub(crate) fn advance(&mut self, journal: &mut Journal, cx: &Context<'_>) {
+        self.was_hindered |=
+            journal.policy().is_urgent() && self.obstacles(cx).any(|it| it.failure().is_some());
         if !journal.record().reached(Step::Found) && self.has_tried_all(cx) {
             journal.reach(Step::Found, cx.now);
         }
@@ -106,7 +111,8 @@ impl Search {
             return;
         }
         let first_read = journal.note_absence(id);
-        let unseen = first_read && it.settles() && (labelled || (self.inherited && journal.policy().doomed));
+        let was_taken_out = labelled || (self.inherited && journal.policy().doomed);
+        let unseen = first_read && ((it.settles() && was_taken_out) || (self.was_hindered && labelled));
         if unseen && journal.policy().is_urgent() {
             journal.warn(Warning::LeftUnseen(id.clone()));
         } else if unseen {
@@ -143,11 +149,15 @@ impl Search {
         }
     }
 
-    /// A load balancer that cannot be read still blocks the outcome, but not the others.
-    pub(crate) fn has_tried_all(&self, cx: &Context<'_>) -> bool {
+    fn obstacles<'a>(&'a self, cx: &'a Context<'a>) -> impl Iterator<Item = &'a Recurring> {
         let balancers = &cx.inventory.balancers;
         let unread = self.unread.iter().filter_map(|id| balancers.get(id)).map(|it| self.obstacle(it, cx));
-        self.unanswered(balancers).chain(unread).all(|call| call.failure().is_some())
+        self.unanswered(balancers).chain(unread)
+    }
+
+    /// A load balancer that cannot be read still blocks the outcome, but not the others.
+    pub(crate) fn has_tried_all(&self, cx: &Context<'_>) -> bool {
+        self.obstacles(cx).all(|call| call.failure().is_some())
     }
 
     pub(crate) fn has_read_all_that_it_can(&self, balancers: &Balancers) -> bool {

@@ -1,7 +1,11 @@
 //! What the seeded storms have found. A seed means something else once the code has changed, and these do not.
 
 use super::*;
-use crate::{drain::model::Outcome, node::PodKind};
+use crate::{
+    drain::model::Outcome,
+    marks::{EXCLUDE_LABEL, KARPENTERS_EXCLUSION},
+    node::PodKind,
+};
 
 /// `proxy-a` is a DaemonSet's pod, and a target by its address.
 fn daemon_target() -> World {
@@ -66,4 +70,29 @@ fn a_hold_that_had_no_time_to_wait_for_its_guard_still_lets_go_once_nothing_serv
     let mut world = world.target_group("legacy", 300, &["a", "b"]);
     world.fail(|it| matches!(it, Action::ListServices)).scale_down("a", 120).wait(5).heal();
     assert_between(world.rest().stopped("web-a"), 10..26);
+}
+
+#[test]
+fn a_hold_for_an_eviction_that_finds_no_pod_has_had_one_get_past_the_gate() {
+    let ways: [fn(&mut World) -> &mut World; 2] = [
+        |it| it.kubectl_drain("a"),
+        |it| {
+            it.cluster.host("a").node.labels.insert(EXCLUDE_LABEL.into(), KARPENTERS_EXCLUSION.into());
+            it.delete_node("a")
+        },
+    ];
+    for leave in ways {
+        let mut world = World::web(30);
+        leave(world.fail(|it| matches!(it, Action::Inspect { .. }))).evict_past_the_gate("web-a");
+        assert_eq!(world.wait(3).heal().rest().reason("a"), Some(Reason::TrafficAtRisk));
+    }
+    assert_eq!(World::web(30).delete_node("c").rest().reason("c"), Some(Reason::Finished));
+}
+
+#[test]
+fn a_spot_node_that_its_label_took_out_while_reads_failed_is_not_called_clean() {
+    let mut world = World::web(10);
+    world.fail(|it| matches!(it, Action::Read { .. })).spot_warning("a").wait(40).heal().rest();
+    assert_eq!(world.cut(), ["web-a"]);
+    assert!(world.reason("a") == Some(Reason::TrafficAtRisk) && world.warns("a", &["left web unseen"]));
 }
