@@ -19,7 +19,7 @@ pub(crate) struct Search {
     unread: BTreeSet<BalancerId>,
     /// The instance's addresses, once they are known, and since when an `ip` group's read counts.
     addresses_since: Option<Timestamp>,
-    /// A call failed that a spot departure could not wait for, so a later read may come after its target has gone.
+    /// A spot departure waits for no read. After a failed call or invocation, one may come after its target has gone.
     was_hindered: bool,
 }
 
@@ -27,8 +27,9 @@ impl Search {
     /// `stored`: the record comes from the table.
     pub(crate) fn new(record: &Record, inherited: bool, stored: bool, cx: &Context<'_>) -> Self {
         let (balancers, joined) = (&cx.inventory.balancers, cx.now);
+        let was_hindered = stored && record.notices[0].reclaim_at().is_some();
         let mut search =
-            Self { joined, inherited, unread: BTreeSet::new(), addresses_since: None, was_hindered: false };
+            Self { joined, inherited, unread: BTreeSet::new(), addresses_since: None, was_hindered };
         balancers.all().for_each(|it| search.meet(it.id(), record));
         if record.is_hold_only() || !stored {
             // These are what a hold or a drain by hand found, perhaps long ago.

@@ -91,8 +91,11 @@ fn a_hold_for_an_eviction_that_finds_no_pod_has_had_one_get_past_the_gate() {
 
 #[test]
 fn a_spot_node_that_its_label_took_out_while_reads_failed_is_not_called_clean() {
-    let mut world = World::web(10);
-    world.fail(|it| matches!(it, Action::Read { .. })).spot_warning("a").wait(40).heal().rest();
-    assert_eq!(world.cut(), ["web-a"]);
-    assert!(world.reason("a") == Some(Reason::TrafficAtRisk) && world.warns("a", &["left web unseen"]));
+    let thens: [fn(&mut World) -> &mut World; 2] = [|it| it.wait(20), World::crash];
+    for then in thens {
+        let mut world = World::web(10);
+        then(world.fail(|it| matches!(it, Action::Read { .. })).spot_warning("a").wait(20)).heal().rest();
+        assert_eq!(world.cut(), ["web-a"]);
+        assert!(world.reason("a") == Some(Reason::TrafficAtRisk) && world.warns("a", &["left web unseen"]));
+    }
 }
