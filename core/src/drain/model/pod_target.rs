@@ -20,6 +20,9 @@ pub struct PodTarget {
     /// It has begun to drain, or its address is another pod's now.
     #[serde(default)]
     pub is_out: bool,
+    /// By the last read, it was registered and no target that stays was healthy.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) is_uncovered: bool,
 }
 
 impl PodTarget {

@@ -107,6 +107,10 @@ impl PodEntry {
         self.targets.iter().find(|it| it.balancer == *id && it.target == *target)
     }
 
+    pub(crate) fn has_stopped(&self) -> bool {
+        self.stopped_at.is_some() || self.progress != PodProgress::Running
+    }
+
     /// One that goes first is counted too: its load balancer has nothing else.
     pub(crate) fn may_be_tied(&self) -> bool {
         self.goes_first_for.is_some() || self.tied_to.as_ref().is_none_or(|ids| !ids.is_empty())

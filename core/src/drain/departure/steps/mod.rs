@@ -7,6 +7,7 @@ pub(super) mod label;
 pub(super) mod leave;
 pub(super) mod retire;
 pub(super) mod search;
+mod sighting;
 pub(super) mod targets;
 pub(super) mod turn;
 pub(super) mod volumes;

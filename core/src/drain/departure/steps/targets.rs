@@ -14,6 +14,7 @@ use super::{
     Progress,
     backstop::{Backstop, CONTROLLERS_TIME, Open},
     guard::FEW,
+    sighting::Sighting,
 };
 use crate::{
     drain::{
@@ -44,9 +45,9 @@ pub(crate) struct PodTargets {
     /// Those that may be serving, and that some load balancer has yet to be searched for.
     unsearched: BTreeSet<String>,
     open: BTreeMap<BalancerId, Vec<Open>>,
-    /// Targets that were first read as draining, at the address of a pod that was last seen running. A later view
-    /// tells whether it had stopped, or the target is that of the address's last owner.
-    doubted: Vec<(String, PodTarget, Option<Timestamp>)>,
+    /// Targets that a read showed out while their pod was last seen running. A later view tells whether it had
+    /// stopped. If not, it is unready, or the target was that of the address's last owner.
+    doubted: Vec<(String, Sighting)>,
     /// The target groups in which no target that stays is healthy, each with whether one is starting.
     uncovered: BTreeMap<BalancerId, Option<Timestamp>>,
     /// The stopping pods whose delay is unknown, until a view shows that they lasted long enough.
@@ -70,6 +71,7 @@ impl PodTargets {
                 all.owners
                     .extend(it.target.address.map(|address| (address, (uid.clone(), StopDelays::default()))));
                 all.open.entry(it.balancer.clone()).or_default().push(open);
+                all.uncovered.extend(it.is_uncovered.then(|| (it.balancer.clone(), None)));
             }
         }
         all
@@ -89,7 +91,8 @@ impl PodTargets {
     ) -> impl Iterator<Item = &'a str> + use<'a> {
         let unready =
             self.unready.keys().take(if cx.inventory.balancers.kinds().by_address { usize::MAX } else { 0 });
-        let uids = self.open.values().flatten().map(|it| &it.uid).chain(unready);
+        let doubted = self.doubted.iter().map(|(uid, _)| uid);
+        let uids = self.open.values().flatten().map(|it| &it.uid).chain(doubted).chain(unready);
         uids.filter_map(|uid| Some(&*record.pods.get(uid)?.name))
     }
 
@@ -177,9 +180,8 @@ impl PodTargets {
         journal: &mut Journal,
         cx: &Context<'_>,
     ) {
-        let (id, read) = (known.id(), known.read().fresh());
-        let (mut open, is_few) =
-            (self.open.remove(id).unwrap_or_default(), cx.inventory.balancers.all().len() <= FEW);
+        let id = known.id();
+        let mut open = self.open.remove(id).unwrap_or_default();
         for (target, health) in seen {
             let Some((uid, delays)) = target.address.and_then(|address| self.owners.get(&address)) else {
                 continue;
@@ -203,60 +205,49 @@ impl PodTargets {
                     delay_seconds: delay,
                     needs_seconds,
                     is_out: false,
+                    is_uncovered: self.uncovered.contains_key(id),
                 };
+                let new = Open { uid: uid.clone(), target: target.clone(), read: None, was_healthy: false };
                 if entry.progress == PodProgress::Running && *health == Health::Draining {
-                    self.doubted.push((uid.clone(), it, read));
-                    continue;
+                    let sighting = Sighting::new(&new, it, Some(*health), known, outlook);
+                    self.doubted.push((new.uid, sighting));
+                } else {
+                    journal.list_target(uid, it);
+                    open.push(new);
                 }
-                journal.list_target(uid, it);
-                open.push(Open { uid: uid.clone(), target: target.clone(), read: None, was_healthy: false });
             }
         }
         open.retain_mut(|it| {
             let health = seen.iter().find(|(target, _)| *target == it.target).map(|(_, health)| *health);
             let entry = &journal.record().pods[&it.uid];
             let Some(listed) = entry.target(id, &it.target).cloned() else { return false };
-            let (pod, balancer, stopped) = (entry.name.clone(), id.clone(), entry.stopped_at);
-            let has_stopped = stopped.is_some() || entry.progress != PodProgress::Running;
-            it.was_healthy |=
-                health == Some(Health::Healthy) || (has_stopped && health == Some(Health::Draining));
-            let is_in = matches!(health, Some(Health::Healthy | Health::Registered));
-            let removed = known.removal().fresh().filter(|at| it.read.is_some_and(|read| read <= *at));
-            // When it was last known to be registered, and first known not to be.
-            let (last_in, first_out) = if is_in { (read, None) } else { (removed, removed.or(read)) };
-            let is_late = |at| {
-                last_in >= Some(at + listed.spare(known.settles())) || first_out > Some(at + listed.delay())
-            };
-            let was_unwatched = |at| {
-                self.uncovered.contains_key(id)
-                    && it.read < Some(at)
-                    && read > Some(at + CONTROLLERS_TIME * 2)
-            };
-            let warning = match (listed.delay_seconds, listed.needs_seconds) {
-                _ if !it.was_healthy => None,
-                (Some(has), needs) if has < needs => Some(Warning::ShortDelay { pod, balancer, has, needs }),
-                _ if stopped.is_some_and(is_late) => Some(Warning::DrainedLate { pod, balancer }),
-                // It may have been the last, and its replacement healthy by now.
-                _ => stopped.is_some_and(was_unwatched).then_some(Warning::Unwatched { pod }),
-            };
-            warning.into_iter().for_each(|it| journal.warn(it));
-            if it.was_healthy && has_stopped && outlook.dark {
-                journal.warn(Warning::LastTarget(id.clone()));
-            } else if it.was_healthy
-                && has_stopped
-                && outlook.zone_uncovered
-                && (is_few || !known.crosses_zones())
-            {
-                self.zoned.insert(id.clone());
+            let sighting = Sighting::new(it, listed, health, known, outlook);
+            let is_in = sighting.is_in();
+            (it.read, it.was_healthy) = (sighting.read(), sighting.has_served(entry));
+            if is_in || entry.has_stopped() {
+                self.judge(&it.uid, &sighting, journal, cx);
+            } else {
+                self.doubted.push((it.uid.clone(), sighting));
             }
-            it.read = read;
-            (!is_in).then(|| journal.list_target(&it.uid, PodTarget { is_out: true, ..listed }));
             is_in
         });
         let starting = self.uncovered.remove(id).flatten().or(outlook.starting.then_some(cx.now));
-        let is_watched = !open.is_empty() || self.doubted.iter().any(|(_, it, _)| it.balancer == *id);
-        self.uncovered.extend((is_watched && !outlook.stays).then(|| (id.clone(), starting)));
+        self.uncovered.extend((!open.is_empty() && !outlook.stays).then(|| (id.clone(), starting)));
         self.open.extend((!open.is_empty()).then(|| (id.clone(), open)));
+    }
+
+    fn judge(&mut self, uid: &str, sighting: &Sighting, journal: &mut Journal, cx: &Context<'_>) {
+        let (entry, listed, balancers) =
+            (&journal.record().pods[uid], sighting.listed(), &cx.inventory.balancers);
+        let may_not_cross = || {
+            balancers.all().len() <= FEW
+                || balancers.get(&listed.balancer).is_some_and(|it| !it.crosses_zones())
+        };
+        if sighting.has_emptied_its_zone(entry) && may_not_cross() {
+            self.zoned.insert(listed.balancer.clone());
+        }
+        sighting.warnings(entry).into_iter().for_each(|it| journal.warn(it));
+        sighting.change().into_iter().for_each(|it| journal.list_target(uid, it));
     }
 
     /// Notes which pods have begun to stop. `viewed`: when the latest view was asked for.
@@ -267,28 +258,13 @@ impl PodTargets {
         journal: &mut Journal,
         cx: &Context<'_>,
     ) -> Progress {
-        self.settle_doubts(viewed, journal);
+        self.settle_doubts(pods, viewed, journal, cx);
         self.open.retain(|id, _| {
             cx.inventory.balancers.get(id).is_some()
                 || !cx.inventory.balancers.is_listed_since(journal.joined())
         });
         for (id, open) in &mut self.open {
-            for it in open.iter() {
-                let entry = &journal.record().pods[&it.uid];
-                let pod = || pods.all().iter().find(|pod| pod.pod().id.uid == it.uid);
-                // A deletion timestamp has whole seconds, and is the end of the grace.
-                let told = pod().and_then(|it| Some(it.resident().due? - it.pod().grace() + seconds(1)));
-                let seen = (entry.progress != PodProgress::Running)
-                    .then(|| told.or(journal.unwatched_since()).unwrap_or(cx.now).min(cx.now));
-                if let Some(at) =
-                    entry.stopped_at.is_none().then(|| pod().and_then(|it| it.asked()).or(seen)).flatten()
-                {
-                    self.unproved.extend(
-                        entry.targets.iter().any(|it| it.delay_seconds.is_none()).then(|| it.uid.clone()),
-                    );
-                    journal.note_stop(&it.uid, at);
-                }
-            }
+            open.iter().for_each(|it| self.unproved.extend(note_stop(&it.uid, pods, journal, cx.now)));
             // The address is another pod's now, and so is the target.
             open.retain(|it| {
                 let is_taken = it.is_taken_over(journal.record(), cx) == Some(true);
@@ -328,18 +304,31 @@ impl PodTargets {
         }
     }
 
-    fn settle_doubts(&mut self, viewed: Option<Timestamp>, journal: &mut Journal) {
-        self.doubted.retain(|(uid, it, read)| {
-            let entry = &journal.record().pods[uid];
-            let is_running = entry.progress == PodProgress::Running;
-            if !is_running && entry.target(&it.balancer, &it.target).is_none() {
-                let open =
-                    Open { uid: uid.clone(), target: it.target.clone(), read: None, was_healthy: true };
-                self.open.entry(it.balancer.clone()).or_default().push(open);
-                journal.list_target(uid, it.clone());
+    fn settle_doubts(
+        &mut self,
+        pods: &Pods,
+        viewed: Option<Timestamp>,
+        journal: &mut Journal,
+        cx: &Context<'_>,
+    ) {
+        for (uid, sighting) in std::mem::take(&mut self.doubted) {
+            let (entry, it) = (&journal.record().pods[&uid], sighting.listed());
+            let listed = entry.target(&it.balancer, &it.target);
+            let is_back = self
+                .open
+                .get(&it.balancer)
+                .is_some_and(|all| all.iter().any(|open| open.target == it.target));
+            if is_back || listed.is_some_and(|it| it.is_out) {
+                continue;
             }
-            is_running && viewed < *read
-        });
+            if !entry.has_stopped() && viewed < sighting.read() {
+                self.doubted.push((uid, sighting));
+            } else if entry.has_stopped() || listed.is_some() {
+                journal.list_target(&uid, it.clone());
+                self.unproved.extend(note_stop(&uid, pods, journal, cx.now));
+                self.judge(&uid, &sighting, journal, cx);
+            }
+        }
     }
 
     /// Tells the other departures which target groups have just lost a pod.
@@ -382,6 +371,18 @@ impl PodTargets {
     ) -> impl Iterator<Item = Blocker<'a>> {
         self.backstop(record, cx).blockers().chain(self.uncovered.keys().map(Blocker::Paced))
     }
+}
+
+/// Notes when the pod began to stop, if that is news. Gives it back if it then has a delay to prove.
+fn note_stop(uid: &str, pods: &Pods, journal: &mut Journal, now: Timestamp) -> Option<String> {
+    let entry = journal.record().pods.get(uid).filter(|it| it.stopped_at.is_none())?;
+    let pod = pods.all().iter().find(|it| it.pod().id.uid == uid);
+    // A deletion timestamp has whole seconds, and is the end of the grace.
+    let told = pod.and_then(|it| Some(it.resident().due? - it.pod().grace() + seconds(1)));
+    let seen = entry.has_stopped().then(|| told.or(journal.unwatched_since()).unwrap_or(now).min(now));
+    let is_unknown = entry.targets.iter().any(|it| it.delay_seconds.is_none());
+    journal.note_stop(uid, pod.and_then(WatchedPod::asked).or(seen)?);
+    is_unknown.then(|| uid.to_owned())
 }
 
 /// From when a view that still shows the pod proves that its unknown delay was long enough. A view takes a moment.

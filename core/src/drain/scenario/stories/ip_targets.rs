@@ -297,3 +297,31 @@ fn a_last_pod_that_was_first_seen_draining_is_not_excused_by_its_replacement() {
     world.fail(|it| matches!(it, Action::Inspect { .. } | Action::Evict { .. })).delete_pod("api-a");
     assert_eq!(world.wait(45).heal().rest().reason("a"), AT_RISK);
 }
+
+#[test]
+fn a_last_pod_is_not_excused_by_a_replacement_that_came_up_after_a_crash() {
+    for blind_for in [20, 45, 80] {
+        let mut world = api(&["a"], sleeps(90));
+        world.kill_after(|it| matches!(it, Action::Evict { .. })).scale_in("a");
+        world.until(|it| it.stopped("api-a").is_some()).fail(|it| matches!(it, Action::Inspect { .. }));
+        assert_eq!(world.wait(blind_for).heal().rest().reason("a"), AT_RISK, "blind for {blind_for} s");
+    }
+}
+
+#[test]
+fn a_target_that_drains_before_a_view_shows_its_pod_stopping_is_judged_by_that_read() {
+    let (enough, too_short) = (delayed(StopDelay::Known(seconds(15)), 15), delayed(StopDelay::Unknown, 3));
+    let cases: [(&[&str], _, _); 3] =
+        [(&["a"], enough, AT_RISK), (&["a", "b"], too_short, AT_RISK), (&["a", "b"], enough, CLEAN)];
+    let endings = cases.map(|(nodes, each, _)| {
+        let mut world = api(nodes, each);
+        world.fail(|it| matches!(it, Action::Evict { .. })).scale_in("a").wait(5);
+        world.fail(|it| match it {
+            Action::Inspect { node, .. } => node == "a",
+            _ => matches!(it, Action::Evict { .. }),
+        });
+        // The search for another node reads the target group.
+        world.delete_pod("api-a").wait(2).scale_in("c").wait(5).heal().rest().reason("a")
+    });
+    assert_eq!(endings, cases.map(|(.., expected)| expected));
+}
