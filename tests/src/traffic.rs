@@ -7,7 +7,10 @@ use std::{
     collections::BTreeSet,
     io,
     net::SocketAddr,
-    sync::{Arc, Mutex},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicUsize, Ordering},
+    },
 };
 
 use tokio::{
@@ -17,7 +20,10 @@ use tokio::{
     time::Instant,
 };
 
-use crate::{sim::Sim, sleep};
+use crate::{
+    sim::{Kind, Sim},
+    sleep,
+};
 
 const REQUEST_GAP: f64 = 0.05;
 const HEALTH_CHECK_GAP: f64 = 1.0;
@@ -68,9 +74,11 @@ impl Traffic {
                 }
             });
             let (sim, requests) = (sim.clone(), requests.clone());
-            let front =
-                accept(&mut servers, move |client| balance(client, sim.clone(), name.clone(), backends))
-                    .await;
+            let turns = AtomicUsize::new(0);
+            let front = accept(&mut servers, move |client| {
+                balance(client, sim.clone(), name.clone(), backends, turns.fetch_add(1, Ordering::Relaxed))
+            })
+            .await;
             clients.spawn(async move {
                 for seconds in [slow, 0.0, 0.0, 0.0].into_iter().cycle() {
                     requests.lock().expect("the requests").spawn(async move {
@@ -143,7 +151,13 @@ async fn backend(client: TcpStream, answers: Serves) -> io::Result<()> {
     }
 }
 
-async fn balance(mut client: TcpStream, sim: Sim, name: String, backends: SocketAddr) -> io::Result<()> {
+async fn balance(
+    mut client: TcpStream,
+    sim: Sim,
+    name: String,
+    backends: SocketAddr,
+    turn: usize,
+) -> io::Result<()> {
     let chosen = {
         let world = sim.world();
         let balancer = &world.balancers[&name];
@@ -154,8 +168,10 @@ async fn balance(mut client: TcpStream, sim: Sim, name: String, backends: Socket
             .collect();
         // With no healthy target, all of them get traffic.
         let any_healthy = open.iter().any(|(_, it)| it.healthy);
-        fastrand::choice(Vec::from_iter(open.into_iter().filter(|(_, it)| it.healthy || !any_healthy)))
-            .map(|(key, _)| key.clone())
+        let pool = Vec::from_iter(open.into_iter().filter(|(_, it)| it.healthy || !any_healthy));
+        // An NLB hashes each flow. The others go round their targets.
+        let pick = if balancer.kind == Kind::Nlb { fastrand::usize(..) } else { turn };
+        pick.checked_rem(pool.len()).map(|index| pool[index].0.clone())
     };
     let Some(key) = chosen else {
         return client.write_all(b"HTTP/1.0 503 Service Unavailable\r\n\r\n").await;
@@ -165,7 +181,7 @@ async fn balance(mut client: TcpStream, sim: Sim, name: String, backends: Socket
         let world = sim.world();
         let balancer = &world.balancers[&name];
         // An NLB leaves open connections alone.
-        balancer.kind == crate::sim::Kind::Nlb || balancer.holds(&balancer.targets[&key], world.now)
+        balancer.kind == Kind::Nlb || balancer.holds(&balancer.targets[&key], world.now)
     };
     tokio::select! {
         copied = tokio::io::copy_bidirectional(&mut client, &mut server) => copied.map(drop),

@@ -51,10 +51,16 @@ async fn main() {
 
     println!("\n7. Sweep leaked ENIs from among look-alikes");
     let freed = sweep().await;
-    let pairs =
-        [(unhooked, hooked), (ungated, gated), (undelayed[0], delayed[0]), (undelayed[1], delayed[1])];
-    let mended = pairs.iter().all(|(without, with)| without.failed > 0 && with.failed == 0);
-    assert!(mended && freed > 0, "the demo did not go as it should");
+    for (change, without, with) in [
+        ("a scale-in", unhooked, hooked),
+        ("kubectl drain", ungated, gated),
+        ("a drain of ip targets", undelayed[0], delayed[0]),
+        ("a rollout", undelayed[1], delayed[1]),
+    ] {
+        assert!(with.failed == 0, "{change} lost requests with Offramp");
+        assert!(without.failed > 0, "{change} lost no request without Offramp, so it shows nothing");
+    }
+    assert!(freed > 0, "sweep freed no address");
 }
 
 async fn drain_and_roll_out(app: &IpApp<'_>) -> [Tally; 2] {
