@@ -41,6 +41,9 @@ pub(crate) struct Journal {
     /// The version that a step is waiting to see stored, and the one that cannot wait for others to gather.
     awaited: u32,
     pressing: u32,
+    /// The version that lists the latest `ip` target, and since when an eviction has waited for it.
+    targeted: u32,
+    targets_awaited: Option<Timestamp>,
     save: Recurring,
     /// When this invocation took the departure on. Earlier reads say nothing of it.
     joined: Timestamp,
@@ -62,6 +65,8 @@ impl Journal {
             saved: 0,
             awaited: 1,
             pressing: 0,
+            targeted: 0,
+            targets_awaited: None,
             save: Recurring::default(),
             joined: now,
             unwatched: !record.pods.is_empty(),
@@ -225,8 +230,20 @@ impl Journal {
 
     pub(crate) fn list_target(&mut self, uid: &str, target: PodTarget) {
         let targets = &mut self.pod(uid).targets;
-        targets.retain(|it| (&it.balancer, &it.target) != (&target.balancer, &target.target));
+        let known =
+            targets.iter().position(|it| (&it.balancer, &it.target) == (&target.balancer, &target.target));
+        let is_new = known.map(|index| targets.remove(index)).is_none();
         targets.push(target);
+        if is_new {
+            self.targeted = self.version;
+        }
+    }
+
+    /// Says whether a pod with `ip` targets may be evicted. They go with it, so the table must have them first.
+    pub(crate) fn secure_targets(&mut self, now: Timestamp) -> bool {
+        self.pressing = self.pressing.max(self.targeted);
+        self.targets_awaited = (!self.has_stored(self.targeted)).then(|| self.targets_awaited.unwrap_or(now));
+        self.targets_awaited.is_none_or(|since| now >= since + self.times().patience(patience::TABLE))
     }
 
     pub(crate) fn note_stop(&mut self, uid: &str, at: Timestamp) {

@@ -160,7 +160,8 @@ impl Departure {
     fn take_steps(&mut self, cx: &Context<'_>) -> Result<Phase, Reason> {
         let left = self.move_traffic(cx)?;
         let Self { journal, node, pods, memberships, gate, search, evict, targets, .. } = self;
-        targets.own_up_to_unsearched(search, journal, cx);
+        let is_blind = !pods.has_viewed() || node.inspection().failure().is_some();
+        targets.own_up_to_unsearched(search, is_blind, journal, cx);
         let pods_are_out = targets.advance(pods, node.inspection().fresh(), journal, cx) == Progress::Done;
         pods.has_viewed().then(|| journal.note_watched());
 

@@ -44,6 +44,7 @@ pub(crate) struct PodTargets {
     viewed: Timestamp,
     /// Those that may be serving, and that some load balancer has yet to be searched for.
     unsearched: BTreeSet<String>,
+    is_searching: bool,
     open: BTreeMap<BalancerId, Vec<Open>>,
     /// Targets that a read showed out while their pod was last seen running. A later view tells whether it had
     /// stopped. If not, it is unready, or the target was that of the address's last owner.
@@ -59,9 +60,7 @@ pub(crate) struct PodTargets {
 impl PodTargets {
     pub(crate) fn new(record: &Record) -> Self {
         let mut all = Self::default();
-        let is_unsearched = |it: &PodEntry| {
-            it.progress != PodProgress::Gone && !it.is_on_host && !record.reached(Step::Found)
-        };
+        let is_unsearched = |it: &PodEntry| it.progress != PodProgress::Gone && !it.is_on_host;
         all.unsearched
             .extend(record.pods.iter().filter(|(_, it)| is_unsearched(it)).map(|(uid, _)| uid.clone()));
         for (uid, it) in record.pods.iter().flat_map(|(uid, pod)| pod.targets.iter().map(move |it| (uid, it)))
@@ -154,20 +153,31 @@ impl PodTargets {
     }
 
     /// Names the pods that went before the search for them was over: their targets may have gone with them.
-    pub(crate) fn own_up_to_unsearched(&mut self, search: &Search, journal: &mut Journal, cx: &Context<'_>) {
-        let balancers = &cx.inventory.balancers;
-        if self.unsearched.is_empty() || !balancers.is_listed_since(journal.joined()) {
+    /// `is_blind`: no view shows which pods outlived it, so it is not over until one does.
+    pub(crate) fn own_up_to_unsearched(
+        &mut self,
+        search: &Search,
+        is_blind: bool,
+        journal: &mut Journal,
+        cx: &Context<'_>,
+    ) {
+        if self.unsearched.is_empty() {
             return;
         }
+        let (balancers, was_searching) = (&cx.inventory.balancers, self.is_searching);
         let may_hide = |it: &BalancerState| it.is_by_address() || it.read().failure().is_some();
-        let is_searching = search.unread().iter().any(|id| balancers.get(id).is_some_and(may_hide));
+        self.is_searching = (was_searching && is_blind)
+            || search.unread().iter().any(|id| balancers.get(id).is_some_and(may_hide));
+        if !balancers.is_listed_since(journal.joined()) {
+            return;
+        }
         self.unsearched.retain(|uid| {
-            let Some(entry) = journal.record().pods.get(uid).filter(|_| is_searching) else { return false };
+            let Some(entry) = journal.record().pods.get(uid) else { return false };
             let is_gone = entry.progress == PodProgress::Gone;
-            if is_gone && entry.targets.is_empty() {
+            if is_gone && entry.targets.is_empty() && (was_searching || self.is_searching) {
                 journal.warn(Warning::Unwatched { pod: entry.name.clone() });
             }
-            !is_gone
+            self.is_searching && !is_gone
         });
     }
 

@@ -325,3 +325,34 @@ fn a_target_that_drains_before_a_view_shows_its_pod_stopping_is_judged_by_that_r
     });
     assert_eq!(endings, cases.map(|(.., expected)| expected));
 }
+
+#[test]
+fn no_order_of_failed_calls_and_a_crash_hides_a_short_delay() {
+    let crashes: [fn(&Action) -> bool; 3] = [
+        |_| false,
+        |it| matches!(it, Action::Evict { .. }),
+        |it| matches!(it, Action::Save { record, .. } if record.reached(Step::Evicting)),
+    ];
+    let pairs = [[false, false], [false, true], [true, false], [true, true]];
+    let orders = (0..64).map(|order| [order / 16, order / 4 % 4, order % 4].map(|it| pairs[it]));
+    let cases = orders.flat_map(|order| (0..12).map(move |it| (order, pairs[it % 4], it / 4)));
+    let is_hidden = |&(order, [is_spot, marks_fail], crash): &([[bool; 2]; 3], [bool; 2], usize)| {
+        let mut world = api(&["a", "b"], sleeps(2)).with_group("api", |it| it.delay = 5);
+        world.kill_after(crashes[crash]);
+        if is_spot {
+            world.spot_warning("a")
+        } else {
+            world.scale_in("a")
+        };
+        for ([reads_fail, views_fail], length) in order.into_iter().zip([12, 12, 60]) {
+            world.fail(move |it| match it {
+                Action::Read { .. } => reads_fail,
+                Action::Inspect { .. } => views_fail,
+                _ => marks_fail && matches!(it, Action::Mark { .. }),
+            });
+            world.wait(length);
+        }
+        world.heal().rest().reason("a") == CLEAN
+    };
+    assert_eq!(Vec::from_iter(cases.filter(is_hidden)), []);
+}
