@@ -229,18 +229,20 @@ impl Journal {
     }
 
     pub(crate) fn list_target(&mut self, uid: &str, target: PodTarget) {
-        let targets = &mut self.pod(uid).targets;
-        let known =
-            targets.iter().position(|it| (&it.balancer, &it.target) == (&target.balancer, &target.target));
-        let is_new = known.map(|index| targets.remove(index)).is_none();
-        targets.push(target);
+        let entry = self.pod(uid);
+        let is_new = entry.target(&target.balancer, &target.target).is_none();
+        entry.targets.retain(|it| (&it.balancer, &it.target) != (&target.balancer, &target.target));
+        entry.targets.push(target);
         if is_new {
             self.targeted = self.version;
         }
     }
 
-    /// Says whether a pod with `ip` targets may be evicted. They go with it, so the table must have them first.
-    pub(crate) fn secure_targets(&mut self, now: Timestamp) -> bool {
+    /// Says whether the pod may be evicted. Its `ip` targets go with it, so the table must have them first.
+    pub(crate) fn secure_targets(&mut self, uid: &str, now: Timestamp) -> bool {
+        if self.record.pods.get(uid).is_none_or(|it| it.targets.iter().all(|it| it.is_out)) {
+            return true;
+        }
         self.pressing = self.pressing.max(self.targeted);
         self.targets_awaited = (!self.has_stored(self.targeted)).then(|| self.targets_awaited.unwrap_or(now));
         self.targets_awaited.is_none_or(|since| now >= since + self.times().patience(patience::TABLE))

@@ -64,8 +64,7 @@ impl Evict {
             if matches!(next, Next::Wait | Next::Skip) || !node.announce_evictions(journal, now) {
                 continue;
             }
-            let is_target = !targets.groups(&pod.pod().id.uid, journal.record()).is_empty();
-            if is_target && !journal.secure_targets(now) {
+            if !journal.secure_targets(&pod.pod().id.uid, now) {
                 continue;
             }
             if next == Next::Delete && pod.arm_override(hook, journal, cx) {
