@@ -161,7 +161,7 @@ impl Departure {
         let left = self.move_traffic(cx)?;
         let Self { journal, node, pods, memberships, gate, search, evict, targets, .. } = self;
         let is_blind = !pods.has_viewed() || node.inspection().failure().is_some();
-        targets.own_up_to_unsearched(search, is_blind, journal, cx);
+        targets.unsearched().own_up(search, is_blind, journal, cx);
         let pods_are_out = targets.advance(pods, node.inspection().fresh(), journal, cx) == Progress::Done;
         pods.has_viewed().then(|| journal.note_watched());
 

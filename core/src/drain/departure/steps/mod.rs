@@ -10,6 +10,7 @@ pub(super) mod search;
 mod sighting;
 pub(super) mod targets;
 pub(super) mod turn;
+mod unsearched;
 pub(super) mod volumes;
 
 /// Or why the whole departure ends here.

@@ -15,10 +15,11 @@ use super::{
     backstop::{Backstop, CONTROLLERS_TIME, Open},
     guard::FEW,
     sighting::Sighting,
+    unsearched::Unsearched,
 };
 use crate::{
     drain::{
-        departure::{Context, Journal, LOOK_AGAIN, Pace, Pods, Search, WatchedPod},
+        departure::{Context, Journal, LOOK_AGAIN, Pace, Pods, WatchedPod},
         inventory::BalancerState,
         model::{
             BalancerId, Blocker, Health, PodEntry, PodProgress, PodTarget, Record, Step, Target, Warning,
@@ -42,9 +43,7 @@ pub(crate) struct PodTargets {
     /// Those that may be registered after the search, each with when it was first seen Ready.
     unready: BTreeMap<String, Option<Timestamp>>,
     viewed: Timestamp,
-    /// Those that may be serving, and that some load balancer has yet to be searched for.
-    unsearched: BTreeSet<String>,
-    is_searching: bool,
+    unsearched: Unsearched,
     open: BTreeMap<BalancerId, Vec<Open>>,
     /// Targets that a read showed out while their pod was last seen running. A later view tells whether it had
     /// stopped. If not, it is unready, or the target was that of the address's last owner.
@@ -59,10 +58,7 @@ pub(crate) struct PodTargets {
 
 impl PodTargets {
     pub(crate) fn new(record: &Record) -> Self {
-        let mut all = Self::default();
-        let is_unsearched = |it: &PodEntry| it.progress != PodProgress::Gone && !it.is_on_host;
-        all.unsearched
-            .extend(record.pods.iter().filter(|(_, it)| is_unsearched(it)).map(|(uid, _)| uid.clone()));
+        let mut all = Self { unsearched: Unsearched::new(record), ..Self::default() };
         for (uid, it) in record.pods.iter().flat_map(|(uid, pod)| pod.targets.iter().map(move |it| (uid, it)))
         {
             let open = Open { uid: uid.clone(), target: it.target.clone(), read: None, was_healthy: true };
@@ -146,39 +142,14 @@ impl PodTargets {
             if it.has_run_to_its_end() {
                 self.unsearched.remove(&pod.id.uid);
             } else if is_new && it.resident().ready {
-                self.unsearched.insert(pod.id.uid.clone());
+                self.unsearched.insert(&pod.id.uid);
             }
         }
         has_new
     }
 
-    /// Names the pods that went before the search for them was over: their targets may have gone with them.
-    /// `is_blind`: no view shows which pods outlived it, so it is not over until one does.
-    pub(crate) fn own_up_to_unsearched(
-        &mut self,
-        search: &Search,
-        is_blind: bool,
-        journal: &mut Journal,
-        cx: &Context<'_>,
-    ) {
-        if self.unsearched.is_empty() {
-            return;
-        }
-        let (balancers, was_searching) = (&cx.inventory.balancers, self.is_searching);
-        let may_hide = |it: &BalancerState| it.is_by_address() || it.read().failure().is_some();
-        self.is_searching = (was_searching && is_blind)
-            || search.unread().iter().any(|id| balancers.get(id).is_some_and(may_hide));
-        if !balancers.is_listed_since(journal.joined()) {
-            return;
-        }
-        self.unsearched.retain(|uid| {
-            let Some(entry) = journal.record().pods.get(uid) else { return false };
-            let is_gone = entry.progress == PodProgress::Gone;
-            if is_gone && entry.targets.is_empty() && (was_searching || self.is_searching) {
-                journal.warn(Warning::Unwatched { pod: entry.name.clone() });
-            }
-            self.is_searching && !is_gone
-        });
+    pub(crate) fn unsearched(&mut self) -> &mut Unsearched {
+        &mut self.unsearched
     }
 
     /// `seen` are the targets at its pods' addresses.
