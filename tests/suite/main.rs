@@ -9,6 +9,7 @@ mod doctor;
 mod drain;
 mod functions;
 mod gate;
+mod golden;
 mod moto;
 mod never_worse;
 mod reap;
