@@ -22,6 +22,8 @@ pub struct Metrics {
     pub points_a_page: Option<usize>,
     /// Every query gets this status and no points, in a call that succeeds.
     pub failing_with: Option<&'static str>,
+    /// The same for the first page alone.
+    pub first_page_failing_with: Option<&'static str>,
 }
 
 impl World {
@@ -62,6 +64,9 @@ impl World {
             let page = all.iter().take(to.saturating_sub(seen)).skip(from.saturating_sub(seen));
             let (times, values): (Vec<i64>, Vec<f64>) = page.copied().unzip();
             seen += all.len();
+            if let (0, Some(status)) = (from, self.metrics.first_page_failing_with) {
+                return json!({"Id": query["Id"], "Timestamps": [], "Values": [], "StatusCode": status});
+            }
             let status =
                 self.metrics.failing_with.unwrap_or(if seen > to { "PartialData" } else { "Complete" });
             json!({"Id": query["Id"], "Timestamps": times, "Values": values, "StatusCode": status})

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 
 use super::{
-    Eni, Fault, Instance, OTHER_VPC, Request, VPC, World,
+    ACCOUNT, Eni, Fault, Instance, OTHER_VPC, Request, VPC, World,
     wire::{Answer, Refusal, each, maybe, node, page, refuse, text},
     world::refusal,
 };
@@ -17,13 +17,15 @@ const TYPES: [(&str, u32, u32, u32, Option<&str>); 5] = [
     ("t3.medium", 3, 6, 2, Some("nitro")),
 ];
 
+const IPV6_FILTER: &str = "network-interface.ipv6-addresses.ipv6-address";
+
 /// Sorts before every id.
 const AFTER_EMPTY_PAGE: &str = "0";
 
-struct Filters<'a>(Vec<(&'a str, HashSet<&'a str>)>);
+pub(super) struct Filters<'a>(Vec<(&'a str, HashSet<&'a str>)>);
 
 impl<'a> Filters<'a> {
-    fn of(request: &'a Request, known: &[&str]) -> Result<Self, Refusal> {
+    pub(super) fn of(request: &'a Request, known: &[&str]) -> Result<Self, Refusal> {
         let values =
             |index: usize| request.list(&format!("Filter.{}.Value", index + 1), "").into_iter().collect();
         let filters = Self(
@@ -44,7 +46,7 @@ impl<'a> Filters<'a> {
     }
 
     /// Wildcards are not simulated.
-    fn admit(&self, value_of: impl Fn(&str) -> Option<String>) -> bool {
+    pub(super) fn admit(&self, value_of: impl Fn(&str) -> Option<String>) -> bool {
         self.0
             .iter()
             .all(|(name, values)| value_of(name).is_some_and(|value| values.contains(value.as_str())))
@@ -60,9 +62,12 @@ impl World {
             "DescribeVpcs" => {
                 let filters = Filters::of(request, &["vpc-id"])?;
                 let found = [VPC, OTHER_VPC].into_iter().filter(|vpc| filters.admit(|_| Some((*vpc).into())));
-                Ok(each("vpcSet", "item", found.map(|vpc| text("vpcId", vpc))))
+                let owner = text("ownerId", self.vpc_owner.unwrap_or(ACCOUNT));
+                Ok(each("vpcSet", "item", found.map(|vpc| text("vpcId", vpc) + &owner)))
             }
             "DescribeNetworkInterfaces" => self.describe_enis(request),
+            "DescribeSecurityGroups" => self.describe_security_groups(request),
+            "DescribeRouteTables" => self.describe_route_tables(request),
             "DescribeInstances" => self.describe_instances(request),
             "DescribeSubnets" => {
                 let ours = Filters::of(request, &["vpc-id"])?.admit(|_| Some(VPC.into()));
@@ -127,7 +132,7 @@ impl World {
     }
 
     /// Refuses a call that does not page, as a large account would.
-    fn page<'a, T>(
+    pub(super) fn page<'a, T>(
         &self,
         entries: &'a BTreeMap<String, T>,
         request: &Request,
@@ -158,8 +163,10 @@ impl World {
     }
 
     fn describe_instances(&self, request: &Request) -> Answer {
-        let filters =
-            Filters::of(request, &["instance-id", "vpc-id", "private-ip-address", "private-dns-name"])?;
+        let filters = Filters::of(
+            request,
+            &["instance-id", "vpc-id", "private-ip-address", "private-dns-name", IPV6_FILTER],
+        )?;
         let with_managed = request.get("IncludeManagedResources") == Some("true");
         let (instances, token) = self.page(&self.instances, request, |it| {
             let value_of = |name: &str| match name {
@@ -167,6 +174,7 @@ impl World {
                 _ if it.state == "terminated" => None,
                 "vpc-id" => Some(it.vpc.clone()),
                 "private-ip-address" => Some(it.address.clone()),
+                IPV6_FILTER => it.ipv6_address.clone(),
                 _ => Some(it.dns_name()),
             };
             it.shown_from <= self.now && (with_managed || !it.managed) && filters.admit(value_of)
@@ -208,7 +216,7 @@ fn may_delete(request: &Request, eni: &Eni) -> bool {
     request.role != "sweep" || eni.tags.contains_key("offramp/orphaned-since")
 }
 
-fn tags(tags: &BTreeMap<String, String>) -> String {
+pub(super) fn tags(tags: &BTreeMap<String, String>) -> String {
     each("tagSet", "item", tags.iter().map(|(key, value)| text("key", key) + &text("value", value)))
 }
 
@@ -246,7 +254,10 @@ fn eni(it: &Eni) -> String {
 }
 
 fn instance(it: &Instance, state: &str) -> String {
+    let ipv6 =
+        each("ipv6AddressesSet", "item", it.ipv6_address.iter().map(|address| text("ipv6Address", address)));
     let network = text("vpcId", &it.vpc)
+        + &each("networkInterfaceSet", "item", [ipv6])
         + &text("privateIpAddress", &it.address)
         + &node("placement", text("availabilityZone", it.zone))
         + &text("privateDnsName", it.dns_name());

@@ -28,6 +28,12 @@ pub struct EksCluster {
     /// Each role's Kubernetes groups.
     pub access_entries: BTreeMap<String, Vec<String>>,
     pub egress_mode: Option<&'static str>,
+    /// The addresses that may reach its public endpoint. `None` is all of them, and an empty list turns it off.
+    pub public_access: Option<Vec<&'static str>>,
+    /// Its endpoint can be reached from inside the VPC.
+    pub private_access: bool,
+    /// Its authentication mode is `CONFIG_MAP`.
+    pub only_aws_auth: bool,
     pub tokens_accepted: BTreeSet<String>,
 }
 
@@ -38,7 +44,19 @@ impl World {
         let cluster =
             self.cluster.as_ref().filter(|_| request.get("name") == Some(CLUSTER)).ok_or_else(missing)?;
         let authority = json!({"data": STANDARD.encode(&cluster.authority)});
-        Ok(json!({"cluster": {"name": CLUSTER, "status": "ACTIVE", "endpoint": cluster.endpoint, "certificateAuthority": authority, "resourcesVpcConfig": {"vpcId": VPC, "controlPlaneEgressMode": cluster.egress_mode.unwrap_or("AWS_MANAGED")}}}).to_string())
+        let allowed = cluster.public_access.clone().unwrap_or(vec!["0.0.0.0/0"]);
+        let network = json!({
+            "vpcId": VPC, "subnetIds": Vec::from_iter(self.subnets.keys()), "clusterSecurityGroupId": "sg-0c1a57e2",
+            "endpointPublicAccess": !allowed.is_empty(), "publicAccessCidrs": allowed,
+            "endpointPrivateAccess": cluster.private_access,
+            "controlPlaneEgressMode": cluster.egress_mode.unwrap_or("AWS_MANAGED"),
+        });
+        let described = json!({
+            "name": CLUSTER, "status": "ACTIVE", "version": "1.34", "endpoint": cluster.endpoint,
+            "certificateAuthority": authority, "resourcesVpcConfig": network,
+            "accessConfig": {"authenticationMode": if cluster.only_aws_auth { "CONFIG_MAP" } else { "API" }},
+        });
+        Ok(json!({"cluster": described}).to_string())
     }
 
     pub fn review_token(&mut self, review: &Value) -> Value {

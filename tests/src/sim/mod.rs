@@ -11,9 +11,11 @@ mod dynamodb;
 mod ec2;
 mod eks;
 mod elb;
+mod lambda;
 mod network;
 mod past;
 mod scaling;
+mod vpc;
 mod wire;
 mod world;
 

@@ -16,6 +16,7 @@ pub struct Instance {
     pub state: &'static str,
     pub vpc: String,
     pub address: String,
+    pub ipv6_address: Option<String>,
     pub zone: &'static str,
     pub tags: BTreeMap<String, String>,
     /// Its Auto Scaling group and lifecycle state.

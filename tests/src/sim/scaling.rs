@@ -21,6 +21,8 @@ pub struct Group {
     pub reuses_instances: bool,
     /// The service that alone may change the group.
     pub operator: Option<&'static str>,
+    /// The ARNs of the target groups that it registers and drains its instances in.
+    pub attached: Vec<String>,
 }
 
 impl Group {
@@ -171,6 +173,7 @@ impl World {
     pub(super) fn scaling(&mut self, request: &Request) -> Answer {
         match request.operation.as_str() {
             "DescribeAutoScalingInstances" => return self.describe_members(request),
+            "CreateOrUpdateTags" => return self.tag_group(request),
             "DescribeAutoScalingGroups" => return self.describe_groups(request),
             _ => {}
         }
@@ -222,6 +225,22 @@ impl World {
         Ok(String::new())
     }
 
+    fn tag_group(&mut self, request: &Request) -> Answer {
+        let field = |name: &str| request.need(&format!("Tags.member.1.{name}"));
+        field("PropagateAtLaunch")?;
+        let Some(group) = self.groups.get_mut(field("ResourceId")?) else {
+            return refuse("ValidationError", "AutoScalingGroup name not found");
+        };
+        if field("ResourceType")? != "auto-scaling-group" {
+            return refuse("ValidationError", "the only supported ResourceType is auto-scaling-group");
+        }
+        if let Some(operator) = group.operator {
+            return refuse("AccessDenied", format!("only {operator} may change {}", group.name));
+        }
+        group.tags.insert(field("Key")?.into(), field("Value")?.into());
+        Ok(String::new())
+    }
+
     fn describe_members(&self, request: &Request) -> Answer {
         let (ids, size) =
             (request.list("InstanceIds.member", ""), request.page_size("MaxRecords", 1..=50)?.unwrap_or(50));
@@ -269,6 +288,7 @@ impl World {
                     group.tags.iter().map(|(key, value)| text("Key", key) + &text("Value", value)),
                 )
                 + &each("Instances", "member", members)
+                + &each("TargetGroupARNs", "member", group.attached.iter().cloned())
                 + &group.operator.map(|it| node("Operator", text("Principal", it))).unwrap_or_default()
         });
         Ok(each("AutoScalingGroups", "member", items) + &maybe("NextToken", token))

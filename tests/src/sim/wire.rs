@@ -15,6 +15,7 @@ pub(super) enum Service {
     Sts,
     DynamoDb,
     Eks,
+    Lambda,
     CloudWatch,
     CloudTrail,
     Unknown,
@@ -23,7 +24,7 @@ pub(super) enum Service {
 impl Service {
     /// Whether it answers in JSON, or in CBOR of the same shape.
     pub(super) fn is_json(self) -> bool {
-        matches!(self, Self::DynamoDb | Self::Eks | Self::CloudWatch | Self::CloudTrail)
+        matches!(self, Self::DynamoDb | Self::Eks | Self::Lambda | Self::CloudWatch | Self::CloudTrail)
     }
 }
 
@@ -65,6 +66,10 @@ impl Request {
                 params.insert("name".to_owned(), name.to_owned());
                 "DescribeCluster".to_owned()
             }),
+            ("lambda", _) => super::lambda::operation(path).map(|(operation, name)| {
+                params.insert("name".to_owned(), name.to_owned());
+                operation.to_owned()
+            }),
             ("monitoring", _) => {
                 json = cbor::to_json(body);
                 path.rsplit_once("/operation/").map(|(_, operation)| operation.to_owned())
@@ -88,6 +93,7 @@ impl Request {
             "sts" => Service::Sts,
             "dynamodb" => Service::DynamoDb,
             "eks" => Service::Eks,
+            "lambda" => Service::Lambda,
             "monitoring" => Service::CloudWatch,
             "cloudtrail" => Service::CloudTrail,
             _ => Service::Unknown,

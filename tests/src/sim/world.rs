@@ -12,7 +12,9 @@ use tokio::sync::{Notify, mpsc::UnboundedSender};
 use super::{
     ACCOUNT, Balancer, EksCluster, Eni, Group, Instance, Metrics, Past, REGION, Release, Request, Subnet,
     dynamodb::Item,
+    lambda::Lambda,
     scaling::Wait,
+    vpc::{RouteTable, SecurityGroup},
     wire::{Answer, Refusal, Service, text, without},
 };
 use crate::template;
@@ -61,6 +63,11 @@ pub struct World {
     pub instances: BTreeMap<String, Instance>,
     pub enis: BTreeMap<String, Eni>,
     pub subnets: BTreeMap<String, Subnet>,
+    pub security_groups: BTreeMap<String, SecurityGroup>,
+    pub route_tables: BTreeMap<String, RouteTable>,
+    /// The account that shares the VPC with ours.
+    pub vpc_owner: Option<&'static str>,
+    pub lambda: Lambda,
     pub launch_templates: BTreeMap<String, String>,
     pub groups: BTreeMap<String, Group>,
     pub balancers: BTreeMap<String, Balancer>,
@@ -219,6 +226,7 @@ impl World {
             Service::Scaling if request.operation == "DescribeScalingActivities" => self.activities(request),
             Service::Scaling => self.scaling(request),
             Service::DynamoDb => self.dynamodb(request),
+            Service::Lambda => self.lambda(request),
             Service::Eks if request.operation == "DescribeCluster" => self.describe_cluster(request),
             Service::Sts if request.operation == "GetCallerIdentity" => Ok(text("Account", ACCOUNT)
                 + &text("Arn", format!("arn:aws:sts::{ACCOUNT}:assumed-role/{}/it", request.role))),
@@ -293,7 +301,7 @@ fn denial(Request { role, action, service, .. }: &Request, reason: &str) -> Refu
             message += &format!(". Encoded authorization failure message: {}", "x".repeat(900));
             "UnauthorizedOperation"
         }
-        Service::DynamoDb | Service::Eks | Service::CloudTrail => "AccessDeniedException",
+        Service::DynamoDb | Service::Eks | Service::Lambda | Service::CloudTrail => "AccessDeniedException",
         _ => "AccessDenied",
     };
     Refusal { status: 403, code, message }

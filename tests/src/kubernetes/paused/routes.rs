@@ -125,6 +125,13 @@ pub(super) fn route(state: &mut State, world: &mut World, request: &Request) -> 
                 json!({"apiVersion": "elbv2.k8s.aws/v1beta1", "kind": "TargetGroupBinding", "metadata": metadata, "spec": {"targetGroupARN": arn}})
             })),
         },
+        ("GET", "validatingwebhookconfigurations", "offramp-gate") if state.gate_webhook_removed => {
+            status::not_found("validatingwebhookconfigurations", name)
+        }
+        ("GET", "validatingwebhookconfigurations", "offramp-gate") => {
+            let webhook = json!({"name": "evictions.gate.offramp", "failurePolicy": "Ignore"});
+            Answer::new(200, json!({"metadata": {"name": name}, "webhooks": [webhook]}))
+        }
         ("POST", "events", "") => {
             state.events.push(request.body.clone());
             Answer::new(201, &request.body)

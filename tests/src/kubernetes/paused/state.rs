@@ -40,6 +40,8 @@ pub struct State {
     pub bindings: Option<BTreeSet<String>>,
     /// Sees every update of a Node.
     pub node_webhook: Option<Webhook>,
+    /// Someone has deleted the gate's webhook configuration.
+    pub gate_webhook_removed: bool,
     pub terminating_namespaces: Vec<&'static str>,
 
     pub requests: Vec<Request>,
