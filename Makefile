@@ -1,9 +1,6 @@
 # Test servers, linters and packagers, installed on first use.
 export OFFRAMP_TOOLS ?= $(HOME)/.cache/offramp/tools
 
-# The commits of the latest release and of those before it, whose public API every later one keeps.
-RELEASED := b2885c1
-RELEASED_EARLIER := ea5343b
 # For `make dist`: x86_64 or arm64.
 ARCH ?= $(subst aarch64,arm64,$(shell uname -m))
 
@@ -25,14 +22,13 @@ ACTIONLINT := $(call stamp,actionlint,echo $(ACTIONLINT_PACKAGES))
 TOFU := $(call stamp,tofu,echo $(TOFU_PACKAGES))
 PACKAGER := $(call stamp,packager,echo $(PACKAGER_PACKAGES))
 
-API_TOOL := --manifest-path tests/tools/api/Cargo.toml
 VENV := $(OFFRAMP_TOOLS)/python
 CONDA_INSTALL := $(VENV)/bin/python tests/tools/install_conda.py
 # It links against a C library that is as old as Lambda's, whatever this machine has.
 RELEASE_BUILD := PATH="$(OFFRAMP_TOOLS)/packager/bin:$$PATH" \
 	cargo lambda build --locked --release --$(subst _,-,$(ARCH)) --lambda-dir $(TARGET)/lambda
 
-.PHONY: help build demo sandbox test test-core test-dist lint api api-listing dist archive bench tools
+.PHONY: help build demo sandbox test test-core test-dist lint dist archive bench tools
 
 help: ## List the tasks
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-12s %s\n", $$1, $$2}' Makefile
@@ -58,20 +54,12 @@ test-dist: $(PYTHON_TOOLS) $(TOFU) ## Check the template, the packaging and the 
 lint: $(PYTHON_TOOLS) $(IAM_SIMULATOR) $(ACTIONLINT) $(TOFU) ## Check formatting, lints and types
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
-	cargo fmt --check $(API_TOOL)
-	cargo clippy --locked $(API_TOOL) --target-dir $(TARGET)/api -- -D warnings
 	$(VENV)/bin/ruff check --no-cache deploy tests/tools
 	$(VENV)/bin/mypy --strict --cache-dir=/dev/null deploy tests/tools
 	$(VENV)/bin/shellcheck .ci/* tests/tools/*.sh
 	$(OFFRAMP_TOOLS)/iam/bin/node $(OFFRAMP_TOOLS)/iam/node_modules/.bin/oxlint --deny-warnings tests/tools/iam
 	$(OFFRAMP_TOOLS)/actionlint/bin/actionlint -shellcheck $(VENV)/bin/shellcheck .github/workflows/*
 	$(OFFRAMP_TOOLS)/tofu/bin/tofu fmt -check -diff -recursive terraform
-
-api: ## Fail if the public API of core/ or shared/ breaks a release's, or is not as api.txt lists it
-	CARGO_TARGET_DIR=$(TARGET) .ci/api check $(RELEASED) $(RELEASED_EARLIER)
-
-api-listing: ## Write today's public API to api.txt
-	CARGO_TARGET_DIR=$(TARGET) .ci/api write
 
 dist: $(PACKAGER) ## Build dist/, which installs with no compiler; ARCH=arm64 picks the other processor
 	$(RELEASE_BUILD) $(addprefix --bin ,offramp $(FUNCTIONS))

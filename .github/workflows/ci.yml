@@ -19,7 +19,6 @@ jobs:
     steps:
       - uses: actions/checkout@v5
         with:
-          # `make api` reads the latest release from history.
           fetch-depth: 0
           persist-credentials: false
       - uses: actions/setup-python@v6

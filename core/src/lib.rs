@@ -5,12 +5,10 @@
 
 pub mod audit;
 pub mod command;
-mod compat;
 pub mod doctor;
 pub mod drain;
 pub mod ec2;
 mod eni_kind;
-#[doc(hidden)]
 pub mod fleet;
 pub mod gate;
 pub mod ids;
@@ -22,7 +20,6 @@ pub mod scaling;
 pub mod selector;
 pub mod settings;
 pub mod setup;
-#[doc(hidden)]
 pub mod stop_delay;
 pub mod sweep;
 pub mod text;

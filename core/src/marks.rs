@@ -3,6 +3,8 @@
 //! A change and its entry in the annotation go in one patch. Only listed changes are ever undone, so a
 //! cordon or label that was there before us stays.
 
+mod annotation;
+
 use std::collections::BTreeSet;
 
 use jiff::Timestamp;
@@ -22,8 +24,6 @@ pub const MARKED_LABEL: &str = "offramp/marked";
 /// The exclusion label's value once Karpenter has begun to terminate the Node.
 pub const KARPENTERS_EXCLUSION: &str = "karpenter";
 
-const FORMAT: u32 = 1;
-
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Mark {
@@ -33,8 +33,7 @@ pub enum Mark {
 }
 
 /// Why a Node is marked, which decides when that is undone.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Why {
     /// Undone if the instance is in service again.
     Leaving,
@@ -42,66 +41,40 @@ pub enum Why {
     SpotUntil(Timestamp),
     /// Undone by `offramp restore`.
     Manual,
+    /// The same, while the command evicts. It does so with its operator's credentials, which the gate must let through.
+    ManualEvicting,
     /// Undone when the operator uncordons it.
     Cordoned,
+    /// A hold brought the label, which stays for as long as the Node has a sign.
+    Held(Sign),
 }
 
-/// [`Why`], and what it leaves unsaid.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Purpose {
-    why: Why,
-    sign: Option<Sign>,
-    evicting: bool,
-}
-
-impl Purpose {
-    pub const fn of(why: Why) -> Self {
-        Self { why, sign: None, evicting: false }
+impl Why {
+    pub fn sign(self) -> Option<Sign> {
+        match self {
+            Self::Held(sign) => Some(sign),
+            _ => None,
+        }
     }
 
-    /// For the label that a hold brings, which stays for as long as the Node has a sign.
-    pub const fn following(sign: Sign) -> Self {
-        Self { sign: Some(sign), ..Self::of(Why::Cordoned) }
+    /// Whether the marks follow another tool's cordon, taint or deletion.
+    pub fn follows_another(self) -> bool {
+        matches!(self, Self::Cordoned | Self::Held(_))
     }
 
-    /// A drain by hand evicts with its operator's credentials. This tells the gate to let that through.
-    pub(crate) fn evicting(self) -> Self {
-        Self { evicting: self.why == Why::Manual, ..self }
-    }
-
-    pub fn why(&self) -> Why {
-        self.why
-    }
-
-    pub fn sign(&self) -> Option<Sign> {
-        self.sign
-    }
-
-    pub fn is_evicting(&self) -> bool {
-        self.evicting
+    /// What it becomes once we have begun to evict.
+    pub fn evicting(self) -> Self {
+        if self == Self::Manual { Self::ManualEvicting } else { self }
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Marks {
-    format: u32,
     pub instance: Option<InstanceId>,
     pub why: Why,
     pub marks: BTreeSet<Mark>,
     /// The exclusion label's value before we made it `true`.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     label_was: Option<String>,
-    // The first release passes over these two, and still undoes the marks safely.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    sign: Option<Sign>,
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    evicting: bool,
-}
-
-impl Marks {
-    pub fn purpose(&self) -> Purpose {
-        Purpose { why: self.why, sign: self.sign, evicting: self.evicting }
-    }
 }
 
 impl Node {
@@ -111,8 +84,7 @@ impl Node {
 
     /// `None` too for an annotation that we cannot read: then nothing is known to be ours.
     pub fn marks(&self) -> Option<Marks> {
-        let marks: Marks = serde_json::from_str(self.annotations.get(MARKS_ANNOTATION)?).ok()?;
-        (marks.format == FORMAT).then_some(marks)
+        annotation::read(self.annotations.get(MARKS_ANNOTATION)?)
     }
 
     /// Whether it has an annotation of ours that we cannot read, such as a newer version's. That is kept
@@ -146,8 +118,8 @@ impl Node {
 
     /// Karpenter launches replacements when it sees its taint, but the gate refuses the update that carries that. So
     /// a deleted Node gets it along with our label. It is never taken off: nothing undoes a deletion.
-    pub(crate) fn lacks_karpenters_taint(&self, purpose: Purpose) -> bool {
-        purpose.sign == Some(Sign::Deletion)
+    pub(crate) fn lacks_karpenters_taint(&self, why: Why) -> bool {
+        why == Why::Held(Sign::Deletion)
             && self.has(Mark::Exclude)
             && self.labels.contains_key("karpenter.sh/nodepool")
             && !self.taints.iter().any(|it| it.key == KARPENTERS_TAINT)
@@ -159,15 +131,9 @@ impl Node {
 
     /// This Node with the wanted marks in effect, and those that were missing listed as ours.
     pub fn marked(&self, wanted: &[Mark], why: Why, now: Timestamp) -> Self {
-        self.marked_for(wanted, Purpose::of(why), now)
-    }
-
-    pub fn marked_for(&self, wanted: &[Mark], purpose: Purpose, now: Timestamp) -> Self {
-        let Purpose { why, sign, evicting } = purpose;
         let mut node = self.clone();
         let (marks, label_was) = self.marks().map(|ours| (ours.marks, ours.label_was)).unwrap_or_default();
-        let mut ours =
-            Marks { format: FORMAT, instance: self.instance.clone(), why, marks, label_was, sign, evicting };
+        let mut ours = Marks { instance: self.instance.clone(), why, marks, label_was };
         let taint = |key: &str| Taint {
             key: key.into(),
             effect: "NoSchedule".into(),
@@ -182,27 +148,28 @@ impl Node {
                 Mark::Taint => node.taints.push(taint(LEAVING_TAINT)),
             }
         }
-        if node.lacks_karpenters_taint(purpose) {
+        if node.lacks_karpenters_taint(why) {
             node.taints.push(taint(KARPENTERS_TAINT));
         }
-        if (evicting || !ours.marks.is_empty() || self.marks().is_some()) && !self.has_foreign_marks() {
-            node.list(&ours);
+        if (why == Why::ManualEvicting || !ours.marks.is_empty() || self.marks().is_some())
+            && !self.has_foreign_marks()
+        {
+            node.list(ours);
         }
         node
     }
 
     /// This Node without our label. The empty list that stays keeps the label off for as long as the cordon lasts.
-    #[doc(hidden)]
     pub fn spared(&self) -> Self {
-        let (mut node, Purpose { why, sign, evicting }) = (self.unmarked(), Purpose::following(Sign::Cordon));
+        let mut node = self.unmarked();
         let (instance, marks) = (self.instance.clone(), BTreeSet::new());
-        node.list(&Marks { format: FORMAT, instance, why, marks, label_was: None, sign, evicting });
+        node.list(Marks { instance, why: Why::Held(Sign::Cordon), marks, label_was: None });
         node
     }
 
-    fn list(&mut self, ours: &Marks) {
+    fn list(&mut self, ours: Marks) {
         self.labels.insert(MARKED_LABEL.into(), "true".into());
-        self.annotations.insert(MARKS_ANNOTATION.into(), serde_json::json!(ours).to_string());
+        self.annotations.insert(MARKS_ANNOTATION.into(), annotation::write(ours));
     }
 
     /// This Node without the marks that are listed as ours.
@@ -243,7 +210,7 @@ pub fn outlived(node: &Node, marks: &Marks, fate: Fate, now: Timestamp) -> bool 
     match marks.why {
         Why::Leaving => fate == Fate::InService,
         Why::SpotUntil(reclaimed) => fate == Fate::InService && now > reclaimed,
-        Why::Manual | Why::Cordoned => false,
+        Why::Manual | Why::ManualEvicting | Why::Cordoned | Why::Held(_) => false,
     }
 }
 
@@ -253,11 +220,11 @@ pub fn outlived(node: &Node, marks: &Marks, fate: Fate, now: Timestamp) -> bool 
 pub fn exclude_cordoned(nodes: &[Node], enabled: bool, now: Timestamp) -> Vec<(&Node, Node)> {
     let cordoned = nodes.iter().filter(|node| node.cordoned).count();
     let excluding = enabled && cordoned * 2 < nodes.len();
-    let change = |node: &Node| match (node.marks().map(|marks| marks.purpose()), excluding && node.cordoned) {
+    let change = |node: &Node| match (node.marks().map(|marks| marks.why), excluding && node.cordoned) {
         (None, true) if !node.has(Mark::Exclude) && !node.has_foreign_marks() => {
             Some(node.marked(&[Mark::Exclude], Why::Cordoned, now))
         }
-        (Some(purpose), false) if purpose == Purpose::of(Why::Cordoned) => Some(node.unmarked()),
+        (Some(Why::Cordoned), false) => Some(node.unmarked()),
         _ => None,
     };
     nodes.iter().filter_map(|node| Some((node, change(node)?))).collect()
@@ -301,7 +268,7 @@ mod tests {
 
     #[test]
     fn a_label_that_is_now_karpenters_stays_as_it_is() {
-        let mut node = Node::default().marked_for(&[Mark::Exclude], Purpose::following(Sign::Deletion), NOW);
+        let mut node = Node::default().marked(&[Mark::Exclude], Why::Held(Sign::Deletion), NOW);
         node.labels.insert(EXCLUDE_LABEL.into(), KARPENTERS_EXCLUSION.into());
         for changed in [node.marked(&ALL, Why::Leaving, NOW), node.unmarked()] {
             assert_eq!(changed.exclusion(), Some(KARPENTERS_EXCLUSION));
@@ -311,7 +278,7 @@ mod tests {
     #[test]
     fn a_holds_label_is_not_the_cordon_settings_to_remove() {
         let cordoned = Node { cordoned: true, ..Node::default() };
-        let held = [cordoned.marked_for(&[Mark::Exclude], Purpose::following(Sign::Cordon), NOW)];
+        let held = [cordoned.marked(&[Mark::Exclude], Why::Held(Sign::Cordon), NOW)];
         assert_eq!(exclude_cordoned(&held, false, NOW), []);
     }
 

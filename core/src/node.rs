@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, fmt, net::IpAddr};
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use crate::ids::InstanceId;
+use crate::{ids::InstanceId, stop_delay::StopDelays};
 
 pub type Labels = BTreeMap<String, String>;
 
@@ -25,6 +25,8 @@ pub struct Node {
     pub addresses: Vec<IpAddr>,
     pub ready: bool,
     pub cordoned: bool,
+    /// It has a deletion timestamp.
+    pub deleted: bool,
     pub labels: Labels,
     pub annotations: Labels,
     pub taints: Vec<Taint>,
@@ -34,7 +36,6 @@ pub struct Node {
 /// What shows that another party is draining a Node.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-#[non_exhaustive]
 pub enum Sign {
     /// By `kubectl drain`, or a managed node group's upgrade.
     Cordon,
@@ -45,10 +46,11 @@ pub enum Sign {
 }
 
 impl Sign {
-    /// The strongest that the Node has. `deleted`: it has a deletion timestamp.
-    pub fn on(node: &Node, deleted: bool) -> Option<Self> {
+    /// The strongest that the Node has.
+    pub fn on(node: &Node) -> Option<Self> {
         let tainted = node.taints.iter().any(|taint| taint.key == AUTOSCALERS_TAINT);
-        let signs = [(deleted, Self::Deletion), (tainted, Self::Autoscaler), (node.cordoned, Self::Cordon)];
+        let signs =
+            [(node.deleted, Self::Deletion), (tainted, Self::Autoscaler), (node.cordoned, Self::Cordon)];
         signs.into_iter().find_map(|(shows, sign)| shows.then_some(sign))
     }
 
@@ -61,6 +63,15 @@ impl Sign {
                 Timestamp::from_second(taint(AUTOSCALERS_TAINT)?.value.as_ref()?.parse().ok()?).ok()
             }
             Self::Deletion => None,
+        }
+    }
+
+    /// As stored keys and the logs spell it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Cordon => "Cordon",
+            Self::Autoscaler => "Autoscaler",
+            Self::Deletion => "Deletion",
         }
     }
 
@@ -139,6 +150,20 @@ pub struct Pod {
     pub tolerations: Vec<Toleration>,
     pub claims: Vec<String>,
     pub has_pre_stop: bool,
+    pub ready: bool,
+    /// It has yet to start, so no budget counts it.
+    pub pending: bool,
+    /// The node's ports that lead to it. On the host's network, that is every port that it declares.
+    pub host_ports: Vec<u16>,
+    /// Nothing will make it again elsewhere.
+    pub uncontrolled: bool,
+    /// It has an `emptyDir` volume.
+    pub local_data: bool,
+    /// An annotation asks Karpenter or Cluster Autoscaler to leave it alone.
+    pub do_not_disrupt: bool,
+    pub stop_delays: StopDelays,
+    /// Its deletion timestamp: when its grace period ends.
+    pub due: Option<Timestamp>,
 }
 
 impl Pod {

@@ -24,9 +24,7 @@ impl Quota {
     /// AWS does not publish it. This assumes that of EC2's describes, and throttling slows us further.
     pub const AUTO_SCALING: Self = Self { burst: 100.0, per_second: 20.0 };
     /// CloudWatch limits points, to as few as 90,000 a second. We ask for up to 43,200 a call, so half of this fits.
-    #[doc(hidden)]
     pub const METRIC_READS: Self = Self { burst: 4.0, per_second: 4.0 };
-    #[doc(hidden)]
     pub const TRAIL_LOOKUPS: Self = Self { burst: 2.0, per_second: 2.0 };
     /// Not AWS's: what we allow ourselves of a cluster's API server. With Events, no second has over 200 calls.
     pub(crate) const API_SERVER: Self = Self { burst: 33.0, per_second: 163.0 };

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use jiff::SignedDuration;
 
 use crate::{
-    eni_kind::{CILIUM, Kind},
+    eni_kind::Kind,
     gate::{Caps, Token},
     ids::VpcId,
     seconds,
@@ -19,14 +19,12 @@ pub const HOOK_NAME: &str = "OFFRAMP_HOOK_NAME";
 pub const INSTALL_HOOKS: &str = "OFFRAMP_INSTALL_HOOKS";
 pub const MAX_DRAIN_SECONDS: &str = "OFFRAMP_MAX_DRAIN_SECONDS";
 pub const NLB_SETTLE_SECONDS: &str = "OFFRAMP_NLB_SETTLE_SECONDS";
-#[doc(hidden)]
 pub const STOP_DELAY_SECONDS: &str = "OFFRAMP_STOP_DELAY_SECONDS";
 pub const LAST_TARGET_WAIT_SECONDS: &str = "OFFRAMP_LAST_TARGET_WAIT_SECONDS";
 pub const EXCLUDE_CORDONED: &str = "OFFRAMP_EXCLUDE_CORDONED";
 pub const API_SHARE_PERCENT: &str = "OFFRAMP_API_SHARE_PERCENT";
 pub const GATE_MODE: &str = "OFFRAMP_GATE_MODE";
 pub const GATE_TOKEN: &str = "OFFRAMP_GATE_TOKEN";
-#[doc(hidden)]
 pub const GATE_PREVIOUS_TOKEN: &str = "OFFRAMP_GATE_PREVIOUS_TOKEN";
 pub const GATE_MAX_HOLD_SECONDS: &str = "OFFRAMP_GATE_MAX_HOLD_SECONDS";
 pub const GATE_AUTOSCALER_HOLD_SECONDS: &str = "OFFRAMP_GATE_AUTOSCALER_HOLD_SECONDS";
@@ -65,8 +63,7 @@ pub struct Settings {
     gate_previous_token: Option<Token>,
     gate_caps: Caps,
     stop_delay: SignedDuration,
-    /// [`Kind`] was released without it.
-    sweeps_cilium: bool,
+
     pub cluster: Option<String>,
     pub mode: Mode,
     pub hook: String,
@@ -88,9 +85,9 @@ impl Settings {
     /// ask for them.
     pub fn read(lookup: impl Fn(&str) -> Option<String>) -> Result<Self, SettingError> {
         let source = Source(lookup);
-        let (sweep_kinds, sweeps_cilium) = source
+        let sweep_kinds = source
             .get(SWEEP_KINDS, "a comma-separated list of cni, trunk, branch, primary and cilium", kinds)?
-            .unwrap_or_else(|| ([Kind::Cni, Kind::Trunk, Kind::Branch].into(), false));
+            .unwrap_or_else(|| [Kind::Cni, Kind::Trunk, Kind::Branch].into());
         Ok(Self {
             vpc: source.get(VPC_ID, A_VPC_ID, |text| text.to_ascii_lowercase().parse().ok())?,
             table: source.name(TABLE, 3, 255, "_-.")?,
@@ -118,7 +115,7 @@ impl Settings {
             api_share_percent: source.count(API_SHARE_PERCENT, 1, 50)?,
             sweep_grace: seconds(source.count(SWEEP_GRACE_SECONDS, 0, 600)?),
             sweep_kinds,
-            sweeps_cilium,
+
             sweep_max_deletes: source.count(SWEEP_MAX_DELETES, 0, 200)?,
         })
     }
@@ -137,7 +134,6 @@ impl Settings {
     }
 
     /// Good as well, while the token is being changed.
-    #[doc(hidden)]
     pub fn gate_previous_token(&self) -> Option<&Token> {
         self.gate_previous_token.as_ref()
     }
@@ -147,13 +143,8 @@ impl Settings {
     }
 
     /// How long a pod that is an `ip` target must go on serving once it is told to stop. `settles`: behind an NLB.
-    #[doc(hidden)]
     pub fn stop_delay(&self, settles: bool) -> SignedDuration {
         if settles { self.nlb_settle } else { self.stop_delay }
-    }
-
-    pub(crate) fn sweeps_cilium(&self) -> bool {
-        self.sweeps_cilium
     }
 
     pub fn table(&self) -> Result<&str, SettingError> {
@@ -167,12 +158,8 @@ pub fn whole_number(text: &str, least: u32) -> Option<u32> {
     text.trim().parse().ok().filter(|number| *number >= least)
 }
 
-/// The VPC CNI's kinds, and whether Cilium's is named.
-fn kinds(text: &str) -> Option<(BTreeSet<Kind>, bool)> {
-    let (cilium, others): (Vec<_>, Vec<_>) =
-        text.split(',').map(str::trim).partition(|it| it.eq_ignore_ascii_case(CILIUM));
-    let kind = |word: &str| Kind::ALL.into_iter().find(|kind| word.eq_ignore_ascii_case(kind.name()));
-    Some((others.into_iter().map(kind).collect::<Option<_>>()?, !cilium.is_empty()))
+fn kinds(text: &str) -> Option<BTreeSet<Kind>> {
+    text.split(',').map(|word| word.trim().parse().ok()).collect()
 }
 
 struct Source<F>(F);

@@ -9,7 +9,6 @@ use crate::{
 };
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
 pub enum WrongSetUp {
     #[error("{subject} is in {actual}, but VpcId (OFFRAMP_VPC_ID) is {configured}")]
     Vpc { subject: String, actual: VpcId, configured: VpcId },

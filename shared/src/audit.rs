@@ -67,7 +67,6 @@ pub async fn run(offramp: &Offramp, count_pods: bool) -> Result<Audit, Error> {
 }
 
 /// What [`run`] judges, and what could not be read.
-#[doc(hidden)]
 pub async fn read(offramp: &Offramp, count_pods: bool) -> Result<(Inventory, Vec<String>), Error> {
     let (ec2, vpc) = (&offramp.ec2, offramp.settings.vpc()?);
     let mut failures = Vec::new();
@@ -130,7 +129,7 @@ async fn read_cluster(
     count_pods: bool,
     failures: &mut Vec<String>,
 ) -> Option<audit::Cluster> {
-    let nodes = note(failures, cluster.nodes().await)?;
+    let nodes = note(failures, cluster.nodes(None).await)?;
     let mut read = audit::Cluster {
         nodes,
         cni: note(failures, live_cni(cluster).await).flatten(),

@@ -2,7 +2,7 @@
 
 use aws_lambda_events::eventbridge::EventBridgeEvent;
 use jiff::Timestamp;
-use offramp_core::{drain::HookAction, ec2::InstanceState, ids::InstanceId, text::clip};
+use offramp_core::{drain::model::HookAction, ec2::InstanceState, ids::InstanceId, text::clip};
 use serde_json::Value;
 
 #[derive(Debug, thiserror::Error)]

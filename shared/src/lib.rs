@@ -9,7 +9,6 @@ mod cause;
 mod clock;
 pub mod cluster;
 pub mod command;
-mod compat;
 mod deadline;
 pub mod doctor;
 pub mod drain;

@@ -24,7 +24,7 @@ use tracing::{info, warn};
 use crate::{
     Error, Offramp,
     aws::Ec2,
-    cluster::{Cluster, ClusterError},
+    cluster::{Cluster, ClusterError, Workloads},
     deadline::within,
     doctor::{self, Job},
     error::note,
@@ -180,8 +180,10 @@ impl Reaper<'_> {
     async fn list_nodes(&self) -> Result<Arc<NodeIndex>, Error> {
         // In the wrong VPC, no successor would ever be seen.
         setup::require_cluster_in(self.cluster, self.offramp.settings.vpc()?).await?;
-        let index =
-            Arc::new(NodeIndex { listed: self.offramp.clock.now(), names: self.cluster.node_names().await? });
+        let index = Arc::new(NodeIndex {
+            listed: self.offramp.clock.now(),
+            names: Workloads(self.cluster).index().await?.into_names(),
+        });
         *self.offramp.reap.index() = index.clone();
         Ok(index)
     }

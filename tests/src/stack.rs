@@ -326,7 +326,7 @@ impl Stack {
     pub fn drain_by_hand(&self, instance: &str) -> JoinHandle<Result<Record, String>> {
         let (offramp, instance) = (self.offramp("operator"), instance.parse().expect("an id"));
         tokio::spawn(async move {
-            let board = Board::new(offramp.settings.clone());
+            let board = &mut Board::new(offramp.settings.clone());
             let records =
                 drain::by_hand::drain(&offramp, &[instance], board, std::future::pending(), |_, _| {}).await;
             records.map(|mut it| it.remove(0)).map_err(|error| error.to_string())

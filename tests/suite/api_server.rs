@@ -2,7 +2,7 @@
 
 use futures::future::join_all;
 use offramp_core::node::{Pod, PodId};
-use offramp_shared::cluster::ClusterError;
+use offramp_shared::cluster::{ClusterError, Workloads};
 use offramp_tests::{
     sim::{ApiFault, ApiServer, CLUSTER, Fault},
     stack::Stack,
@@ -65,7 +65,8 @@ async fn an_evictions_429_is_an_answer_and_comes_back_at_once() {
     let server = ApiServer::serve(&stack);
     server.state().faults.push_back(ApiFault::Refuses(429, "it would violate the disruption budget".into()));
     let id = PodId { namespace: "default".into(), name: "db".into(), uid: "1".into() };
-    stack.offramp("drain").cluster.unwrap().evict(&Pod { id, ..Pod::default() }).await.unwrap();
+    let cluster = stack.offramp("drain").cluster.unwrap();
+    Workloads(&cluster).evict(&Pod { id, ..Pod::default() }).await.unwrap();
     assert_eq!(server.state().requests, ["POST /api/v1/namespaces/default/pods/db/eviction"]);
 }
 

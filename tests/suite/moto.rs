@@ -2,7 +2,7 @@
 
 use aws_sdk_dynamodb::types::{AttributeDefinition, BillingMode, KeySchemaElement};
 use offramp_core::{
-    drain::{Cause, HookAction, Notice, Previous, Record},
+    drain::model::{Cause, HookAction, Notice, Previous, Record},
     seconds,
     settings::Mode,
 };
@@ -42,36 +42,37 @@ async fn the_tables_conditions_hold() {
     }
     create.billing_mode(BillingMode::PayPerRequest).send().await.unwrap();
     let offramp = moto.offramp(&[("TABLE", "offramp")]);
-    let table = offramp.table().unwrap();
+    let table = offramp.store().unwrap();
+    let (lease, notices, records) = (table.lease(), table.notices(), table.records());
 
-    let takes = async |holder, term| table.take_lease(holder, seconds(term)).await.unwrap();
-    assert!(takes("a", 600).await && takes("a", 600).await && !takes("b", 600).await);
-    table.release_lease("b").await.unwrap();
-    table.probe().await.unwrap();
-    assert!(!takes("b", 600).await);
-    table.release_lease("a").await.unwrap();
-    assert!(takes("b", 0).await && takes("c", 600).await);
+    let takes = async |holder, term| lease.take(holder, seconds(term)).await.unwrap().is_some();
+    assert!(takes("a", 100).await && takes("a", 100).await && !takes("b", 100).await);
+    lease.release("b").await.unwrap();
+    lease.probe().await.unwrap();
+    assert!(!takes("b", 100).await);
+    lease.release("a").await.unwrap();
+    assert!(takes("b", 0).await && takes("c", 100).await);
 
     let cause = Cause::Hook(HookAction { group: "workers".into(), token: Some("token".into()) });
-    let notice = Notice { instance: "i-0123abcd".parse().unwrap(), at: offramp.clock.now(), cause };
-    let repeat = Notice { at: notice.at + seconds(60), ..notice.clone() };
-    table.store_notice(&notice).await.unwrap();
-    table.store_notice(&repeat).await.unwrap();
-    assert_eq!(table.notices().await.unwrap(), std::slice::from_ref(&notice));
-    table.discard(&repeat).await.unwrap();
-    assert_eq!(table.notices().await.unwrap(), []);
+    let notice = Notice::new("i-0123abcd".parse().unwrap(), offramp.clock.now(), cause);
+    let repeat = Notice::new(notice.instance.clone(), notice.at + seconds(60), notice.cause.clone());
+    notices.store(&notice).await.unwrap();
+    notices.store(&repeat).await.unwrap();
+    assert_eq!(notices.all().await.unwrap().items, std::slice::from_ref(&notice));
+    notices.discard(&repeat).await.unwrap();
+    assert_eq!(notices.all().await.unwrap().items, []);
 
     let record = Record::new(notice.clone(), None, repeat.at);
-    let saves = async |writer, loaded, version| table.save(&record, writer, loaded, version).await.unwrap();
+    let saves = async |writer, loaded, version| records.save(&record, writer, loaded, version).await.unwrap();
     assert!(saves("a", 0, 2).await && saves("a", 0, 2).await && saves("a", 0, 5).await);
     assert!(!saves("a", 0, 3).await && !saves("b", 0, 9).await && !saves("b", 2, 9).await);
     assert!(saves("b", 5, 1).await && !saves("a", 0, 9).await);
     let next = Record::new(notice.clone(), Some(&record.id), repeat.at);
-    assert!(table.save(&next, "a", 0, 1).await.unwrap());
+    assert!(records.save(&next, "a", 0, 1).await.unwrap());
     assert!(
-        matches!(table.latest(&notice.instance).await.unwrap(), Previous::Record { record, revision: 1 } if *record == next)
+        matches!(records.latest(&notice.instance).await.unwrap(), Previous::Record { record, revision: 1 } if *record == next)
     );
-    assert_eq!(table.history(None).await.unwrap().len(), 2);
+    assert_eq!(records.scan(|_, stored| Some(stored)).await.unwrap().len(), 2);
 }
 
 #[tokio::test]

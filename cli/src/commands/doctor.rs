@@ -21,14 +21,14 @@ pub(crate) async fn run(
             && !offramp_core::gate::CHECKS.iter().all(|check| ignored.contains(check))
         {
             out.progress("checking the gate");
-            of_the_gate = gate::try_out(offramp, deployment.gate_mode()).await.map(|(findings, works)| {
+            of_the_gate = gate::examine(offramp, deployment.gate_mode()).await.map(|(findings, works)| {
                 holds = holds.filter(|_| works);
                 findings
             });
         }
     }
     out.progress("checking rights, hooks, load balancers and pods");
-    let mut found = doctor::examine_with_gate(offramp, holds).await?;
+    let mut found = doctor::examine_for_operator(offramp, holds).await?;
     match of_the_gate {
         Ok(findings) => found.findings.extend(findings),
         Err(_) if found.findings.iter().any(|it| it.check == "cluster-access") => {}

@@ -103,7 +103,7 @@ async fn carry_out(
     Session { offramp, out, .. }: &Session,
     instances: &[InstanceId],
     fleet: Option<Fleet>,
-    board: Board,
+    mut board: Board,
     narrator: &mut Narrator<'_>,
 ) -> Result<Drained, Error> {
     out.progress("checking our rights");
@@ -112,8 +112,8 @@ async fn carry_out(
         out.milestone("stopping; press Ctrl-C again to leave at once");
     };
     let Some(fleet) = fleet else {
-        let watch = |board: &mut Board, reports: Vec<Report>| narrator.tell(board, &reports);
-        let records = by_hand::drain(offramp, instances, board, cancelled, watch).await?;
+        let watch = |board: &Board, reports: Vec<Report>| narrator.tell(board, &reports);
+        let records = by_hand::drain(offramp, instances, &mut board, cancelled, watch).await?;
         let records = records.into_iter().map(|it| (it.instance.clone(), it)).collect();
         return Ok(Drained { records, ..Drained::default() });
     };
@@ -145,7 +145,7 @@ async fn ask(
     BTreeSet::from_iter(plan::failures(&previews))
         .iter()
         .for_each(|it| session.out.warn(format!("this plan is partial: {it}")));
-    if previews.iter().flat_map(|it| &it.plan.balancers).any(|it| it.last_healthy) {
+    if previews.iter().flat_map(|it| &it.balancers).any(|it| it.last_healthy) {
         let wait = spoken(session.offramp.settings.last_target_wait);
         let then = if keep_last {
             "stays in its load balancers"

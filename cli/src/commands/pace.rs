@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use jiff::{SignedDuration, Timestamp};
 use offramp_core::{
     command::spoken,
-    drain::model::Preview,
+    drain::model::Plan,
     fleet::{Pace, Rota},
     ids::InstanceId,
 };
@@ -42,9 +42,8 @@ pub(super) struct Forecast<'a> {
 }
 
 impl<'a> Forecast<'a> {
-    pub(super) fn new(session: &Session, fleet: &'a Fleet, previews: &[Preview]) -> Self {
-        let estimates =
-            BTreeMap::from_iter(previews.iter().map(|it| (&it.plan.instance, it.plan.estimated_seconds)));
+    pub(super) fn new(session: &Session, fleet: &'a Fleet, previews: &[Plan]) -> Self {
+        let estimates = BTreeMap::from_iter(previews.iter().map(|it| (&it.instance, it.estimated_seconds)));
         let mut rota = fleet.rota(&session.offramp);
         let (starts, seconds) =
             rota.rehearse(fleet.start().clone(), |it| estimates.get(it).copied().unwrap_or(0));

@@ -2,7 +2,7 @@
 
 use jiff::Timestamp;
 use offramp_core::{
-    drain::model::{Plan, PlannedBalancer, PodTarget, Preview, Stage, Target},
+    drain::model::{Plan, PlannedBalancer, PodTarget, Stage, Target},
     fleet::Pace,
     gate,
     ids::InstanceId,
@@ -29,13 +29,13 @@ pub(crate) async fn run(session: &Session, nodes: &Nodes, pace: Pace) -> Result<
     let (fleet, previews) = (fleet(session, &pool, pace).await?, read(session, pool.present()).await?);
     let turns = fleet.as_ref().map(|fleet| Forecast::new(session, fleet, &previews));
     let settings = &session.offramp.settings;
-    let forecast = |it: &Preview| gate::forecast(&it.plan, settings.gate_mode(), settings);
-    let entry = |it: &Preview| {
-        let mut entry = json!(it.plan);
-        entry["cautions"] = json!(it.cautions);
+    let forecast = |it: &Plan| gate::forecast(it, settings.gate_mode(), settings);
+    let entry = |it: &Plan| {
+        let mut entry = json!(it);
+
         entry["pod_targets"] = it.pod_targets.iter().map(pod_target_entry).collect();
         entry["gate"] = json!(forecast(it));
-        turns.iter().for_each(|turns| entry["turn"] = turns.of(&it.plan.instance));
+        turns.iter().for_each(|turns| entry["turn"] = turns.of(&it.instance));
         entry
     };
     let value = one_or_all(nodes.is_one(), previews.iter().map(entry));
@@ -49,7 +49,7 @@ pub(crate) async fn run(session: &Session, nodes: &Nodes, pace: Pace) -> Result<
     let is_sound = |Plan { estimated_seconds, deadline_seconds, pods, .. }: &Plan| {
         estimated_seconds <= deadline_seconds && pods.iter().all(|pod| pod.blocking_budgets.is_empty())
     };
-    Ok(whole && previews.iter().all(|it| is_sound(&it.plan)) && turns.iter().all(Forecast::drains_all))
+    Ok(whole && previews.iter().all(|it| is_sound(it)) && turns.iter().all(Forecast::drains_all))
 }
 
 /// `None` if the nodes go at no pace.
@@ -68,23 +68,23 @@ pub(crate) async fn fleet(session: &Session, pool: &Pool, pace: Pace) -> Result<
 pub(crate) async fn read(
     Session { offramp, out, .. }: &Session,
     instances: &[InstanceId],
-) -> Result<Vec<Preview>, Error> {
+) -> Result<Vec<Plan>, Error> {
     let mut notices = Vec::new();
     for instance in instances {
         notices.push(by_hand::notice(offramp, instance).await?);
     }
     let progress = |(read, all)| out.progress(format!("read {read} of {all} load balancers"));
     let mut previews = plans::preview(offramp, &notices, progress).await?;
-    previews.sort_by_cached_key(|it| instances.iter().position(|instance| *instance == it.plan.instance));
+    previews.sort_by_cached_key(|it| instances.iter().position(|instance| *instance == it.instance));
     Ok(previews)
 }
 
-pub(crate) fn failures(previews: &[Preview]) -> Vec<String> {
-    previews.iter().flat_map(|it| it.plan.failures.clone()).collect()
+pub(crate) fn failures(previews: &[Plan]) -> Vec<String> {
+    previews.iter().flat_map(|it| it.failures.clone()).collect()
 }
 
 /// `remark` gives a last line for a node.
-pub(crate) fn show_all(previews: &[Preview], remark: impl Fn(&Preview) -> Option<String>) {
+pub(crate) fn show_all(previews: &[Plan], remark: impl Fn(&Plan) -> Option<String>) {
     for (index, preview) in previews.iter().enumerate() {
         if index > 0 {
             line("");
@@ -94,7 +94,8 @@ pub(crate) fn show_all(previews: &[Preview], remark: impl Fn(&Preview) -> Option
     }
 }
 
-fn show(Preview { plan, cautions, pod_targets, .. }: &Preview) {
+fn show(plan: &Plan) {
+    let Plan { cautions, pod_targets, .. } = plan;
     let node = plan.node.as_ref().map(|node| format!(", the Node {node}")).unwrap_or_default();
     styled(HEADING, format!("{}{node}", plan.instance));
     line("");

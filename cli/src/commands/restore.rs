@@ -41,15 +41,15 @@ pub(crate) async fn run(
         }
     }
     out.progress("restoring");
-    let restore = async |instance| (instance, by_hand::restore_noting(offramp, instance).await);
+    let restore = async |instance| (instance, by_hand::restore(offramp, instance).await);
     let mut all = Vec::new();
     for (instance, result) in
         stream::iter(&instances).map(restore).buffered(AT_ONCE).collect::<Vec<_>>().await
     {
         // One node's trouble does not keep the others out of service.
         all.push(match result {
-            Ok((restored, notes)) => {
-                notes.into_iter().for_each(|it| out.warn(it));
+            Ok(restored) => {
+                restored.notes.iter().for_each(|it| out.warn(it));
                 (instance, restored)
             }
             Err(error) if nodes.is_one() => return Err(error),

@@ -102,7 +102,7 @@ fn show(report: &Report) {
     }
     let rows = report.entries.iter().map(|entry| {
         let verdict = match (entry.effect, entry.due) {
-            (Some(effect), _) => format!("{effect:?}").to_lowercase(),
+            (Some(effect), _) => effect.to_string(),
             (None, Some(due)) if entry.verdict == Verdict::Wait => {
                 format!("wait until {}", due.strftime("%T UTC"))
             }

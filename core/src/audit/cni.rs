@@ -77,7 +77,6 @@ impl Cni {
     }
 
     /// Takes its version from the tag of its image, if that has one.
-    #[doc(hidden)]
     pub fn of_image(self, image: &str) -> Self {
         let version = || {
             let (_, tag) = image.split('@').next()?.rsplit_once(':')?;
@@ -88,7 +87,6 @@ impl Cni {
     }
 
     /// Whether, with pod ENIs on, it may keep an ENI for the trunk on a type that takes none.
-    #[doc(hidden)]
     pub fn may_keep_a_trunk_slot(&self) -> bool {
         self.version.is_none_or(|it| it < SPARES_THE_TRUNK_SLOT)
     }

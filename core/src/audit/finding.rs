@@ -32,7 +32,6 @@ pub struct Inventory {
 
 impl Inventory {
     /// Each ENI that is in use, with its Node or its instance if it has one.
-    #[doc(hidden)]
     pub fn users(&self) -> HashMap<&EniId, Option<&str>> {
         let nodes = self.cluster.iter().flat_map(|it| &it.nodes);
         let names = HashMap::<_, _>::from_iter(
@@ -80,7 +79,6 @@ impl Finding {
     pub const OVERCOMMITTED: &str = "overcommitted";
     pub const LOW_ADDRESSES: &str = "low-addresses";
     pub const LOW_PREFIXES: &str = "low-prefixes";
-    #[doc(hidden)]
     pub const NOT_CHECKED: &str = "not-checked";
 
     pub fn problem(

@@ -101,7 +101,6 @@ impl Deployment {
     }
 
     /// `None` if they cannot be read.
-    #[doc(hidden)]
     pub fn gate_caps(&self) -> Option<Caps> {
         let caps = [settings::GATE_MAX_HOLD_SECONDS, settings::GATE_AUTOSCALER_HOLD_SECONDS];
         let read = Settings::read(|name| self.variables.get(name).filter(|_| caps.contains(&name)).cloned());

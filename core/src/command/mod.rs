@@ -1,11 +1,9 @@
 //! The decisions that only the `offramp` command makes.
 
 mod deployment;
-#[doc(hidden)]
 pub mod errors;
 mod history;
 mod names;
-#[doc(hidden)]
 pub mod observed;
 mod stalled;
 mod times;

@@ -9,7 +9,6 @@ const LONGEST_NAME: usize = 253;
 
 /// A node, as it was typed. A parsed one holds no wildcard, so it is safe in an EC2 filter.
 #[derive(Debug, Clone, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum NodeName {
     Instance(InstanceId),
     Address(IpAddr),

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use super::Filter;
 use crate::{
     drain::model::{
-        Notice, Preview,
+        Notice, Plan,
         stored::{self, Unreadable},
     },
     ids::InstanceId,
@@ -49,7 +49,7 @@ impl Observed {
     pub const FORMAT: u32 = 1;
 
     /// From the earliest notice for the plan's instance, if there is one.
-    pub fn new(Preview { plan, pod_targets, .. }: &Preview, notices: &[Notice]) -> Option<Self> {
+    pub fn new(plan: &Plan, notices: &[Notice]) -> Option<Self> {
         let notice = notices.iter().filter(|it| it.instance == plan.instance).min_by_key(|it| it.at)?;
         let balancers = plan.balancers.iter().map(|it| ObservedBalancer {
             name: it.name.clone(),
@@ -60,7 +60,7 @@ impl Observed {
             name: it.name.clone(),
             action: it.action.into(),
             blocking_budgets: it.blocking_budgets.clone(),
-            target_groups: (pod_targets.iter().filter(|(pod, _)| *pod == it.name))
+            target_groups: (plan.pod_targets.iter().filter(|(pod, _)| *pod == it.name))
                 .map(|(_, target)| target.balancer.name().into())
                 .collect(),
         });

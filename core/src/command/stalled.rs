@@ -10,7 +10,6 @@ const IN_ANOTHER_HOOK: SignedDuration = SignedDuration::from_hours(1);
 
 /// What the table shows of a waiting instance. Of several, the greatest counts.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-#[non_exhaustive]
 pub enum Trace {
     #[default]
     None,
@@ -31,7 +30,6 @@ impl Trace {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Stalled {
     pub instance: InstanceId,
     pub group: String,

@@ -29,7 +29,6 @@ pub fn spoken(length: SignedDuration) -> String {
 
 /// One end of a [`Window`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum When {
     Ago(SignedDuration),
     /// With no date.

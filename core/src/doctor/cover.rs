@@ -9,7 +9,7 @@ use jiff::SignedDuration;
 use super::INSTALL;
 use crate::{
     audit::Finding,
-    drain::Balancer,
+    drain::model::Balancer,
     ec2,
     gate::Caps,
     ids::InstanceId,
@@ -161,7 +161,7 @@ pub fn cap(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::drain::TargetType;
+    use crate::drain::model::TargetType;
 
     fn settings() -> Settings {
         Settings::read(|_| None).unwrap()
@@ -200,7 +200,12 @@ mod tests {
             (60, false, true, Running, ""),
             (600, false, false, Absent, "Problem gate-cap"),
         ] {
-            let balancer = Balancer { id: "web".to_owned().into(), targets: TargetType::Instance, settles };
+            let balancer = Balancer {
+                id: "web".to_owned().into(),
+                targets: TargetType::Instance,
+                settles,
+                ports: Vec::new(),
+            };
             let found = wait_past_a_cap(&balancer, delay, caps, &settings)
                 .map(|wait| cap(&balancer, wait, tied, autoscaler, caps));
             assert_eq!(checks(&found.unwrap_or_default()), expected, "{delay} {tied} {autoscaler:?}");

@@ -1,6 +1,5 @@
 //! The checks of `offramp doctor` that judge a set-up, each with its fix.
 
-#[doc(hidden)]
 pub mod cover;
 mod stop_delay;
 mod workloads;
@@ -8,13 +7,12 @@ mod workloads;
 use std::collections::BTreeSet;
 
 use jiff::SignedDuration;
-#[doc(hidden)]
 pub use stop_delay::{IpTarget, PodSpec, ip_target};
 pub use workloads::{PodSurvey, Workload};
 
 use crate::{
     audit::Finding,
-    drain::{Api, Balancer},
+    drain::model::{Api, Balancer},
     ec2,
     ids::InstanceId,
     node::{Node, Pod},

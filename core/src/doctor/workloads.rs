@@ -106,7 +106,6 @@ impl PodSurvey {
         }
     }
 
-    #[doc(hidden)]
     pub fn add(&mut self, workload: &Workload, finding: Finding) {
         self.found.entry(finding.check).or_default().entry(workload.clone()).or_insert((finding, 0)).1 += 1;
     }

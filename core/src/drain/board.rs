@@ -9,14 +9,14 @@ use super::{
     inbox::{Inbox, Intake},
     inventory::Inventory,
     model::{
-        self, Action, BalancerId, Checked, Decision, Failure, Leaving, Membership, Notice, Observation,
-        Preview, Previous, Proof, RateLimits, Reason, Reserves, Stage, Timing,
+        Action, BalancerId, Checked, Decision, Failure, Leaving, Membership, Notice, Observation, Plan,
+        Previous, Proof, RateLimits, Reason, Reserves, Sighting, Stage, Timing,
     },
     plan,
     rules::{deadline::patience, label::LONGEST_PASS},
     schedule::Schedule,
 };
-use crate::{ids::InstanceId, node::Pod, seconds, settings::Settings};
+use crate::{ids::InstanceId, seconds, settings::Settings};
 
 /// If a notice waits longer than this for the board to begin, or than that to be taken on, another invocation may
 /// have worked on it meanwhile.
@@ -70,13 +70,11 @@ impl Board {
     }
 
     /// Goes on from what the invocation before [handed over](Self::hand_over), if no other has worked since.
-    #[doc(hidden)]
     pub fn take_over(&mut self, reserves: Reserves, now: Timestamp) {
         self.inventory.balancers.reserves = reserves.between(now - LONGEST_PASS, now);
     }
 
     /// What the next invocation could use beside the table's records. Losing it costs only time.
-    #[doc(hidden)]
     pub fn hand_over(&self, now: Timestamp) -> Option<Reserves> {
         (!self.is_empty()).then(|| self.inventory.balancers.reserves.clone().between(now - LONGEST_PASS, now))
     }
@@ -169,11 +167,7 @@ impl Board {
                 let new = inventory.balancers.on_listing(api, result, timing);
                 new.iter().for_each(|id| roster.on_new_balancer(id));
             }
-            Read(id, result) => {
-                let targets = |sightings| model::Targets { sightings, starting: BTreeSet::new() };
-                self.on_read(&id, result.map(|it| it.map(targets)), timing);
-            }
-            Targets(id, result) => self.on_read(&id, result, timing),
+            Read(id, result) => self.on_read(&id, result, timing),
             Delay(id, result) => {
                 let delay = inventory.balancers.get_mut(&id).and_then(|it| it.on_delay(result, timing));
                 delay.into_iter().for_each(|delay| roster.on_delay(&id, delay));
@@ -256,7 +250,7 @@ impl Board {
         balancers.into_iter().map(shared).collect()
     }
 
-    fn on_read(&mut self, id: &BalancerId, result: Result<Option<model::Targets>, Failure>, timing: Timing) {
+    fn on_read(&mut self, id: &BalancerId, result: Result<Option<Vec<Sighting>>, Failure>, timing: Timing) {
         let Some(result) = result.transpose() else {
             self.inventory.balancers.forget(id);
             return self.roster.on_deleted_balancer(id, timing.now);
@@ -333,18 +327,8 @@ impl Board {
         (all.saturating_sub(unread), all)
     }
 
-    pub fn pods(&self) -> impl Iterator<Item = &Pod> {
-        self.roster.all().flat_map(Departure::pods).map(|it| it.pod())
-    }
-
-    pub fn previews(&self, now: Timestamp) -> Vec<Preview> {
+    pub fn previews(&self, now: Timestamp) -> Vec<Plan> {
         let cx = self.context(now);
         self.roster.all().map(|it| plan::preview(&Demand::of(it, &cx))).collect()
-    }
-}
-
-impl AsMut<Self> for Board {
-    fn as_mut(&mut self) -> &mut Self {
-        self
     }
 }

@@ -4,9 +4,6 @@
 //! alternates two calls: `decide` gives actions and when to wake, and `observe` takes each action's result.
 //!
 //! `docs/architecture.md` says what each module holds, and follows one departure through them.
-//!
-//! The names at this level are the first release's. Where [`model`] or [`board`] has a type of the same name,
-//! the one here is a narrower view of it.
 
 pub mod board;
 mod departure;
@@ -18,13 +15,3 @@ pub mod rules;
 #[cfg(test)]
 mod scenario;
 mod schedule;
-
-pub use model::{
-    Addresses, Api, Balancer, BalancerId, Failure, Health, HookAction, Membership, Outcome, Placement, Plan,
-    PlannedBalancer, PlannedPod, Removal, Sighting, Stage, Step, Target, TargetType, Terms,
-};
-
-pub use crate::compat::drain::{
-    Action, Arrival, Board, Budgets, Cause, Change, Decision, Finished, NodeView, Notice, Observation,
-    Previous, Record, Refusal, Report, Trigger, stored,
-};

@@ -4,14 +4,17 @@ use jiff::SignedDuration;
 
 use super::{
     departure::{Demand, WatchedPod},
-    model::{Api, Blocker, MOST_REMARKS, Plan, PlannedBalancer, PlannedPod, Preview, Recurring, Resident},
+    model::{Api, Blocker, MOST_REMARKS, Plan, PlannedBalancer, PlannedPod, Recurring},
     rules::{
         evict::{self, Next, Phase},
         guard::Stand,
         setup::Setup,
     },
 };
-use crate::{node::PodKind, rate::Budget};
+use crate::{
+    node::{Pod, PodKind},
+    rate::Budget,
+};
 
 /// Whether each read that its plan needs has been tried.
 pub(super) fn is_surveyed(it: &Demand<'_>) -> bool {
@@ -38,16 +41,17 @@ pub(super) fn is_surveyed(it: &Demand<'_>) -> bool {
         && it.record().balancers.keys().all(delay_tried)
 }
 
-pub(super) fn preview(it: &Demand<'_>) -> Preview {
+pub(super) fn preview(it: &Demand<'_>) -> Plan {
     let (record, settings, inventory) = (it.record(), it.cx.settings, it.cx.inventory);
-    let planned = |(id, membership): (&super::BalancerId, &super::Membership)| PlannedBalancer {
-        name: id.name().to_owned(),
-        id: id.as_str().to_owned(),
-        targets: membership.targets.to_vec(),
-        stage: membership.stage,
-        wait_seconds: membership.wait(settings.nlb_settle).as_secs(),
-        last_healthy: membership.last_healthy,
-    };
+    let planned =
+        |(id, membership): (&super::model::BalancerId, &super::model::Membership)| PlannedBalancer {
+            name: id.name().to_owned(),
+            id: id.as_str().to_owned(),
+            targets: membership.targets.to_vec(),
+            stage: membership.stage,
+            wait_seconds: membership.wait(settings.nlb_settle).as_secs(),
+            last_healthy: membership.last_healthy,
+        };
     let mut balancers: Vec<_> = record.balancers.iter().map(planned).collect();
     balancers.sort_by(|a, b| a.name.cmp(&b.name));
     let pods: Vec<_> = it.pods.all().iter().map(|pod| planned_pod(pod, it)).collect();
@@ -64,7 +68,12 @@ pub(super) fn preview(it: &Demand<'_>) -> Preview {
         |action| pods.iter().filter(|pod| pod.action == action).map(|pod| i64::from(pod.grace_seconds)).max();
     let graces: i64 = ["evict", "evict last", "retire"].into_iter().filter_map(grace).sum();
 
-    let plan = Plan {
+    let of_pods =
+        record.pods.values().flat_map(|pod| pod.targets.iter().map(|it| (pod.name.clone(), it.clone())));
+    let mut pod_targets = Vec::from_iter(of_pods);
+    pod_targets.sort_by(|(a, its), (b, others)| (its.balancer.name(), a).cmp(&(others.balancer.name(), b)));
+    let cautions = it.pods.residents().into_iter().flat_map(cautions).chain(forecasts(it)).collect();
+    Plan {
         instance: record.instance.clone(),
         node: record.node.clone(),
         balancers,
@@ -73,13 +82,9 @@ pub(super) fn preview(it: &Demand<'_>) -> Preview {
         deadline_seconds: record.span().as_secs(),
         warnings: record.warnings.iter().cloned().collect(),
         failures: failures(it),
-    };
-    let of_pods =
-        record.pods.values().flat_map(|pod| pod.targets.iter().map(|it| (pod.name.clone(), it.clone())));
-    let mut pod_targets = Vec::from_iter(of_pods);
-    pod_targets.sort_by(|(a, its), (b, others)| (its.balancer.name(), a).cmp(&(others.balancer.name(), b)));
-    let cautions = it.pods.residents().into_iter().flat_map(cautions).chain(forecasts(it)).collect();
-    Preview { plan, cautions, pod_targets }
+        cautions,
+        pod_targets,
+    }
 }
 
 /// The waits and the risks that the steps would meet, by their own rules.
@@ -119,19 +124,19 @@ fn planned_pod(it: &WatchedPod, departure: &Demand<'_>) -> PlannedPod {
     };
     let budgets = if pod.is_evictable() { &departure.cx.inventory.budgets.answer()[..] } else { &[] };
     let blocking_budgets =
-        evict::blocking(it.resident(), around.node_ready, budgets).iter().map(ToString::to_string).collect();
+        evict::blocking(it.pod(), around.node_ready, budgets).iter().map(ToString::to_string).collect();
     PlannedPod { name: pod.id.to_string(), action, grace_seconds: pod.grace_seconds, blocking_budgets }
 }
 
-fn cautions(it: &Resident) -> impl Iterator<Item = String> {
+fn cautions(it: &Pod) -> impl Iterator<Item = String> {
     let all = [
         (it.uncontrolled, "has no controller, so nothing will start it again"),
         (it.local_data, "keeps data in an emptyDir volume, which will be lost"),
         (it.do_not_disrupt, "is marked not to be disrupted, and will be evicted all the same"),
     ];
     all.into_iter()
-        .filter(|(applies, _)| *applies && it.pod.is_evictable())
-        .map(|(_, why)| format!("pod {} {why}", it.pod.id))
+        .filter(|(applies, _)| *applies && it.is_evictable())
+        .map(|(_, why)| format!("pod {} {why}", it.id))
 }
 
 /// The hints, tags and bindings only order the search, so a plan is whole without them.

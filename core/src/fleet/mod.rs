@@ -40,7 +40,12 @@ mod cases {
     }
 
     pub(super) fn sighted(numbers: impl IntoIterator<Item = u8>, health: Health) -> Vec<Sighting> {
-        let target = |instance| Sighting { instance: Some(instance), target: Target::default(), health };
+        let target = |instance| Sighting {
+            instance: Some(instance),
+            target: Target::default(),
+            health,
+            starting: false,
+        };
         nodes(numbers).into_iter().map(target).collect()
     }
 

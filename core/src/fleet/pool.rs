@@ -59,7 +59,7 @@ pub fn is_unfinished(latest: &Record) -> bool {
 /// Whether a drain by hand has finished, and its Node is still as that left it. A record alone does not say so:
 /// `kubectl uncordon` writes none.
 pub fn is_drained(latest: &Record, view: Option<&NodeView>) -> bool {
-    let is_empty = |view: &NodeView| view.node.cordoned && !view.pods.iter().any(|it| it.pod.is_evictable());
+    let is_empty = |view: &NodeView| view.node.cordoned && !view.pods.iter().any(|it| it.is_evictable());
     latest.is_restorable() && has_finished(latest) && view.map_or(latest.node.is_none(), is_empty)
 }
 

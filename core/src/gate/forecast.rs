@@ -64,6 +64,8 @@ mod tests {
                 blocking_budgets: Vec::new(),
             }],
             estimated_seconds: 0,
+            cautions: Vec::new(),
+            pod_targets: Vec::new(),
             deadline_seconds: 0,
             warnings: Vec::new(),
             failures: Vec::new(),

@@ -22,7 +22,6 @@ impl Memory {
     }
 
     /// The Node's instance. It is a guess at what to read, and decides nothing.
-    #[doc(hidden)]
     pub fn lately_held(&self, node: &str, now: Timestamp) -> Option<&InstanceId> {
         self.0.get(node).filter(|(_, read)| now < *read + LATELY).map(|(hold, _)| hold.instance())
     }

@@ -26,7 +26,6 @@ pub fn reply(stack: &str, failures: &[String]) -> Vec<String> {
 }
 
 /// What only the gate itself can tell. `is_current`: it was not called with its previous token.
-#[doc(hidden)]
 pub fn remarks(mode: Mode, is_current: bool) -> impl Iterator<Item = String> {
     let all = [(mode == Mode::Observe, OBSERVES), (!is_current, PREVIOUS_TOKEN)];
     all.into_iter().filter(|(applies, _)| *applies).map(|(_, remark)| remark.to_owned())
@@ -37,14 +36,12 @@ fn has_answered(stack: &str, warnings: &[String]) -> bool {
 }
 
 /// Whether the warnings show a gate that would hold an eviction.
-#[doc(hidden)]
 pub fn holds(stack: &str, warnings: &[String]) -> bool {
     has_answered(stack, warnings) && !warnings.iter().any(|it| it == OBSERVES || it.starts_with(COMPLAINT))
 }
 
 /// Notes to go with those of [`judge`]. `egress` is the cluster's `controlPlaneEgressMode`. That, and not whether its
 /// endpoint is private, decides how the control plane reaches a webhook.
-#[doc(hidden)]
 pub fn explain(stack: &str, mode: Option<Mode>, egress: Option<&str>, warnings: &[String]) -> Vec<Finding> {
     let note =
         |check, detail: &str, fix: &str| Finding::problem(check, WEBHOOK, detail.to_owned(), fix).note();
@@ -67,7 +64,6 @@ pub fn explain(stack: &str, mode: Option<Mode>, egress: Option<&str>, warnings: 
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Webhook {
     Absent,
     FailsOpen,

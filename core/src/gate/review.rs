@@ -24,7 +24,6 @@ pub struct Junk(String);
 
 /// The step that another party wants to take.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Ask {
     Evict,
     /// Karpenter's first update of a Node that it is ending.

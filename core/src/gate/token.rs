@@ -17,7 +17,6 @@ impl Token {
         Self::is_well_formed(text).then(|| Self(text.to_owned()))
     }
 
-    #[doc(hidden)]
     pub fn is_well_formed(text: &str) -> bool {
         LENGTHS.contains(&text.len()) && text.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_".contains(&b))
     }

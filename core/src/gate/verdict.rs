@@ -15,7 +15,6 @@ const FAR_OFF: SignedDuration = SignedDuration::from_hours(24 * 365);
 
 /// Why a request is allowed.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Pass {
     TooLarge,
     DryRun,
@@ -55,13 +54,13 @@ pub struct Leaving {
 
 impl Leaving {
     /// `node` is as we read it ourselves. `deleted`: it has a deletion timestamp.
-    pub fn of(node: &Node, deleted: bool, ask: Ask, now: Timestamp) -> Result<Self, Pass> {
+    pub fn of(node: &Node, ask: Ask, now: Timestamp) -> Result<Self, Pass> {
         let terminating = node.labels.get(EXCLUDE_LABEL).is_some_and(|value| value == KARPENTERS_EXCLUSION);
         let is_held_for = |sign: &Sign| ask == Ask::Evict || (sign.is_final() && !terminating);
-        let sign = Sign::on(node, deleted).filter(is_held_for).ok_or(Pass::Stays)?;
+        let sign = Sign::on(node).filter(is_held_for).ok_or(Pass::Stays)?;
         let instance = node.instance.clone().ok_or(Pass::NoInstance)?;
         let ours = node.marks().filter(|marks| marks.instance == node.instance);
-        match ours.map(|marks| (marks.why, marks.purpose().is_evicting())) {
+        match ours.map(|marks| (marks.why, marks.why == Why::ManualEvicting)) {
             _ if !node.ready => Err(Pass::NotReady),
             Some((_, true)) => Err(Pass::ByHand),
             Some((Why::SpotUntil(until), _)) if now <= until => Err(Pass::Spot),
@@ -106,7 +105,7 @@ mod tests {
     use super::*;
     use crate::{
         drain::rules::cases::{at, hook, instance, settings, spot},
-        marks::{Mark, Purpose},
+        marks::{Mark, Why},
         node::Taint,
     };
 
@@ -128,10 +127,12 @@ mod tests {
 
     #[test]
     fn only_a_ready_instance_with_a_sign_can_be_held() {
-        use {Ask::*, Pass::*, Sign::*};
+        use Ask::*;
+        use Pass::*;
+        use Sign::*;
         let cordoned = || Node { cordoned: true, ..serving() };
-        let marked = |purpose| serving().marked_for(&[Mark::Cordon], purpose, at(0));
-        let by_hand = Purpose::of(Why::Manual);
+        let marked = |why| serving().marked(&[Mark::Cordon], why, at(0));
+        let by_hand = Why::Manual;
         let terminating =
             Node { labels: [(EXCLUDE_LABEL.into(), KARPENTERS_EXCLUSION.into())].into(), ..serving() };
         for (node, deleted, ask, expected) in [
@@ -145,24 +146,22 @@ mod tests {
             (terminating, true, Terminate, Err(Stays)),
             (Node { ready: false, ..cordoned() }, false, Evict, Err(NotReady)),
             (Node { instance: None, ..cordoned() }, false, Evict, Err(NoInstance)),
-            (marked(Purpose::of(Why::Leaving)), false, Evict, Ok(Cordon)),
+            (marked(Why::Leaving), false, Evict, Ok(Cordon)),
             (marked(by_hand), false, Evict, Ok(Cordon)),
             (marked(by_hand.evicting()), false, Evict, Err(ByHand)),
             (Node { instance: Some(instance(2)), ..marked(by_hand.evicting()) }, false, Evict, Ok(Cordon)),
-            (marked(Purpose::of(Why::SpotUntil(at(100)))), true, Terminate, Err(Spot)),
-            (marked(Purpose::of(Why::SpotUntil(at(99)))), false, Evict, Ok(Cordon)),
+            (marked(Why::SpotUntil(at(100))), true, Terminate, Err(Spot)),
+            (marked(Why::SpotUntil(at(99))), false, Evict, Ok(Cordon)),
         ] {
-            assert_eq!(
-                Leaving::of(&node, deleted, ask, at(100)).map(|it| it.sign),
-                expected,
-                "{ask:?} {node:?}"
-            );
+            let node = Node { deleted, ..node };
+            assert_eq!(Leaving::of(&node, ask, at(100)).map(|it| it.sign), expected, "{ask:?} {node:?}");
         }
     }
 
     #[test]
     fn a_node_is_held_once_for_a_sign_and_only_while_that_can_help() {
-        use {Pass::*, Sign::*};
+        use Pass::*;
+        use Sign::*;
         let hold = Hold::new(instance(1), "a".into(), Cordon, at(420), at(0));
         let renewed = hold.renewed(at(20)).unwrap();
         let anothers_spot = Notice::new(instance(2), at(0), spot(0).cause);

@@ -20,7 +20,6 @@ pub use teardown::{Blocker, Outlook, outlook};
 pub use crate::eni_kind::Kind;
 use crate::{
     ec2::{Eni, EniStatus, InstanceState},
-    eni_kind::CILIUM,
     ids::{EniId, InstanceId},
     settings::Settings,
 };
@@ -45,8 +44,7 @@ fn made_by_cilium(eni: &Eni) -> Option<InstanceId> {
     eni.description.strip_prefix("Cilium-CNI (")?.strip_suffix(')')?.parse().ok()
 }
 
-/// The kind comes from the exact description: the CNI tags ENIs that it did not create, too. One of Cilium's is
-/// owned as a [`Kind::Cni`] is, and has a kind of its own only in the settings.
+/// The kind comes from the exact description: the CNI tags ENIs that it did not create, too.
 pub fn owner(eni: &Eni) -> Result<Owner, Reason> {
     if !matches!(eni.interface_type.as_str(), "interface" | "trunk" | "branch") {
         return Err(Reason::NotTheCnis);
@@ -54,6 +52,7 @@ pub fn owner(eni: &Eni) -> Result<Owner, Reason> {
     let described = eni.description.strip_prefix("aws-K8S-").and_then(|id| id.parse::<InstanceId>().ok());
     let described = described.or_else(|| made_by_cilium(eni));
     let kind = match eni.description.as_str() {
+        _ if made_by_cilium(eni).is_some() => Kind::Cilium,
         _ if described.is_some() => Kind::Cni,
         TRUNK_DESCRIPTION => Kind::Trunk,
         "aws-k8s-branch-eni" => Kind::Branch,
@@ -177,10 +176,6 @@ fn veto(eni: &Eni, kind: Kind, settings: &Settings) -> Option<Reason> {
     if eni.elastic_ip {
         return Some(Reason::ElasticIp);
     }
-    if made_by_cilium(eni).is_some() {
-        let facts = format!("its owner is dead, but the kind {CILIUM} is not enabled");
-        return (!settings.sweeps_cilium()).then_some(Reason::Orphan { kind, facts });
-    }
     (!settings.sweep_kinds.contains(&kind)).then_some(Reason::KindOff(kind))
 }
 
@@ -212,7 +207,7 @@ pub enum Reason {
     Exempt(String),
     #[error("it has an Elastic IP")]
     ElasticIp,
-    #[error("its owner is dead, but the kind {} is not enabled{}", .0.name(), cause(*.0))]
+    #[error("its owner is dead, but the kind {} is not enabled{}", .0, cause(*.0))]
     KindOff(Kind),
     /// What is known of its owner.
     #[error("{0}")]

@@ -12,7 +12,6 @@ use crate::{
 
 /// An ENI that no sweep will delete.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
-#[non_exhaustive]
 pub struct Blocker {
     pub eni: EniId,
     pub description: String,
@@ -20,7 +19,6 @@ pub struct Blocker {
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Outlook {
     /// Those that a sweep can delete, now or once their owners have shut down.
     pub deletable: Vec<EniId>,

@@ -4,7 +4,7 @@ use aws_sdk_elasticloadbalancing::types::{
     Instance, InstanceState, LoadBalancerAttributes, LoadBalancerDescription,
 };
 use offramp_core::{
-    drain::model::{Balancer, BalancerId, Health, Listed, Sighting, Target, TargetType, Targets},
+    drain::model::{Balancer, BalancerId, Health, Sighting, Target, TargetType},
     ids::{InstanceId, VpcId},
     rate::{Call, Urgency},
 };
@@ -21,7 +21,7 @@ impl Classic {
         Request::new(action, attempt).limited(&self.limiter, call, urgency)
     }
 
-    pub(super) async fn list(&self, vpc: &VpcId, urgency: Urgency) -> Result<Vec<Listed>, AwsError> {
+    pub(super) async fn list(&self, vpc: &VpcId, urgency: Urgency) -> Result<Vec<Balancer>, AwsError> {
         let action = "elasticloadbalancing:DescribeLoadBalancers";
         let request = self.request(action, "list Classic ELBs".into(), Call::Read, urgency);
         let call = self.client.describe_load_balancers().page_size(BALANCERS_PAGE);
@@ -34,13 +34,12 @@ impl Classic {
         let ours = all.await?.into_iter().filter(|it| it.vpc_id() == Some(vpc.as_str()));
         let listed = |it: LoadBalancerDescription| {
             let id = it.load_balancer_name()?.to_owned().into();
-            let mut listed = Listed::from(Balancer { id, targets: TargetType::Instance, settles: false });
+
             let ports = it
                 .listener_descriptions()
                 .iter()
                 .filter_map(|it| it.listener()?.instance_port().try_into().ok());
-            listed.ports = ports.collect();
-            Some(listed)
+            Some(Balancer { id, targets: TargetType::Instance, settles: false, ports: ports.collect() })
         };
         Ok(ours.filter_map(listed).collect())
     }
@@ -51,10 +50,10 @@ impl Classic {
         id: &BalancerId,
         departing: &[InstanceId],
         urgency: Urgency,
-    ) -> Result<Targets, AwsError> {
+    ) -> Result<Vec<Sighting>, AwsError> {
         let mut sightings = self.health(id, &[], urgency).await?;
         let unseen =
-            |instance: &&InstanceId| !sightings.iter().any(|(it, _)| it.instance.as_ref() == Some(instance));
+            |instance: &&InstanceId| !sightings.iter().any(|it| it.instance.as_ref() == Some(instance));
         let missing: Vec<InstanceId> = departing.iter().filter(unseen).cloned().collect();
         let mut batches: Vec<&[InstanceId]> = missing.chunks(200).collect();
         while let Some(batch) = batches.pop() {
@@ -67,7 +66,7 @@ impl Classic {
                 Err(error) => return Err(error),
             }
         }
-        Ok(sightings.into_iter().collect())
+        Ok(sightings)
     }
 
     async fn health(
@@ -75,7 +74,7 @@ impl Classic {
         id: &BalancerId,
         of: &[InstanceId],
         urgency: Urgency,
-    ) -> Result<Vec<(Sighting, bool)>, AwsError> {
+    ) -> Result<Vec<Sighting>, AwsError> {
         let instances = (!of.is_empty()).then(|| of.iter().map(instance).collect());
         let call =
             self.client.describe_instance_health().load_balancer_name(id.as_str()).set_instances(instances);
@@ -157,8 +156,7 @@ fn instance(id: &InstanceId) -> Instance {
     Instance::builder().instance_id(id.as_str()).build()
 }
 
-/// And whether its registration is still in progress.
-fn sighting(state: &InstanceState) -> Option<(Sighting, bool)> {
+fn sighting(state: &InstanceState) -> Option<Sighting> {
     let says = |words| state.description().is_some_and(|description| description.contains(words));
     let health = match state.state() {
         _ if says("deregistration currently in progress") => Health::Draining,
@@ -167,8 +165,10 @@ fn sighting(state: &InstanceState) -> Option<(Sighting, bool)> {
         _ => Health::Registered,
     };
     let instance = Some(state.instance_id()?.parse().ok()?);
-    Some((
-        Sighting { instance, target: Target::default(), health },
-        says("registration is still in progress"),
-    ))
+    Some(Sighting {
+        instance,
+        target: Target::default(),
+        health,
+        starting: says("registration is still in progress"),
+    })
 }

@@ -4,8 +4,7 @@ use aws_config::SdkConfig;
 use aws_sdk_elasticloadbalancingv2::types::{TagDescription, TargetDescription, TargetHealthDescription};
 use offramp_core::{
     drain::model::{
-        Api, Balancer, BalancerId, Health, Listed, Placement, RateLimits, Removal, Sighting, Target,
-        TargetType, Targets,
+        Api, Balancer, BalancerId, Health, Placement, RateLimits, Removal, Sighting, Target, TargetType,
     },
     ec2::Tags,
     ids::{InstanceId, VpcId},
@@ -46,16 +45,6 @@ impl Elb {
 
     /// Those in the VPC that an instance can be in, whoever made them.
     pub async fn list(&self, api: Api, vpc: &VpcId, urgency: Urgency) -> Result<Vec<Balancer>, AwsError> {
-        Ok(self.listing(api, vpc, urgency).await?.into_iter().map(|it| it.balancer).collect())
-    }
-
-    /// The same, with Classic ELBs' ports.
-    pub(crate) async fn listing(
-        &self,
-        api: Api,
-        vpc: &VpcId,
-        urgency: Urgency,
-    ) -> Result<Vec<Listed>, AwsError> {
         if api == Api::Classic {
             return self.classic.list(vpc, urgency).await;
         }
@@ -77,7 +66,7 @@ impl Elb {
             };
             let Some(targets) = targets else { continue };
             let settles = !matches!(group.protocol().map(|it| it.as_str()), Some("HTTP" | "HTTPS"));
-            balancers.push(Balancer { id, targets, settles }.into());
+            balancers.push(Balancer { id, targets, settles, ports: Vec::new() });
         }
         Ok(balancers)
     }
@@ -119,16 +108,6 @@ impl Elb {
         departing: &[InstanceId],
         urgency: Urgency,
     ) -> Result<Option<Vec<Sighting>>, AwsError> {
-        Ok(self.targets(id, departing, urgency).await?.map(|it| it.sightings))
-    }
-
-    /// The same, with which of them are starting.
-    pub(crate) async fn targets(
-        &self,
-        id: &BalancerId,
-        departing: &[InstanceId],
-        urgency: Urgency,
-    ) -> Result<Option<Targets>, AwsError> {
         if id.api() == Api::Classic {
             return unless(Fault::Gone, self.classic.read(id, departing, urgency).await);
         }
@@ -271,8 +250,7 @@ impl Elb {
     }
 }
 
-/// And whether it is `initial`.
-fn sighting(described: TargetHealthDescription) -> Option<(Sighting, bool)> {
+fn sighting(described: TargetHealthDescription) -> Option<Sighting> {
     let state = described.target_health.as_ref();
     let starting = state.and_then(|it| it.state()).is_some_and(|it| it.as_str() == "initial");
     let health =
@@ -288,7 +266,7 @@ fn sighting(described: TargetHealthDescription) -> Option<(Sighting, bool)> {
         (zone.is_some() || quic_server_id.is_some()).then(|| Box::new(Placement { zone, quic_server_id }));
     let target =
         Target { address: id.parse().ok(), port: port.and_then(|port| port.try_into().ok()), placement };
-    Some((Sighting { instance: id.parse().ok(), target, health }, starting))
+    Some(Sighting { instance: id.parse().ok(), target, health, starting })
 }
 
 /// The target as it was read. With a field missing, a deregistration succeeds and does nothing.

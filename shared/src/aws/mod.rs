@@ -19,12 +19,10 @@ pub(crate) use error::unless;
 pub use error::{AwsError, Fault};
 pub(crate) use scaling::Listed;
 pub use scaling::Scaling;
-pub(crate) use store::Lease;
+pub use store::Lease;
 pub use store::{Holds, Notices, Readable, Records, StackSettings, Store, Turns};
 
-#[doc(hidden)]
 pub use self::{history::History, limiter::Limiter, request::Request, store::Observations};
-pub use crate::compat::drain::Table;
 
 /// For calls with small answers, on which a hook or the lease may depend.
 pub(crate) const QUICK: Duration = Duration::from_secs(5);
@@ -37,7 +35,6 @@ const SLOW: Duration = Duration::from_secs(30);
 const BALANCERS_PAGE: i32 = 400;
 
 /// The SDK's own retries would bypass our rate limiter, so [`Request`] makes them.
-#[doc(hidden)]
 pub fn configure(sdk: &SdkConfig, timeout: Duration) -> SdkConfig {
     let timeouts = TimeoutConfig::builder().operation_timeout(timeout).build();
     sdk.to_builder().retry_config(RetryConfig::disabled()).timeout_config(timeouts).build()

@@ -5,7 +5,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use aws_config::SdkConfig;
 use aws_sdk_autoscaling::types::{AutoScalingGroup, AutoScalingInstanceDetails, Filter};
 use offramp_core::{
-    drain::HookAction,
+    drain::model::HookAction,
     ids::InstanceId,
     rate::{Budget, Call, Quota, Urgency},
     scaling::{Group, HEARTBEAT_TIMEOUT, HOOK_TAG, Hook, Lifecycle, Member, ReadPlan},

@@ -4,7 +4,6 @@ use jiff::SignedDuration;
 use k8s_openapi::api::core::v1 as api;
 use offramp_core::{
     doctor::PodSpec,
-    drain::model::Resident,
     ids::InstanceId,
     node::{Node, Pod, PodId, PodKind, PodState, Taint, Toleration},
     stop_delay::{self, Container, StopDelay, StopDelays},
@@ -13,6 +12,12 @@ use offramp_core::{
 /// The priority of `system-cluster-critical`. Users' classes stop at half of it.
 const CRITICAL_PRIORITY: i32 = 2_000_000_000;
 const DEFAULT_GRACE_SECONDS: i64 = 30;
+/// The annotations that ask Karpenter or Cluster Autoscaler to leave a pod alone.
+const DO_NOT_DISRUPT: [(&str, &str); 3] = [
+    ("karpenter.sh/do-not-disrupt", "true"),
+    ("karpenter.sh/do-not-evict", "true"),
+    ("cluster-autoscaler.kubernetes.io/safe-to-evict", "false"),
+];
 
 pub(super) fn node(it: api::Node) -> Node {
     let (spec, status) = (it.spec.unwrap_or_default(), it.status.unwrap_or_default());
@@ -30,18 +35,13 @@ pub(super) fn node(it: api::Node) -> Node {
         instance: spec.provider_id.as_deref().and_then(InstanceId::from_provider_id),
         addresses: internal.filter_map(|address| address.address.parse().ok()).collect(),
         ready: status.conditions.iter().flatten().any(|it| it.type_ == "Ready" && it.status == "True"),
+        deleted: it.metadata.deletion_timestamp.is_some(),
         cordoned: spec.unschedulable.unwrap_or(false),
         labels: it.metadata.labels.unwrap_or_default(),
         annotations: it.metadata.annotations.unwrap_or_default(),
         taints: spec.taints.into_iter().flatten().map(taint).collect(),
         allocatable_pods: status.allocatable.and_then(|it| quantity(&it.get("pods")?.0)),
     }
-}
-
-/// And whether it has a deletion timestamp.
-pub(super) fn node_and_deletion(it: api::Node) -> (Node, bool) {
-    let deleted = it.metadata.deletion_timestamp.is_some();
-    (node(it), deleted)
 }
 
 /// The API server writes 1,000 as `1k`.
@@ -53,6 +53,7 @@ fn quantity(text: &str) -> Option<u32> {
 }
 
 pub(super) fn pod(it: api::Pod) -> Pod {
+    let stop_delays = stop_delays(&it);
     let (meta, spec, status) = (it.metadata, it.spec.unwrap_or_default(), it.status.unwrap_or_default());
     let name = meta.name.unwrap_or_default();
     let controller = meta.owner_references.iter().flatten().find(|owner| owner.controller == Some(true));
@@ -71,12 +72,22 @@ pub(super) fn pod(it: api::Pod) -> Pod {
     addresses.sort_unstable();
     addresses.dedup();
     let grace = spec.termination_grace_period_seconds.unwrap_or(DEFAULT_GRACE_SECONDS);
+    let annotations = meta.annotations.unwrap_or_default();
+    let is_annotated = |(key, value): &(&str, &str)| {
+        annotations.get(*key).is_some_and(|text| text.eq_ignore_ascii_case(value))
+    };
     Pod {
+        ready: status.conditions.iter().flatten().any(|it| it.type_ == "Ready" && it.status == "True"),
+        pending: status.phase.as_deref() == Some("Pending"),
+        host_ports: host_ports(&spec),
+        uncontrolled: controller.is_none(),
+        local_data: spec.volumes.iter().flatten().any(|volume| volume.empty_dir.is_some()),
+        do_not_disrupt: DO_NOT_DISRUPT.iter().any(is_annotated),
+        stop_delays,
+        due: meta.deletion_timestamp.as_ref().map(|time| time.0),
         node: spec.node_name,
         kind: match controller {
-            _ if meta.annotations.is_some_and(|it| it.contains_key("kubernetes.io/config.mirror")) => {
-                PodKind::Mirror
-            }
+            _ if annotations.contains_key("kubernetes.io/config.mirror") => PodKind::Mirror,
             Some(owner) if owner.kind == "DaemonSet" => PodKind::DaemonSet,
             _ => PodKind::Workload,
         },
@@ -101,40 +112,18 @@ pub(super) fn pod(it: api::Pod) -> Pod {
     }
 }
 
-pub(super) fn resident(it: api::Pod) -> Resident {
-    const KEEP_OFF: [(&str, &str); 3] = [
-        ("karpenter.sh/do-not-disrupt", "true"),
-        ("karpenter.sh/do-not-evict", "true"),
-        ("cluster-autoscaler.kubernetes.io/safe-to-evict", "false"),
-    ];
-    let mut resident = Resident::default();
-    if let Some(status) = &it.status {
-        resident.ready =
-            status.conditions.iter().flatten().any(|it| it.type_ == "Ready" && it.status == "True");
-        resident.pending = status.phase.as_deref() == Some("Pending");
-    }
-    if let Some(spec) = &it.spec {
-        let on_host = |port: &api::ContainerPort| {
-            port.host_port.or((spec.host_network == Some(true)).then_some(port.container_port))
+fn host_ports(spec: &api::PodSpec) -> Vec<u16> {
+    let containers = spec.containers.iter().chain(spec.init_containers.iter().flatten());
+    let mut ports = Vec::new();
+    for port in containers.flat_map(|container| container.ports.iter().flatten()) {
+        let on_host = match port.host_port {
+            Some(number) => number,
+            None if spec.host_network == Some(true) => port.container_port,
+            None => continue,
         };
-        let ports = spec
-            .containers
-            .iter()
-            .chain(spec.init_containers.iter().flatten())
-            .flat_map(|it| it.ports.iter().flatten());
-        resident.host_ports = ports.filter_map(|port| u16::try_from(on_host(port)?).ok()).collect();
-        resident.local_data = spec.volumes.iter().flatten().any(|volume| volume.empty_dir.is_some());
+        ports.extend(u16::try_from(on_host).ok());
     }
-    let annotation = |key| it.metadata.annotations.as_ref()?.get(key);
-    resident.do_not_disrupt = KEEP_OFF
-        .iter()
-        .any(|(key, value)| annotation(*key).is_some_and(|its| its.eq_ignore_ascii_case(value)));
-    resident.uncontrolled =
-        !it.metadata.owner_references.iter().flatten().any(|owner| owner.controller == Some(true));
-    resident.stop_delays = stop_delays(&it);
-    resident.due = it.metadata.deletion_timestamp.as_ref().map(|time| time.0);
-    resident.pod = pod(it);
-    resident
+    ports
 }
 
 pub(super) fn pod_spec(it: &api::Pod) -> PodSpec {

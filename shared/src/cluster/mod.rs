@@ -30,19 +30,17 @@ use kube::{
 use offramp_core::{
     audit::Cni,
     doctor::{PodSpec, Workload},
-    ids::{InstanceId, VpcId},
-    marks::MARKED_LABEL,
+    ids::VpcId,
     node::{Labels, Node, Pod},
 };
 
-pub use self::error::ClusterError;
-pub(crate) use self::{admission::Admission, error::unless_gone, workloads::Workloads};
+pub(crate) use self::{admission::Admission, error::unless_gone};
 use self::{
     cni::Indirect,
     connection::{Connection, no_answer},
 };
+pub use self::{error::ClusterError, workloads::Workloads};
 use crate::Clock;
-pub use crate::compat::drain::{Budgets, Eviction};
 
 /// Kubelets and controllers write to Nodes too, so a patch can lose a race or two.
 const PATCH_ATTEMPTS: u32 = 5;
@@ -83,27 +81,17 @@ impl Cluster {
         Ok(self.connection.session().await?.egress_mode)
     }
 
-    pub async fn nodes(&self) -> Result<Vec<Node>, ClusterError> {
-        self.nodes_where(ListParams::default()).await
-    }
-
-    pub async fn marked_nodes(&self) -> Result<Vec<Node>, ClusterError> {
-        self.nodes_where(ListParams::default().labels(MARKED_LABEL)).await
-    }
-
-    async fn nodes_where(&self, params: ListParams) -> Result<Vec<Node>, ClusterError> {
+    /// All, or those that match a label selector.
+    pub async fn nodes(&self, selector: Option<&str>) -> Result<Vec<Node>, ClusterError> {
+        let params = ListParams { label_selector: selector.map(Into::into), ..ListParams::default() };
         let mut nodes = Vec::new();
         self.connection.list("list Nodes", Api::all, params, |node| nodes.push(convert::node(node))).await?;
         Ok(nodes)
     }
 
-    /// Node names by instance. It takes a whole listing.
-    pub async fn node_names(&self) -> Result<BTreeMap<InstanceId, String>, ClusterError> {
-        Ok(Workloads(self).index().await?.into_names())
-    }
-
     pub async fn node(&self, name: &str) -> Result<Option<Node>, ClusterError> {
-        Ok(Workloads(self).node(name).await?.map(|(node, _)| node))
+        let get = |client| async move { Api::<api::Node>::all(client).get_opt(name).await };
+        Ok(self.connection.call(&format!("read the Node {name}"), get).await?.map(convert::node))
     }
 
     /// Patches the Node to what `change` makes of it, if nobody has written to it since it was read. If
@@ -254,12 +242,8 @@ impl Cluster {
             .ok())
     }
 
-    pub async fn may(&self, permission: Permission) -> Result<bool, ClusterError> {
-        self.may_on(permission, None).await
-    }
-
     /// On every object, or on the one with this namespace and name.
-    pub(crate) async fn may_on(
+    pub(crate) async fn may(
         &self,
         (verb, group, resource): Permission,
         object: Option<(&str, &str)>,

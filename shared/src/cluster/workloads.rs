@@ -12,10 +12,10 @@ use kube::{
 };
 use offramp_core::{
     drain::{
-        model::{Answer, DisruptionBudget, NodeEvent, NodeIndex, NodeView, Refusal, Resident, Service},
+        model::{Answer, DisruptionBudget, NodeEvent, NodeIndex, NodeView, Refusal, Service},
         rules::evict,
     },
-    node::{Node, Pod, PodKind, PodState},
+    node::{Pod, PodKind, PodState},
     selector::Requirement,
     text::clip,
 };
@@ -23,11 +23,11 @@ use offramp_core::{
 use super::{Cluster, ClusterError, convert, no_answer, only};
 
 #[derive(Clone, Copy)]
-pub(crate) struct Workloads<'a>(pub &'a Cluster);
+pub struct Workloads<'a>(pub &'a Cluster);
 
 impl Workloads<'_> {
     /// `spec.providerID` is no field selector, so this takes a whole listing.
-    pub(crate) async fn index(self) -> Result<NodeIndex, ClusterError> {
+    pub async fn index(self) -> Result<NodeIndex, ClusterError> {
         let mut index = NodeIndex::default();
         self.0
             .connection
@@ -36,50 +36,21 @@ impl Workloads<'_> {
         Ok(index)
     }
 
-    /// The Node, and whether it has a deletion timestamp.
-    pub(crate) async fn node(self, name: &str) -> Result<Option<(Node, bool)>, ClusterError> {
-        let get = |client| async move { Api::<api::Node>::all(client).get_opt(name).await };
-        Ok(self
-            .0
-            .connection
-            .call(&format!("read the Node {name}"), get)
-            .await?
-            .map(convert::node_and_deletion))
-    }
-
-    /// The same for all that match a label selector.
-    pub(crate) async fn nodes(self, selector: Option<&str>) -> Result<Vec<(Node, bool)>, ClusterError> {
-        let (mut nodes, params) =
-            (Vec::new(), ListParams { label_selector: selector.map(Into::into), ..ListParams::default() });
-        self.0
-            .connection
-            .list("list Nodes", Api::all, params, |node| nodes.push(convert::node_and_deletion(node)))
-            .await?;
-        Ok(nodes)
-    }
-
-    pub(crate) async fn inspect(self, name: &str) -> Result<Option<Box<NodeView>>, ClusterError> {
-        let mut view = Box::<NodeView>::default();
-        let Some(found) = self.node(name).await? else { return Ok(None) };
-        (view.node, view.deleted) = found;
-        let params = ListParams::default().fields(&format!("spec.nodeName={name}"));
-        self.0
-            .connection
-            .list(&format!("list the pods on {name}"), Api::all, params, |pod| {
-                view.pods.push(convert::resident(pod))
-            })
-            .await?;
-        for pod in view.pods.iter().map(|it| &it.pod).filter(|pod| pod.kind != PodKind::Workload) {
+    pub async fn inspect(self, name: &str) -> Result<Option<Box<NodeView>>, ClusterError> {
+        let Some(node) = self.0.node(name).await? else { return Ok(None) };
+        let pods = self.0.pods_on(name).await?;
+        let mut staying_volumes = BTreeSet::new();
+        for pod in pods.iter().filter(|pod| pod.kind != PodKind::Workload) {
             for claim in &pod.claims {
-                view.staying_volumes.extend(self.0.volume_of(&pod.id.namespace, claim).await?);
+                staying_volumes.extend(self.0.volume_of(&pod.id.namespace, claim).await?);
             }
         }
-        Ok(Some(view))
+        Ok(Some(Box::new(NodeView { node, pods, staying_volumes })))
     }
 
-    pub(crate) async fn pods_of(self, namespace: &str) -> Result<Vec<Resident>, ClusterError> {
+    pub async fn pods_of(self, namespace: &str) -> Result<Vec<Pod>, ClusterError> {
         let (mut pods, attempt) = (Vec::new(), format!("list the pods of {namespace}"));
-        let each = |pod| pods.push(convert::resident(pod));
+        let each = |pod| pods.push(convert::pod(pod));
         self.0
             .connection
             .list(&attempt, |client| Api::namespaced(client, namespace), ListParams::default(), each)
@@ -88,7 +59,7 @@ impl Workloads<'_> {
     }
 
     /// Whether a live pod has that address.
-    pub(crate) async fn has_pod_at(self, address: IpAddr) -> Result<bool, ClusterError> {
+    pub async fn has_pod_at(self, address: IpAddr) -> Result<bool, ClusterError> {
         let (mut has, params) = (false, ListParams::default().fields(&format!("status.podIP={address}")));
         let each = |pod| has |= convert::pod(pod).state == PodState::Live;
         self.0.connection.list(&format!("look for a pod at {address}"), Api::all, params, each).await?;
@@ -96,7 +67,7 @@ impl Workloads<'_> {
     }
 
     /// Those that have a node port.
-    pub(crate) async fn services(self) -> Result<Vec<Service>, ClusterError> {
+    pub async fn services(self) -> Result<Vec<Service>, ClusterError> {
         let service = |it: api::Service| {
             let (mut service, spec) = (Service::default(), it.spec?);
             service.forwards = spec.external_traffic_policy.as_deref() != Some("Local");
@@ -115,7 +86,7 @@ impl Workloads<'_> {
     }
 
     /// The ARNs and names of the target groups that TargetGroupBindings name.
-    pub(crate) async fn bindings(self) -> Result<BTreeSet<String>, ClusterError> {
+    pub async fn bindings(self) -> Result<BTreeSet<String>, ClusterError> {
         let resource =
             ApiResource::from_gvk(&GroupVersionKind::gvk("elbv2.k8s.aws", "v1beta1", "TargetGroupBinding"));
         let mut groups = BTreeSet::new();
@@ -143,7 +114,7 @@ impl Workloads<'_> {
         }
     }
 
-    pub(crate) async fn budgets(self) -> Result<Vec<DisruptionBudget>, ClusterError> {
+    pub async fn budgets(self) -> Result<Vec<DisruptionBudget>, ClusterError> {
         let mut budgets = Vec::new();
         self.0
             .connection
@@ -152,37 +123,26 @@ impl Workloads<'_> {
         Ok(budgets)
     }
 
-    pub(crate) async fn evict(self, pod: &Pod) -> Result<Answer, ClusterError> {
-        match self.send_eviction(pod).await {
-            // A dead webhook is given as long by default as we give the whole call, so its refusal never arrives.
-            Err(ClusterError::Unreachable { cause, .. }) if cause == no_answer() => {
-                Ok(Answer::Refused(Refusal::Other(format!("its eviction got {cause}"))))
-            }
-            other => other.map(|(answer, _)| answer),
-        }
-    }
-
-    /// It is sent once: the caller decides when to ask again. Gives the error too, if that was the answer's form.
-    pub(crate) async fn send_eviction(
-        self,
-        pod: &Pod,
-    ) -> Result<(Answer, Option<ClusterError>), ClusterError> {
+    /// It is sent once: the caller decides when to ask again.
+    pub async fn evict(self, pod: &Pod) -> Result<Answer, ClusterError> {
         let params = EvictParams { delete_options: Some(only(&pod.id.uid)), ..EvictParams::default() };
         let evict = |client| async move {
             Api::<api::Pod>::namespaced(client, &pod.id.namespace).evict(&pod.id.name, &params).await
         };
         let attempt = format!("evict {}", pod.id);
-        let Err(status) = self.0.connection.call_once(&attempt, evict).await? else {
-            return Ok((Answer::Accepted, None));
-        };
-        let error = ClusterError::answered(&attempt, &status);
-        match evict::answer(status.code, &status.message) {
-            Some(answer) => Ok((answer, Some(error))),
-            None => Err(error),
+        match self.0.connection.call_once(&attempt, evict).await {
+            Ok(Ok(_)) => Ok(Answer::Accepted),
+            Ok(Err(status)) => evict::answer(status.code, &status.message)
+                .ok_or_else(|| ClusterError::answered(&attempt, &status)),
+            // A dead webhook is given as long by default as we give the whole call, so its refusal never arrives.
+            Err(ClusterError::Unreachable { cause, .. }) if cause == no_answer() => {
+                Ok(Answer::Refused(Refusal::Other(format!("its eviction got {cause}"))))
+            }
+            Err(error) => Err(error),
         }
     }
 
-    pub(crate) async fn tell(self, it: &NodeEvent) -> Result<(), ClusterError> {
+    pub async fn tell(self, it: &NodeEvent) -> Result<(), ClusterError> {
         let node = Some(it.node.clone());
         let event = api::Event {
             // kubectl orders the Events of one second by name.

@@ -3,7 +3,7 @@
 use offramp_core::{command::NodeName, ids::InstanceId, node::Node};
 use tokio::sync::OnceCell;
 
-use crate::{Error, Offramp, cluster::Workloads};
+use crate::{Error, Offramp};
 
 /// In the order given, each instance once. An instance id is taken as it is, with no call.
 pub async fn resolve(offramp: &Offramp, names: &[NodeName]) -> Result<Vec<InstanceId>, Error> {
@@ -42,7 +42,7 @@ impl Finder<'_> {
 
     async fn in_cluster(&self, name: &NodeName) -> Result<Option<InstanceId>, Error> {
         let Some(cluster) = &self.offramp.cluster else { return Ok(None) };
-        name.among(self.nodes.get_or_try_init(|| cluster.nodes()).await?).map_err(refused)
+        name.among(self.nodes.get_or_try_init(|| cluster.nodes(None)).await?).map_err(refused)
     }
 
     /// Private names and addresses repeat from one VPC to the next, so with no VPC there is no answer.
@@ -68,7 +68,6 @@ fn unknown(offramp: &Offramp, name: &NodeName) -> Error {
 }
 
 #[derive(Debug, Default)]
-#[non_exhaustive]
 pub struct Selected {
     /// In the order of their Nodes' names.
     pub instances: Vec<InstanceId>,
@@ -81,11 +80,11 @@ pub async fn select(offramp: &Offramp, selector: &str) -> Result<Selected, Error
     let cluster =
         offramp.cluster.as_ref().ok_or_else(|| refused("a selector needs the cluster: pass --cluster"))?;
     let mut selected = Selected::default();
-    let listed = Workloads(cluster).nodes(Some(selector)).await.map_err(|error| match error.code() {
+    let listed = cluster.nodes(Some(selector)).await.map_err(|error| match error.code() {
         Some(400) => refused(format!("--selector is {selector:?}: {error}")),
         _ => error.into(),
     });
-    for (node, _) in listed? {
+    for node in listed? {
         match node.instance {
             Some(instance) if selected.instances.contains(&instance) => {}
             Some(instance) => selected.instances.push(instance),

@@ -13,7 +13,6 @@ use super::resolve;
 use crate::{Error, Offramp, error::note, hooks};
 
 #[derive(Debug)]
-#[non_exhaustive]
 pub struct Status {
     pub drains: Listing,
     /// How many records the node has, or the table, whether or not they pass the filter.

@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashMap};
 use offramp_core::{
     audit::Finding,
     doctor::cover::{self, Autoscaler},
-    drain::{Api, Balancer, TargetType},
+    drain::model::{Balancer, TargetType},
     gate::Caps,
     node::Node,
     rate::Urgency,
@@ -44,16 +44,15 @@ pub(super) async fn caps(
     let mut autoscaler = Autoscaler::by_tags(groups);
     cluster.each_pod(|pod| autoscaler = autoscaler.max(Autoscaler::by_pod(&pod))).await?;
     let forwarded = cluster.forwarded_ports().await?;
-    let classic = elb.listing(Api::Classic, settings.vpc()?, Urgency::Ordinary).await?;
+
     let ours = BTreeSet::from_iter(nodes.iter().filter_map(|it| it.instance.as_ref()));
 
     let mut findings = Vec::new();
     for (balancer, wait) in slow {
         let mut targets = elb.read(&balancer.id, &[], Urgency::Ordinary).await?.unwrap_or_default();
         targets.retain(|it| it.instance.as_ref().is_some_and(|id| ours.contains(id)));
-        let listeners =
-            classic.iter().filter(|it| it.balancer.id == balancer.id).flat_map(|it| it.ports.clone());
-        let mut ports = targets.iter().filter_map(|it| it.target.port).chain(listeners);
+
+        let mut ports = targets.iter().filter_map(|it| it.target.port).chain(balancer.ports.iter().copied());
         if !targets.is_empty() {
             findings.extend(cover::cap(
                 balancer,

@@ -21,14 +21,12 @@ pub use rights::Job;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-pub use crate::compat::jobs::{DRAIN_PERMISSIONS, Diagnosis, examine};
 use crate::{Error, Offramp, deadline::within, lambda::closing_time};
 
 /// More than this say nothing new.
 const MOST_FAILURES: usize = 20;
 
 #[derive(Debug, Serialize)]
-#[non_exhaustive]
 pub struct Examination {
     pub findings: Vec<Finding>,
     /// Rights that were not denied, and not shown to be granted either.
@@ -54,21 +52,15 @@ pub async fn examine_for(offramp: &Offramp, jobs: &[Job], closing: Timestamp) ->
     conclude(offramp, probes, jobs.contains(&Job::Drain), gate_of(&offramp.settings), closing).await
 }
 
-/// As [`examine_for`] every job, for an operator. A missing right is a problem only if a drain needs it.
-pub async fn examine_operator(offramp: &Offramp) -> Result<Examination, Error> {
-    examine_with_gate(offramp, gate_of(&offramp.settings)).await
-}
-
-/// The same, for one who knows whether the gate holds evictions, and if so for how long.
-#[doc(hidden)]
-pub async fn examine_with_gate(offramp: &Offramp, gate: Option<Caps>) -> Result<Examination, Error> {
+/// Checks every job. A missing right is a problem only if a drain needs it. `gate` has the gate's caps, if it holds
+/// evictions.
+pub async fn examine_for_operator(offramp: &Offramp, gate: Option<Caps>) -> Result<Examination, Error> {
     let mut probes = Probes::new(offramp);
     probes.all_for_an_operator().await?;
     conclude(offramp, probes, true, gate, Timestamp::MAX).await
 }
 
 /// The gate's caps, if these settings have it act.
-#[doc(hidden)]
 pub fn gate_of(settings: &Settings) -> Option<Caps> {
     (settings.gate_mode() == Some(Mode::Act) && settings.mode == Mode::Act).then(|| settings.gate_caps())
 }

@@ -9,7 +9,7 @@ use jiff::SignedDuration;
 use offramp_core::{
     audit::{Finding, Severity},
     doctor,
-    drain::{Api, BalancerId, HookAction, Removal, Target},
+    drain::model::{Api, BalancerId, HookAction, Removal, Target},
     ec2::{Eni, EniStatus},
     ids::InstanceId,
     rate::Urgency,
@@ -33,7 +33,6 @@ const LONGEST_PROBE: SignedDuration = seconds(30);
 const DELETE: &str = "ec2:DeleteNetworkInterface";
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
-#[non_exhaustive]
 pub struct NotProved {
     pub action: &'static str,
     pub reason: String,
@@ -263,7 +262,7 @@ impl<'a> Probes<'a> {
     pub(super) async fn cluster(&mut self, permissions: &[Scoped]) {
         let Some(cluster) = &self.offramp.cluster else { return };
         for &(permission @ (verb, _, resource), object) in permissions {
-            match cluster.may_on(permission, object).await {
+            match cluster.may(permission, object).await {
                 Ok(true) => {}
                 Ok(false) => {
                     let detail = format!("the cluster does not let us {verb} {resource}");

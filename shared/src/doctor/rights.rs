@@ -34,7 +34,6 @@ pub(super) type Scoped = (Permission, Option<(&'static str, &'static str)>);
 
 /// A function, as one who needs rights.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Job {
     Drain,
     Sweep,

@@ -9,7 +9,7 @@ use jiff::SignedDuration;
 use offramp_core::{
     audit::Finding,
     doctor::{self, IpTarget, PodSurvey},
-    drain::{Api, Balancer, TargetType},
+    drain::model::{Api, Balancer, TargetType},
     gate::Caps,
     ids::InstanceId,
     node::{Labels, Node, Pod},
@@ -60,7 +60,7 @@ pub(super) async fn check(
     let deadlines: HashMap<&InstanceId, SignedDuration> = (hooked.iter())
         .flat_map(|group| group.instances.iter().map(|id| (id, doctor::deadline(group, settings))))
         .collect();
-    let nodes = note(failures, cluster.nodes().await).unwrap_or_default();
+    let nodes = note(failures, cluster.nodes(None).await).unwrap_or_default();
     if groups.is_some() {
         let covered = BTreeSet::from_iter(deadlines.keys().copied().cloned());
         findings.extend(doctor::cover::nodes(&nodes, &covered, gate));

@@ -13,6 +13,7 @@ use offramp_core::{
         rules::{deadline, restore},
     },
     ids::InstanceId,
+    marks::MARKED_LABEL,
     node::Node,
 };
 use serde::Serialize;
@@ -64,12 +65,12 @@ pub(super) fn refuse_if_leaving(inbox: &Inbox, instance: &InstanceId) -> Result<
 ///
 /// `watch` is called after each decision, with the steps that were reached. Once `cancelled` is ready, each drain
 /// that is still running ends as `interrupted`.
-pub async fn drain<B: AsMut<Board>>(
+pub async fn drain(
     offramp: &Offramp,
     instances: &[InstanceId],
-    board: B,
+    board: &mut Board,
     cancelled: impl Future<Output = ()> + Send,
-    watch: impl FnMut(&mut B, Vec<Report>),
+    watch: impl FnMut(&Board, Vec<Report>),
 ) -> Result<Vec<Record>, Error> {
     let store = offramp.store()?;
     let mut notices = Vec::new();
@@ -105,12 +106,12 @@ pub(super) async fn take_on(runner: &Runner<'_>, notice: &Notice) -> Result<(), 
 }
 
 /// Works until the drains that the runner has taken on are over. `joined` says that it has taken on more.
-pub(super) async fn work<'a, B: AsMut<Board>>(
+pub(super) async fn work<'a>(
     runner: &'a Runner<'a>,
-    board: B,
+    board: &mut Board,
     joined: &Notify,
     cancelled: impl Future<Output = ()> + Send + 'a,
-    watch: impl FnMut(&mut B, Vec<Report>),
+    watch: impl FnMut(&Board, Vec<Report>),
 ) -> Result<(), Error> {
     let store = runner.offramp().store()?;
     let ours = move || Vec::from_iter(runner.by_hand().values().cloned());
@@ -155,19 +156,13 @@ pub struct Restored {
     pub balancers: Vec<String>,
     /// If there is any, running it again finishes the work.
     pub failures: Vec<String>,
+    /// On each target that was left out.
+    #[serde(skip)]
+    pub notes: Vec<String>,
 }
 
 /// Ends the drain if it is still running, removes our marks from the Node, and registers its targets again.
 pub async fn restore(offramp: &Offramp, instance: &InstanceId) -> Result<Restored, Error> {
-    Ok(restore_noting(offramp, instance).await?.0)
-}
-
-/// The same, with a note on each target that it left out.
-#[doc(hidden)]
-pub async fn restore_noting(
-    offramp: &Offramp,
-    instance: &InstanceId,
-) -> Result<(Restored, Vec<String>), Error> {
     let (store, clock) = (offramp.store()?, &offramp.clock);
     let nothing = || Error::Refused(format!("{instance} has no drain by hand to undo"));
     let record = restore::latest(store.records().of(instance).await?).ok_or_else(nothing)?;
@@ -189,7 +184,9 @@ pub async fn restore_noting(
     let failures = &mut restored.failures;
     // The label goes first, or the controller would deregister it again.
     if let Some(cluster) = &offramp.cluster {
-        let marked = note(failures, unless_gone(cluster.marked_nodes().await)).flatten().unwrap_or_default();
+        let marked = note(failures, unless_gone(cluster.nodes(Some(MARKED_LABEL)).await))
+            .flatten()
+            .unwrap_or_default();
         for node in marked.iter().filter(|node| node.instance.as_ref() == Some(instance)) {
             if node.has_foreign_marks() {
                 failures.push(format!(
@@ -226,7 +223,7 @@ pub async fn restore_noting(
         };
         note(&mut restored.failures, store.records().amend_one(instance, Some(&record.id), finish).await);
     }
-    Ok((restored, notes))
+    Ok(Restored { notes, ..restored })
 }
 
 /// Until a running drain or hold has seen that it was called off, it could undo what we restore.

@@ -54,6 +54,10 @@ impl Inbox {
 
     /// For a board that is to work on `notices`.
     pub(super) fn observation(&self, notices: Vec<Notice>) -> Observation {
+        Observation::Inbox(notices, self.leaving())
+    }
+
+    pub(super) fn leaving(&self) -> Leaving {
         let mut leaving: Leaving =
             self.turns.iter().map(|(instance, turn)| (instance.clone(), Some(*turn))).collect();
         for notice in &self.notices {
@@ -61,6 +65,6 @@ impl Inbox {
             // An instance that is being terminated waits for nobody's turn.
             *turn = turn.filter(|_| notice.is_hold());
         }
-        Observation::Inbox(notices, leaving)
+        leaving
     }
 }

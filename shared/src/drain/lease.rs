@@ -101,7 +101,7 @@ async fn serve(
             Inbox::read(store).await.inspect_err(|error| warn!(%error, "cannot look for notices")).ok()?;
         Some(inbox.observation(inbox.for_the_function()))
     });
-    let watch = |_: &mut &mut Board, reports: Vec<Report>| {
+    let watch = |_: &Board, reports: Vec<Report>| {
         finished.extend(
             reports.into_iter().filter_map(|it| if let Report::Finished(it) = it { Some(it) } else { None }),
         );

@@ -1,7 +1,6 @@
 //! The drain function: store the departure, then work on all of them if nobody else is.
 
 pub mod by_hand;
-#[doc(hidden)]
 pub mod fleet;
 mod inbox;
 mod lease;
@@ -24,7 +23,6 @@ use serde::Serialize;
 use serde_json::{Value, json};
 use tracing::info;
 
-pub use crate::compat::drain::{manual, preview};
 use crate::{
     Error, Offramp,
     cluster::{Workloads, unless_gone},

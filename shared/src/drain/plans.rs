@@ -6,7 +6,7 @@ use offramp_core::{
     command::observed::Observed,
     drain::{
         board::Board,
-        model::{Notice, Plan, Preview},
+        model::{Notice, Plan},
     },
 };
 use serde_json::json;
@@ -24,7 +24,7 @@ pub async fn preview(
     offramp: &Offramp,
     notices: &[Notice],
     mut progress: impl FnMut((usize, usize)),
-) -> Result<Vec<Preview>, Error> {
+) -> Result<Vec<Plan>, Error> {
     let (runner, clock) = (Runner::new(offramp, "")?, &offramp.clock);
     let mut board = Board::new(offramp.settings.clone());
     notices.iter().for_each(|notice| board.suppose(notice.clone(), clock.now()));
@@ -39,12 +39,11 @@ pub async fn preview(
         }
     }
     let mut previews = board.previews(clock.now());
-    if let Some(cluster) =
-        offramp.cluster.as_ref().filter(|_| previews.iter().any(|it| it.plan.node.is_none()))
+    if let Some(cluster) = offramp.cluster.as_ref().filter(|_| previews.iter().any(|it| it.node.is_none()))
         && let Err(gone @ ClusterError::Gone(_)) = cluster.reach().await
     {
         // To a drain this means "no Kubernetes steps". Someone who reads a plan may have mistyped the name.
-        previews.iter_mut().for_each(|it| it.plan.failures.push(gone.to_string()));
+        previews.iter_mut().for_each(|it| it.failures.push(gone.to_string()));
     }
     Ok(previews)
 }
@@ -71,8 +70,7 @@ pub(super) async fn observe(
         if let Some(observed) = Observed::new(&preview, &notices) {
             note(&mut unstored, offramp.store()?.observations().save(&observed).await);
         }
-        let Plan { instance, node, balancers, pods, estimated_seconds, warnings, failures, .. } =
-            preview.plan;
+        let Plan { instance, node, balancers, pods, estimated_seconds, warnings, failures, .. } = preview;
         if let Some(node) = node {
             info!(%instance, node, "would cordon, label and taint");
         }

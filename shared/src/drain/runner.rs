@@ -158,14 +158,14 @@ impl<'a> Runner<'a> {
             }
 
             Action::List { api, urgency } => {
-                Observation::Listed(api, logged(elb.listing(api, self.vpc, urgency).await))
+                Observation::Listed(api, logged(elb.list(api, self.vpc, urgency).await))
             }
             Action::ReadTags { balancers } => {
                 Observation::Tags(logged(elb.tags(&balancers).await).unwrap_or_default())
             }
             Action::Read { balancer, instances, urgency } => {
-                let targets = logged(elb.targets(&balancer, &instances, urgency).await);
-                Observation::Targets(balancer, targets)
+                let targets = logged(elb.read(&balancer, &instances, urgency).await);
+                Observation::Read(balancer, targets)
             }
             Action::ReadCrossing { balancer } => {
                 let crosses = logged(Box::pin(elb.crosses_zones(&balancer)).await);
@@ -229,10 +229,9 @@ impl<'a> Runner<'a> {
                 ))
             }
             Action::Unmark { instance, node } => {
-                let (node, deleted) = logged(workloads.node(&node).await).ok()??;
-                let is_stale = |it: &Node| {
-                    it.marks().is_some_and(|marks| upkeep::has_lost_its_sign(it, deleted, &marks, now))
-                };
+                let node = logged(cluster.node(&node).await).ok()??;
+                let is_stale =
+                    |it: &Node| it.marks().is_some_and(|marks| upkeep::has_lost_its_sign(it, &marks, now));
                 info!(%instance, node = node.name, "undoing our label: its departure was called off");
                 let change = |it: &Node| if is_stale(it) { it.unmarked() } else { it.clone() };
                 return logged(cluster.change_node(&node, change).await).ok().and(None);
@@ -242,9 +241,9 @@ impl<'a> Runner<'a> {
                 let view = unless_gone(workloads.inspect(&node).await).map(Option::flatten);
                 Observation::Inspected(instance, counted(self.offramp, view))
             }
-            Action::Mark { instance, node, marks, purpose } => Observation::Marked(
+            Action::Mark { instance, node, marks, why } => Observation::Marked(
                 instance,
-                logged(cluster.change_node(&node, |it| it.marked_for(&marks, purpose, now)).await),
+                logged(cluster.change_node(&node, |it| it.marked(&marks, why, now)).await),
             ),
             Action::Evict { instance, pod } => {
                 let answer = logged(workloads.evict(&pod).await);

@@ -35,14 +35,13 @@ pub(super) async fn run(offramp: &Offramp, failures: &mut Vec<String>) {
         hooks::install(offramp, failures).await;
     }
     let Some(cluster) = &offramp.cluster else { return };
-    let listed = Workloads(cluster).nodes((!settings.exclude_cordoned).then_some(MARKED_LABEL)).await;
+    let listed = cluster.nodes((!settings.exclude_cordoned).then_some(MARKED_LABEL)).await;
     // An unreachable cluster has an alarm of its own.
-    let Ok(Some(seen)) = counted(offramp, unless_gone(listed)) else { return };
+    let Ok(Some(nodes)) = counted(offramp, unless_gone(listed)) else { return };
 
-    let nodes: Vec<Node> = seen.iter().map(|(node, _)| node.clone()).collect();
     let following = marks::exclude_cordoned(&nodes, settings.exclude_cordoned, offramp.clock.now());
-    let outlived = note(failures, outlived(offramp, &seen).await).unwrap_or_default();
-    let missed = note(failures, missed(offramp, cluster, &seen).await).unwrap_or_default();
+    let outlived = note(failures, outlived(offramp, &nodes).await).unwrap_or_default();
+    let missed = note(failures, missed(offramp, cluster, &nodes).await).unwrap_or_default();
     let changes = (following.into_iter().map(|(node, wanted)| (node, wanted, "following its cordon")))
         .chain(outlived)
         .chain(missed);
@@ -70,10 +69,9 @@ async fn apply(cluster: &Cluster, node: &Node, wanted: &Node) -> Result<(), Erro
 /// The Nodes were read first, so a mark seen there is older than the notices and states that are read here.
 async fn outlived<'a>(
     offramp: &Offramp,
-    nodes: &'a [(Node, bool)],
+    nodes: &'a [Node],
 ) -> Result<Vec<(&'a Node, Node, &'static str)>, Error> {
-    let mut marked: Vec<_> =
-        nodes.iter().filter_map(|(node, deleted)| Some((node, *deleted, node.marks()?))).collect();
+    let mut marked: Vec<_> = nodes.iter().filter_map(|node| Some((node, node.marks()?))).collect();
     marked.retain(|(.., marks)| upkeep::question(marks, &[]) != Question::None);
     if marked.is_empty() {
         return Ok(Vec::new());
@@ -87,10 +85,10 @@ async fn outlived<'a>(
         .await?;
 
     let mut outlived = Vec::new();
-    for (node, deleted, marks) in marked {
+    for (node, marks) in marked {
         let now = offramp.clock.now();
         match (upkeep::question(&marks, inbox.all()), &marks.instance) {
-            (Question::Sign, _) if upkeep::has_lost_its_sign(node, deleted, &marks, now) => {
+            (Question::Sign, _) if upkeep::has_lost_its_sign(node, &marks, now) => {
                 outlived.push((node, node.unmarked(), CALLED_OFF));
             }
             (Question::Fate, Some(instance)) => {
@@ -123,16 +121,16 @@ async fn outlived<'a>(
 async fn missed<'a>(
     offramp: &Offramp,
     cluster: &Cluster,
-    nodes: &'a [(Node, bool)],
+    nodes: &'a [Node],
 ) -> Result<Vec<(&'a Node, Node, &'static str)>, Error> {
     let mut missed = Vec::new();
-    if !nodes.iter().any(|(node, deleted)| upkeep::is_parked(node, *deleted, false)) {
+    if !nodes.iter().any(|node| upkeep::is_parked(node, false)) {
         return Ok(missed);
     }
     let (store, workloads, mut is_dark) = (offramp.store()?, Workloads(cluster), BTreeMap::new());
     let (inbox, services) = (Inbox::read(store).await?, workloads.services().await?);
-    for (node, deleted) in nodes {
-        let is_parked = |it: &&InstanceId| upkeep::is_parked(node, *deleted, inbox.is_leaving(it));
+    for node in nodes {
+        let is_parked = |it: &&InstanceId| upkeep::is_parked(node, inbox.is_leaving(it));
         let Some(instance) = node.instance.as_ref().filter(is_parked) else { continue };
         let Previous::Record { record, .. } = store.records().latest(instance).await? else { continue };
         let Some(view) = workloads.inspect(&node.name).await? else { continue };
@@ -156,8 +154,8 @@ async fn forget_if_spent(
     hold: &Hold,
     revision: u64,
 ) -> Result<(), Error> {
-    let (store, seen) = (offramp.store()?, Workloads(cluster).node(hold.node()).await?);
-    if upkeep::is_spent(hold, seen.as_ref().map(|(node, deleted)| (node, *deleted))) {
+    let (store, seen) = (offramp.store()?, cluster.node(hold.node()).await?);
+    if upkeep::is_spent(hold, seen.as_ref()) {
         let call_off = |record: &Record| Ok(upkeep::called_off(record, offramp.clock.now()));
         store.records().amend(hold.instance(), call_off).await?;
         store.holds().forget(hold, revision).await?;

@@ -42,24 +42,24 @@ impl<'a> Worker<'a> {
     }
 
     /// Works until the board is empty or it is closing time. `first` and `later` are looks at who is leaving.
-    pub(super) async fn run<B: AsMut<Board>>(
+    pub(super) async fn run(
         self,
-        mut board: B,
+        board: &mut Board,
         first: Observation,
         later: impl Stream<Item = Observation>,
-        mut watch: impl FnMut(&mut B, Vec<Report>),
+        mut watch: impl FnMut(&Board, Vec<Report>),
     ) -> Result<(), Error> {
         let Self { runner, mut closing, cancelled } = self;
         let (offramp, clock) = (runner.offramp(), &runner.offramp().clock);
         let (mut later, mut cancelled) = (pin!(later), cancelled.fuse());
         let (mut running, mut events) = (Running::new(), NodeEvents::new(offramp));
-        board.as_mut().observe(first, clock.now(), clock.now());
+        board.observe(first, clock.now(), clock.now());
         loop {
             let now = clock.now();
             if now >= closing {
-                board.as_mut().wind_down(now);
+                board.wind_down(now);
             }
-            let decision = board.as_mut().decide(offramp.elb.budgets(), now);
+            let decision = board.decide(offramp.elb.budgets(), now);
             let (mut reports, mut calls) = (Vec::new(), Vec::new());
             for action in decision.actions {
                 match action {
@@ -70,9 +70,8 @@ impl<'a> Worker<'a> {
             }
             runner.start(calls, now, &mut running);
             reports.iter().for_each(|report| log(report, now));
-            watch(&mut board, reports);
+            watch(board, reports);
 
-            let board = board.as_mut();
             if running.is_empty() && events.is_empty() && (board.is_empty() || now >= closing) {
                 return Error::if_any(board.failures().cloned().chain(runner.undiscarded()).collect());
             }
@@ -131,6 +130,6 @@ fn log(report: &Report, now: Timestamp) {
                 telemetry::metrics(now, &[(metric, 1.0), ("DrainSeconds", *seconds)]);
             }
         }
-        _ => {}
+        Report::Event(_) => {}
     }
 }

@@ -9,17 +9,11 @@ use offramp_core::{
 use super::cluster;
 use crate::{Error, Offramp};
 
-/// Whether the webhook is installed, points at this stack, and is really called. `mode` is `None` if the stack's
-/// gate is off.
+/// Whether the webhook is installed, points at this stack, and is really called; and whether the gate holds
+/// evictions. `mode` is `None` if the stack's gate is off.
 ///
 /// It needs an operator's credentials: the webhook is never called for drain's.
-pub async fn examine(offramp: &Offramp, mode: Option<Mode>) -> Result<Vec<Finding>, Error> {
-    Ok(try_out(offramp, mode).await?.0)
-}
-
-/// The same, and whether the gate holds evictions.
-#[doc(hidden)]
-pub async fn try_out(offramp: &Offramp, mode: Option<Mode>) -> Result<(Vec<Finding>, bool), Error> {
+pub async fn examine(offramp: &Offramp, mode: Option<Mode>) -> Result<(Vec<Finding>, bool), Error> {
     let (stack, cluster) = (offramp.settings.table()?, cluster(offramp)?);
     let webhook = match cluster.webhook().await {
         // Nobody should need a right for the sake of a gate that is off.

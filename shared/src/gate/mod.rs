@@ -7,7 +7,7 @@ mod url;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use doctor::{examine, try_out};
+pub use doctor::examine;
 use futures::future::OptionFuture;
 use http::StatusCode;
 use jiff::{SignedDuration, Timestamp};
@@ -83,7 +83,7 @@ async fn answer(offramp: &Offramp, review: &Review, is_current: bool) -> Result<
     Ok(match (hold, offramp.settings.mode) {
         (Some(hold), Mode::Act) => review.not_yet(&hold),
         (Some(hold), Mode::Observe) => {
-            info!(instance = %hold.instance(), node = hold.node(), sign = ?hold.sign(), subject = ?review.subject(), "would hold");
+            info!(instance = %hold.instance(), node = hold.node(), sign = hold.sign().name(), subject = ?review.subject(), "would hold");
             review.allow(&[])
         }
         (None, _) => review.allow(&[]),
@@ -109,7 +109,7 @@ async fn hold_on(offramp: &Offramp, name: &str, ask: Ask) -> Result<Option<Hold>
     let (seen, ahead) =
         tokio::join!(cluster.node(name), OptionFuture::from(likely.as_ref().map(&read_table)));
     let Some(seen) = seen? else { return Ok(None) };
-    let leaving = match Leaving::of(&seen.node, seen.deleted.is_some(), ask, clock.now()) {
+    let leaving = match Leaving::of(&seen.node, ask, clock.now()) {
         Ok(leaving) => leaving,
         Err(Pass::Stays) => return Ok(None),
         Err(pass) => return Ok(allowed(name, pass)),
@@ -142,7 +142,7 @@ async fn hold_on(offramp: &Offramp, name: &str, ask: Ask) -> Result<Option<Hold>
             continue;
         }
         if acts {
-            info!(%instance, node = name, sign = ?hold.sign(), cap = %hold.cap(), "stored a hold");
+            info!(%instance, node = name, sign = hold.sign().name(), cap = %hold.cap(), "stored a hold");
         }
         return Ok(Some(hold).filter(|it| it.is_in_force(clock.now())));
     }
@@ -156,7 +156,6 @@ fn allowed(node: &str, pass: Pass) -> Option<Hold> {
 }
 
 /// Lets the other party's evictions through now. Says whether the node was held.
-#[doc(hidden)]
 pub async fn release(offramp: &Offramp, instance: &InstanceId) -> Result<bool, Error> {
     let store = offramp.store()?;
     let was_held = store.holds().end(instance).await?;

@@ -20,7 +20,6 @@ pub fn render(gate_url: Option<&str>) -> Result<String, BadUrl> {
 }
 
 /// The admission policy that gives pods a stop delay, to follow [`render`]'s text. `version` is of its API, as in `v1`.
-#[doc(hidden)]
 pub fn stop_delay_policy(version: &str) -> String {
     format!("---\n{}", STOP_DELAY.replace("$VERSION", version))
 }

@@ -76,7 +76,7 @@ impl LiveCluster {
 
     /// What `offramp doctor` finds of the gate.
     pub async fn doctor(&self, mode: Option<Mode>) -> Vec<Finding> {
-        gate::examine(&self.stack.offramp("operator"), mode).await.expect("an examination")
+        gate::examine(&self.stack.offramp("operator"), mode).await.expect("an examination").0
     }
 
     pub fn drainer(&self, party: Party, node: usize) -> Drainer {

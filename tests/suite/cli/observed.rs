@@ -30,7 +30,17 @@ async fn what_observe_mode_would_have_done_is_shown_only_when_asked_for_and_is_n
 
     let drains = status("--json").await;
     assert_eq!((drains.code, drains.json()), (0, json!([])));
-    assert!(stack.offramp("operator").table().unwrap().history(None).await.unwrap().is_empty());
+    assert!(
+        stack
+            .offramp("operator")
+            .store()
+            .unwrap()
+            .records()
+            .scan(|_, stored| Some(stored))
+            .await
+            .unwrap()
+            .is_empty()
+    );
     assert!(stack.records(&instance).await.is_empty());
 }
 

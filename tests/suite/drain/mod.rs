@@ -18,7 +18,6 @@ mod plans;
 mod pods;
 mod policies;
 mod refusals;
-mod released;
 mod rights;
 mod scene;
 mod traffic;

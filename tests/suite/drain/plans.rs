@@ -14,7 +14,7 @@ use crate::{assert_has, assert_within};
 pub(super) async fn plan(stack: &Stack, instance: &str) -> Plan {
     let offramp = stack.offramp("operator");
     let notice = by_hand::notice(&offramp, &instance.parse().unwrap()).await.unwrap();
-    let plan = plans::preview(&offramp, &[notice], drop).await.unwrap().remove(0).plan;
+    let plan = plans::preview(&offramp, &[notice], drop).await.unwrap().remove(0);
     assert_eq!(plan.failures, [""; 0]);
     plan
 }

@@ -19,7 +19,6 @@ const ABANDONED_AFTER: SignedDuration = seconds(600);
 const CLOCK_SKEW: SignedDuration = seconds(5);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum State {
     Running,
     /// It has no outcome and never will, as when its command was killed.
@@ -95,7 +94,6 @@ impl ByHand {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
-#[non_exhaustive]
 pub struct Summary {
     pub instance: InstanceId,
     pub node: Option<String>,
@@ -120,27 +118,23 @@ pub struct Summary {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
-#[non_exhaustive]
 pub struct Moment {
     pub at: Timestamp,
     pub step: Step,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
-#[non_exhaustive]
 pub struct Pod {
     pub name: String,
     pub progress: PodProgress,
     /// When it will be deleted, while its eviction is being refused.
     pub delete_at: Option<Timestamp>,
     /// The names of the target groups that have it by its own address.
-    #[doc(hidden)]
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub target_groups: BTreeSet<String>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
-#[non_exhaustive]
 pub struct Hold {
     pub sign: Sign,
     /// The latest that it can end.

@@ -124,7 +124,7 @@ impl<'a> Demand<'a> {
         let others = turn.namespaces().filter_map(|it| self.cx.inventory.pods.get(it)?.call().fresh());
         let budgets = others.chain(again).fold(budgets, Timestamp::max);
         let is_exposed = |ids: &BTreeSet<BalancerId>| ids.iter().any(|id| self.guard.is_exposed(id));
-        let exposed = ties.live(self.pods).filter(|(it, ids)| it.pod.is_evictable() && is_exposed(ids));
+        let exposed = ties.live(self.pods).filter(|(it, ids)| it.is_evictable() && is_exposed(ids));
         let has_tied = ties.live(self.pods).next().is_some();
         let evicted = record.at(Step::Evicted).filter(|_| !record.reached(Step::VolumesDetached));
         Wants {
@@ -145,7 +145,7 @@ impl<'a> Demand<'a> {
             attachments: evicted.map(|since| since.max(now - ASK_AGAIN)),
             zones: self.node.is_absent().then_some(joined - RELIST_SERVICES).max(self.guard.unplaced_since()),
             pods: exposed
-                .map(|(it, _)| (&*it.pod.id.namespace, self.guard.exposed_since().max(now - LOOK_AGAIN)))
+                .map(|(it, _)| (&*it.id.namespace, self.guard.exposed_since().max(now - LOOK_AGAIN)))
                 .chain(turn.namespaces().filter_map(|it| Some((it, again?))))
                 .collect(),
             holders: self.targets.backstop(record, self.cx).in_doubt().collect(),

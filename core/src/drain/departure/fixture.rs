@@ -5,8 +5,7 @@ use crate::{
     drain::{
         inventory::Inventory,
         model::{
-            Api, Balancer, BalancerId, Health, NodeView, Notice, Observation, Resident, Target, TargetType,
-            Timing,
+            Api, Balancer, BalancerId, Health, NodeView, Notice, Observation, Target, TargetType, Timing,
         },
         rules::cases::{at, instance, record, settings},
     },
@@ -24,12 +23,9 @@ pub(crate) fn id(name: &str) -> BalancerId {
 }
 
 /// It has the host port 80.
-pub(crate) fn pod(name: &str) -> Resident {
+pub(crate) fn pod(name: &str) -> Pod {
     let id = PodId { name: name.into(), uid: name.into(), ..PodId::default() };
-    Resident {
-        host_ports: vec![80],
-        ..Pod { id, addresses: vec![[10, 0, 0, 9].into()], ..Pod::default() }.into()
-    }
+    Pod { id, ready: true, host_ports: vec![80], addresses: vec![[10, 0, 0, 9].into()], ..Pod::default() }
 }
 
 /// What all departures share. Its load balancers, Services and budgets were listed at 0.
@@ -49,8 +45,11 @@ impl Shared {
     }
 
     pub(crate) fn list(&mut self, groups: &[&str], second: u32) {
-        let listed = |name: &&str| {
-            Balancer { id: id(name), targets: TargetType::Instance, settles: name.starts_with("nlb") }.into()
+        let listed = |name: &&str| Balancer {
+            id: id(name),
+            targets: TargetType::Instance,
+            settles: name.starts_with("nlb"),
+            ports: Vec::new(),
         };
         self.inventory.balancers.on_listing(Api::V2, Ok(groups.iter().map(listed).collect()), timing(second));
         self.inventory.balancers.on_listing(Api::Classic, Ok(Vec::new()), timing(second));
@@ -89,7 +88,7 @@ impl Own {
         Self { journal: Journal::new(record, 0, false, at(0)), node, pods, memberships, ties, search }
     }
 
-    pub(super) fn view(&mut self, node: Node, pods: Vec<Resident>, second: u32) {
+    pub(super) fn view(&mut self, node: Node, pods: Vec<Pod>, second: u32) {
         let view = NodeView {
             node: Node { instance: Some(instance(1)), ready: true, ..node },
             ..NodeView::default()

@@ -12,11 +12,11 @@ use crate::{
     drain::{
         inventory::BalancerState,
         model::{
-            Api, BalancerId, Health, Membership, Record, Resident, Stage, Step, Target, Timing, USUAL_DELAY,
-            Warning,
+            Api, BalancerId, Health, Membership, Record, Stage, Step, Target, Timing, USUAL_DELAY, Warning,
         },
         rules::{deregister::CONTROLLER_QUIET, routes::Route},
     },
+    node::Pod,
     seconds,
 };
 
@@ -127,7 +127,7 @@ impl Memberships {
     }
 
     /// Those that have this very pod as a target.
-    pub(crate) fn of_pod(&self, pod: &Resident, record: &Record, cx: &Context<'_>) -> Vec<BalancerId> {
+    pub(crate) fn of_pod(&self, pod: &Pod, record: &Record, cx: &Context<'_>) -> Vec<BalancerId> {
         let has = |id: &&BalancerId| Self::routes(id, record, cx).iter().any(|route| route.is(pod));
         self.by_address.iter().filter(has).cloned().collect()
     }

@@ -383,10 +383,6 @@ impl Departure {
         &self.journal
     }
 
-    pub(super) fn pods(&self) -> &[WatchedPod] {
-        self.pods.all()
-    }
-
     pub(super) fn into_record(self) -> Record {
         self.journal.into_record()
     }

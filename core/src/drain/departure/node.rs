@@ -11,7 +11,7 @@ use crate::{
         model::{Action, Blocker, Failure, NodeView, Reason, Recurring, Step, Timing},
         rules::{addresses::Host, deadline::patience},
     },
-    marks::{Mark, Purpose},
+    marks::{Mark, Why},
     node::Sign,
 };
 
@@ -104,14 +104,13 @@ impl WatchedNode {
     /// Ours to do, or another party's. A hold is over once that has taken its sign back.
     pub(crate) fn cordon(&mut self, journal: &mut Journal, now: Timestamp) -> Result<(), Reason> {
         // Nothing else keeps new pods off a deleted Node while the gate holds Karpenter's first update.
-        if journal.policy().empties_the_node() || journal.policy().purpose.sign().is_some_and(Sign::is_final)
-        {
+        if journal.policy().empties_the_node() || journal.policy().why.sign().is_some_and(Sign::is_final) {
             self.want(Mark::Cordon, now);
             self.has(Mark::Cordon).then(|| journal.reach(Step::Cordoned, now));
         }
         let is_gone =
             |sign: Sign| self.view().map_or(self.is_absent() && !sign.is_final(), |it| it.sign().is_none());
-        if journal.policy().purpose.sign().is_some_and(is_gone) { Err(Reason::CalledOff) } else { Ok(()) }
+        if journal.policy().why.sign().is_some_and(is_gone) { Err(Reason::CalledOff) } else { Ok(()) }
     }
 
     pub(crate) fn is_dead(&self) -> bool {
@@ -126,8 +125,9 @@ impl WatchedNode {
     /// Whether Karpenter has ended the instance, or is about to.
     pub(crate) fn may_have_ended(&self, pods: &Pods, journal: &Journal) -> bool {
         let is_empty = || !pods.all().iter().any(|it| it.pod().is_evictable());
-        let ends =
-            |it: &NodeView| it.deleted && (!it.node.ready || (it.node.is_ended_by_karpenter() && is_empty()));
+        let ends = |it: &NodeView| {
+            it.node.deleted && (!it.node.ready || (it.node.is_ended_by_karpenter() && is_empty()))
+        };
         self.view().map_or(self.is_absent() && journal.record().node.is_some(), ends)
     }
 
@@ -145,28 +145,27 @@ impl WatchedNode {
     /// Has the Node say that we are evicting, if the gate needs that. Says whether evictions may go on.
     pub(crate) fn announce_evictions(&mut self, journal: &Journal, now: Timestamp) -> bool {
         let since = *self.evicting.get_or_insert(now);
-        let unannounced = self.purpose(journal).is_evicting() && self.has_other_purpose(journal);
+        let unannounced = self.purpose(journal) == Why::ManualEvicting && self.has_other_purpose(journal);
         self.is_past(Mark::Cordon, journal, now)
             && (!unannounced || now >= since + journal.times().patience(patience::CLUSTER))
     }
 
     /// Once a drain by hand has ended, the gate must guard its node again. The minute's run makes up for a failure.
     pub(crate) fn end_evictions(&mut self, journal: &Journal) -> Option<Action> {
-        let has_ended = !journal.is_working() && self.purpose(journal).is_evicting();
+        let has_ended = !journal.is_working() && self.purpose(journal) == Why::ManualEvicting;
         self.evicting.take_if(|_| has_ended).and_then(|_| self.patch_with(Vec::new(), journal))
     }
 
-    fn purpose(&self, journal: &Journal) -> Purpose {
-        let purpose = journal.policy().purpose;
-        if self.evicting.is_some() { purpose.evicting() } else { purpose }
+    fn purpose(&self, journal: &Journal) -> Why {
+        let why = journal.policy().why;
+        if self.evicting.is_some() { why.evicting() } else { why }
     }
 
     fn has_other_purpose(&self, journal: &Journal) -> bool {
-        let (Some(view), purpose) = (self.view(), self.purpose(journal)) else { return false };
-        let unlisted = purpose.is_evicting() && !view.node.has_foreign_marks();
+        let (Some(view), why) = (self.view(), self.purpose(journal)) else { return false };
+        let unlisted = why == Why::ManualEvicting && !view.node.has_foreign_marks();
         // A hold leaves the marks of anything else as they are.
-        journal.policy().empties_the_node()
-            && view.node.marks().map_or(unlisted, |ours| ours.purpose() != purpose)
+        journal.policy().empties_the_node() && view.node.marks().map_or(unlisted, |ours| ours.why != why)
     }
 
     fn missing(&self) -> impl Iterator<Item = Mark> {
@@ -198,7 +197,7 @@ impl WatchedNode {
 
     fn patch_with(&self, marks: Vec<Mark>, journal: &Journal) -> Option<Action> {
         let (instance, node) = (journal.instance().clone(), Box::new(self.view()?.node.clone()));
-        Some(Action::Mark { instance, node, marks, purpose: self.purpose(journal) })
+        Some(Action::Mark { instance, node, marks, why: self.purpose(journal) })
     }
 
     pub(crate) fn on_patch(&mut self, result: Result<(), Failure>, timing: Timing) {

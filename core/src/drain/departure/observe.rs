@@ -6,9 +6,7 @@ use super::{Context, Departure, Gate, Journal, Memberships, Pace, Stake, node::I
 use crate::{
     drain::{
         inventory::BalancerState,
-        model::{
-            Action, Addresses, BalancerId, Health, Notice, Observation, Resident, Stage, Step, Target, Timing,
-        },
+        model::{Action, Addresses, BalancerId, Health, Notice, Observation, Stage, Step, Target, Timing},
         rules::{
             addresses,
             cover::Outlook,
@@ -17,6 +15,7 @@ use crate::{
             setup::{self, Setup},
         },
     },
+    node::Pod,
     seconds,
     settings::Settings,
 };
@@ -219,12 +218,12 @@ impl Departure {
         };
         let is_first_list = self.journal.record().pods.is_empty();
         self.node.view().inspect(|it| self.pods.own_up_to_lost_work(&it.node, &mut self.journal));
-        let is_new = |it: &Resident| {
+        let is_new = |it: &Pod| {
             !self
                 .pods
                 .all()
                 .iter()
-                .any(|known| known.pod().id == it.pod.id && known.pod().addresses == it.pod.addresses)
+                .any(|known| known.pod().id == it.id && known.pod().addresses == it.addresses)
         };
         let has_new_pods = residents.iter().any(is_new);
         let stopped = self.pods.on_view(residents, ready, self.journal.record(), timing.began);
@@ -244,8 +243,8 @@ impl Departure {
                     self.search.read_again(&id);
                     self.search.outdate_addresses(cx.now);
                 }
-                if by_us && !pod.pod.host_network {
-                    pod.pod.addresses.iter().for_each(|it| self.journal.retire_address(*it, cx.now));
+                if by_us && !pod.host_network {
+                    pod.addresses.iter().for_each(|it| self.journal.retire_address(*it, cx.now));
                 }
             }
         }

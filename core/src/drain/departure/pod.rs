@@ -7,8 +7,7 @@ use crate::{
     drain::{
         inventory::Lookup,
         model::{
-            Action, Answer, Blocker, DisruptionBudget, Failure, PodEntry, Policy, Recurring, Refusal,
-            Resident, Timing,
+            Action, Answer, Blocker, DisruptionBudget, Failure, PodEntry, Policy, Recurring, Refusal, Timing,
         },
         rules::{
             deadline::{Timetable, patience},
@@ -17,7 +16,7 @@ use crate::{
         },
     },
     marks::LEAVING_TAINT,
-    node::{self, PodKind, PodState},
+    node::{Pod, PodKind, PodState},
     rate::Urgency,
 };
 
@@ -45,7 +44,7 @@ struct Override {
 
 #[derive(Debug, Default)]
 pub(crate) struct WatchedPod {
-    it: Resident,
+    it: Pod,
     came_back: bool,
     /// It came back after those that did had been asked to stop.
     too_late: bool,
@@ -61,17 +60,13 @@ pub(crate) struct WatchedPod {
 }
 
 impl WatchedPod {
-    pub(crate) fn new(it: Resident, came_back: bool, too_late: bool, entry: Option<&PodEntry>) -> Self {
+    pub(crate) fn new(it: Pod, came_back: bool, too_late: bool, entry: Option<&PodEntry>) -> Self {
         let goes_first = entry.is_some_and(|entry| entry.goes_first_for.is_some());
         Self { it, came_back, too_late, goes_first, ..Self::default() }
     }
 
-    pub(crate) fn resident(&self) -> &Resident {
+    pub(crate) fn pod(&self) -> &Pod {
         &self.it
-    }
-
-    pub(crate) fn pod(&self) -> &node::Pod {
-        &self.it.pod
     }
 
     pub(crate) fn came_back(&self) -> bool {
@@ -128,8 +123,8 @@ impl WatchedPod {
     }
 
     /// `viewed`: when the view was asked for. Another webhook can turn an eviction into a dry run, which is accepted.
-    pub(crate) fn updated(self, it: Resident, viewed: Timestamp) -> Self {
-        let asked = self.asked.filter(|at| it.pod.state != PodState::Live || viewed <= *at);
+    pub(crate) fn updated(self, it: Pod, viewed: Timestamp) -> Self {
+        let asked = self.asked.filter(|at| it.state != PodState::Live || viewed <= *at);
         Self { it, asked, ..self }
     }
 
@@ -164,8 +159,7 @@ impl WatchedPod {
 
     /// Whether this is its first eviction, and a PodDisruptionBudget covers it.
     pub(crate) fn may_be_kept_waiting(&mut self, budgets: &Lookup<Vec<DisruptionBudget>>) -> bool {
-        let covers =
-            |budgets: &Vec<DisruptionBudget>| budgets.iter().any(|budget| budget.covers(&self.it.pod));
+        let covers = |budgets: &Vec<DisruptionBudget>| budgets.iter().any(|budget| budget.covers(&self.it));
         self.covered = self.covered.or_else(|| budgets.since(Timestamp::MIN).map(covers));
         self.covered == Some(true) && self.refusal.is_none()
     }
@@ -177,7 +171,7 @@ impl WatchedPod {
 
     pub(crate) fn evict(&mut self, urgency: Urgency, journal: &Journal, pace: &mut Pace) -> Option<Action> {
         pace.start(&mut self.eviction, 1, urgency)?;
-        Some(Action::Evict { instance: journal.instance().clone(), pod: Box::new(self.it.pod.clone()) })
+        Some(Action::Evict { instance: journal.instance().clone(), pod: Box::new(self.it.clone()) })
     }
 
     pub(crate) fn delete(&mut self, journal: &mut Journal, pace: &mut Pace) -> Option<Action> {

@@ -10,7 +10,7 @@ use jiff::{SignedDuration, Timestamp};
 use super::{Journal, Surroundings, WatchedPod};
 use crate::{
     drain::{
-        model::{BalancerId, Cause, Evictions, MOST_REMARKS, PodProgress, Record, Resident, Step, Warning},
+        model::{BalancerId, Cause, Evictions, MOST_REMARKS, PodProgress, Record, Step, Warning},
         rules::{
             addresses,
             deadline::patience,
@@ -18,7 +18,7 @@ use crate::{
         },
     },
     marks::{LEAVING_TAINT, Mark},
-    node::{Node, PodId, PodKind, PodState},
+    node::{Node, Pod, PodId, PodKind, PodState},
 };
 
 /// Drain has usually seen a held node's pods within two or three seconds.
@@ -50,8 +50,8 @@ impl Pods {
         self.pods.iter_mut().find(|it| it.pod().id == *id)
     }
 
-    pub(crate) fn residents(&self) -> Vec<&Resident> {
-        self.pods.iter().map(WatchedPod::resident).collect()
+    pub(crate) fn residents(&self) -> Vec<&Pod> {
+        self.pods.iter().map(WatchedPod::pod).collect()
     }
 
     pub(crate) fn has_viewed(&self) -> bool {
@@ -85,13 +85,8 @@ impl Pods {
     }
 
     /// Has some stop before the node has left that load balancer.
-    pub(crate) fn go_first(
-        &mut self,
-        id: &BalancerId,
-        journal: &mut Journal,
-        picks: impl Fn(&Resident) -> bool,
-    ) {
-        self.pods.iter_mut().filter(|it| picks(it.resident())).for_each(|it| it.go_first(id.name(), journal));
+    pub(crate) fn go_first(&mut self, id: &BalancerId, journal: &mut Journal, picks: impl Fn(&Pod) -> bool) {
+        self.pods.iter_mut().filter(|it| picks(it.pod())).for_each(|it| it.go_first(id.name(), journal));
     }
 
     /// `untainted`: a DaemonSet's pod has just been deleted on a Node without our taint.
@@ -103,21 +98,21 @@ impl Pods {
     /// Takes in a view. Gives the pods that have just begun to stop, each with whether we asked it to.
     pub(crate) fn on_view(
         &mut self,
-        residents: Vec<Resident>,
+        residents: Vec<Pod>,
         ready: bool,
         record: &Record,
         viewed: Timestamp,
-    ) -> Vec<(Resident, bool)> {
+    ) -> Vec<(Pod, bool)> {
         let mut before: BTreeMap<PodId, WatchedPod> =
             self.pods.drain(..).map(|it| (it.pod().id.clone(), it)).collect();
         let mut stopped = Vec::new();
         let mut note_stop = |it: &WatchedPod| {
             let was_live = it.pod().state == PodState::Live;
-            stopped.extend(was_live.then(|| (it.resident().clone(), it.was_asked())));
+            stopped.extend(was_live.then(|| (it.pod().clone(), it.was_asked())));
         };
         for resident in residents {
-            let known = before.remove(&resident.pod.id);
-            known.iter().filter(|_| resident.pod.state != PodState::Live).for_each(&mut note_stop);
+            let known = before.remove(&resident.id);
+            known.iter().filter(|_| resident.state != PodState::Live).for_each(&mut note_stop);
             self.pods.push(match known {
                 Some(known) => known.updated(resident, viewed),
                 None => self.meet(resident, record),
@@ -131,8 +126,8 @@ impl Pods {
         stopped
     }
 
-    fn meet(&self, it: Resident, record: &Record) -> WatchedPod {
-        let pod = &it.pod;
+    fn meet(&self, it: Pod, record: &Record) -> WatchedPod {
+        let pod = &it;
         let entry = record.pods.get(&pod.id.uid);
         let came_back = entry.is_none()
             && match pod.kind {
@@ -186,8 +181,11 @@ impl Pods {
         else {
             return;
         };
-        let ours =
-            node.marks().filter(|it| it.why == policy.purpose.why()).map(|it| it.marks).unwrap_or_default();
+        let ours = node
+            .marks()
+            .filter(|it| it.why.evicting() == policy.why.evicting())
+            .map(|it| it.marks)
+            .unwrap_or_default();
         let had_cause = policy.evictions == Evictions::AtOnce
             || record.reached(Step::Guarded)
             || until >= journal.times().halfway();

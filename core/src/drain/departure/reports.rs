@@ -85,5 +85,5 @@ fn event(record: &Record, node: &str, step: Step, at: Timestamp) -> NodeEvent {
         _ => step.to_string(),
     };
     let warning = step == Step::Guarded || ending == Some(Outcome::Forced);
-    NodeEvent { node: node.to_owned(), at, reason: format!("Drain{step:?}"), message, warning }
+    NodeEvent { node: node.to_owned(), at, reason: step.event_reason().into(), message, warning }
 }

@@ -9,7 +9,7 @@ use super::{Context, Demand, Departure};
 use crate::{
     drain::{
         inventory::BalancerState,
-        model::{Action, BalancerId, Health, PodProgress, Removal, Sighting, Target, Targets, Timing},
+        model::{Action, BalancerId, Health, PodProgress, Removal, Sighting, Target, Timing},
         rules::cover::{Cover, Place, Seen},
     },
     ids::InstanceId,
@@ -89,7 +89,7 @@ impl Roster {
     pub(crate) fn on_read(
         &mut self,
         known: &BalancerState,
-        Targets { sightings, starting }: Targets,
+        sightings: Vec<Sighting>,
         cx: &Context<'_>,
         timing: Timing,
     ) -> (Vec<Removal>, bool) {
@@ -122,7 +122,7 @@ impl Roster {
         let zones = Vec::from_iter(sightings.iter().map(|it| it.target.placement.as_ref()?.zone.clone()));
         let mut cover = Cover::default();
         let mut theirs: HashMap<InstanceId, Vec<(Target, Health)>> = HashMap::with_capacity(self.len());
-        for (index, Sighting { instance, target, health }) in sightings.into_iter().enumerate() {
+        for (index, Sighting { instance, target, health, starting }) in sightings.into_iter().enumerate() {
             let mut networks = std::iter::successors(target.address.map(IpNet::from), IpNet::supernet);
             let zone = instance.as_ref().and_then(|it| cx.inventory.zone(it));
             // An address from outside the VPC is in the zone `all`.
@@ -134,7 +134,7 @@ impl Roster {
             let place = owner
                 .as_ref()
                 .and_then(|it| Some(Place { by_hand: *leaving.get(it)?, on_board: on_board(it) }));
-            cover.add(Seen { health, starting: starting.contains(&index), zone, unplaced, leaving: place });
+            cover.add(Seen { health, starting, zone, unplaced, leaving: place });
             if let Some(owner) = owner {
                 theirs.entry(owner).or_default().push((target, health));
             }

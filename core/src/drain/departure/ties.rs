@@ -7,10 +7,10 @@ use jiff::Timestamp;
 use super::{Context, Journal, Memberships, Pods};
 use crate::{
     drain::{
-        model::{BalancerId, MOST_REMARKS, Resident, Stage},
+        model::{BalancerId, MOST_REMARKS, Stage},
         rules::routes,
     },
-    node::{PodKind, PodState},
+    node::{Pod, PodKind, PodState},
 };
 
 #[derive(Debug, Default)]
@@ -24,7 +24,7 @@ pub(crate) struct Ties {
     /// The load balancers that the node was found in since.
     found: Vec<BalancerId>,
     /// Pods that began to stop before the search was complete.
-    stopped: Vec<Resident>,
+    stopped: Vec<Pod>,
     is_recorded: bool,
 }
 
@@ -34,23 +34,23 @@ impl Ties {
         self.basis.is_some()
     }
 
-    pub(crate) fn of(&self, it: &Resident) -> Option<&BTreeSet<BalancerId>> {
-        self.known.get(&it.pod.id.uid)
+    pub(crate) fn of(&self, it: &Pod) -> Option<&BTreeSet<BalancerId>> {
+        self.known.get(&it.id.uid)
     }
 
     /// The pods that are serving, or may be, and are known to be tied.
     pub(crate) fn live<'a>(
         &'a self,
         pods: &'a Pods,
-    ) -> impl Iterator<Item = (&'a Resident, &'a BTreeSet<BalancerId>)> {
+    ) -> impl Iterator<Item = (&'a Pod, &'a BTreeSet<BalancerId>)> {
         let pods = pods.all().iter().take(if self.known.is_empty() { 0 } else { usize::MAX });
         pods.filter(|it| it.pod().state == PodState::Live)
-            .filter_map(|it| Some((it.resident(), self.of(it.resident())?)))
+            .filter_map(|it| Some((it.pod(), self.of(it.pod())?)))
     }
 
     /// Those that its evictable pods are tied to, each once for every such pod.
     pub(crate) fn balancers<'a>(&'a self, pods: &'a Pods) -> impl Iterator<Item = &'a BalancerId> {
-        self.live(pods).filter(|(it, _)| it.pod.is_evictable()).flat_map(|(_, ids)| ids)
+        self.live(pods).filter(|(it, _)| it.is_evictable()).flat_map(|(_, ids)| ids)
     }
 
     /// Whether any pod is tied to it, or was until it stopped.
@@ -62,7 +62,7 @@ impl Ties {
         self.found.extend(self.basis.map(|_| id.clone()));
     }
 
-    pub(crate) fn on_view(&mut self, has_new_pods: bool, stopped: impl Iterator<Item = Resident>) {
+    pub(crate) fn on_view(&mut self, has_new_pods: bool, stopped: impl Iterator<Item = Pod>) {
         self.stopped.extend(stopped.filter(|_| !self.is_recorded));
         self.basis.take_if(|_| has_new_pods);
     }
@@ -85,23 +85,23 @@ impl Ties {
                 continue;
             }
             match routes::tied(&Memberships::routes(&id, record, cx), &residents, services.answer()) {
-                Some(tied) => tied.iter().for_each(|it| {
-                    _ = self.known.entry(it.pod.id.uid.clone()).or_default().insert(id.clone())
-                }),
+                Some(tied) => tied
+                    .iter()
+                    .for_each(|it| _ = self.known.entry(it.id.uid.clone()).or_default().insert(id.clone())),
                 None => self.unexplained = Some(id),
             }
         }
         // Its own target may have come and gone unseen.
-        let may_be_unseen = |it: &Resident| {
-            let by_address = it.pod.kind != PodKind::Workload && it.pod.holds_own_address();
+        let may_be_unseen = |it: &Pod| {
+            let by_address = it.kind != PodKind::Workload && it.holds_own_address();
             by_address && cx.inventory.balancers.kinds().by_address && self.stopped.contains(it)
         };
-        let unseen = Vec::from_iter(residents.iter().filter(|it| may_be_unseen(it)).map(|it| &it.pod.id));
+        let unseen = Vec::from_iter(residents.iter().filter(|it| may_be_unseen(it)).map(|it| &it.id));
         for it in &residents {
             let ids = self.of(it).into_iter().flatten().take(MOST_REMARKS).chain(&self.unexplained);
             let ids = BTreeSet::from_iter(ids.cloned());
-            if !ids.is_empty() || (searched && !unseen.contains(&&it.pod.id)) {
-                journal.tie(&it.pod.id.uid, ids);
+            if !ids.is_empty() || (searched && !unseen.contains(&&it.id)) {
+                journal.tie(&it.id.uid, ids);
             }
         }
         self.is_recorded = searched;

@@ -8,8 +8,8 @@ use super::{BalancerState, Lookup};
 use crate::{
     drain::{
         model::{
-            Action, Api, BalancerId, ByBalancer, Failure, Leaving, Listed, Recurring, Removal, Reserves,
-            TargetType, Targets, Timing,
+            Action, Api, Balancer, BalancerId, ByBalancer, Failure, Leaving, Recurring, Removal, Reserves,
+            Sighting, TargetType, Timing,
         },
         rules::label::{self, TagSample},
     },
@@ -176,18 +176,17 @@ impl Balancers {
     pub(crate) fn on_listing(
         &mut self,
         api: Api,
-        result: Result<Vec<Listed>, Failure>,
+        result: Result<Vec<Balancer>, Failure>,
         timing: Timing,
     ) -> Vec<BalancerId> {
         let mut new = Vec::new();
         for listed in self.listings[api as usize].finish(result, timing).unwrap_or_default() {
-            let id = listed.balancer.id.clone();
+            let id = listed.id.clone();
             let known = self.known.entry(id.clone()).or_insert_with(|| {
                 new.push(id.clone());
-                BalancerState::new(id, listed.balancer.settles)
+                BalancerState::new(id, listed.settles)
             });
-            if api == Api::V2 && known.targets().is_none() && listed.balancer.targets == TargetType::Instance
-            {
+            if api == Api::V2 && known.targets().is_none() && listed.targets == TargetType::Instance {
                 self.untagged.insert(known.id().clone());
             }
             known.on_listing(listed);
@@ -225,9 +224,9 @@ impl Balancers {
     pub(crate) fn on_read(
         &mut self,
         id: &BalancerId,
-        result: Result<Targets, Failure>,
+        result: Result<Vec<Sighting>, Failure>,
         timing: Timing,
-    ) -> Option<Targets> {
+    ) -> Option<Vec<Sighting>> {
         let known = self.known.get_mut(id)?;
         let sightings = known.on_read(result, &mut self.reserves, timing);
         self.kinds = self.kinds.and(known);
@@ -265,11 +264,11 @@ mod tests {
     #[test]
     fn a_read_vouches_only_while_it_is_recent_and_shows_more_healthy_instances_than_have_begun_to_leave() {
         let balancers = &mut Shared::new(&["web"]).inventory.balancers;
-        let healthy = |it| {
-            (
-                Sighting { instance: Some(instance(it)), target: Target::default(), health: Health::Healthy },
-                false,
-            )
+        let healthy = |it| Sighting {
+            instance: Some(instance(it)),
+            target: Target::default(),
+            health: Health::Healthy,
+            starting: false,
         };
         balancers.on_read(&id("web"), Ok([1, 2].map(healthy).into_iter().collect()), timing(10));
         let vouches = |it: &Balancers, second| it.vouches_for(it.get(&id("web")).unwrap(), at(second));
@@ -291,7 +290,7 @@ mod tests {
     #[test]
     fn what_is_pending_goes_stale_and_a_failed_call_needs_a_new_read() {
         let balancers = &mut Shared::new(&["web"]).inventory.balancers;
-        balancers.on_read(&id("web"), Ok(Targets::default()), timing(0));
+        balancers.on_read(&id("web"), Ok(Vec::new()), timing(0));
         balancers.on_pending(&id("web"), vec![Removal { instance: instance(1), targets: Vec::new() }], at(0));
         let web = balancers.get_mut(&id("web")).unwrap();
         assert_eq!([19, 20].map(|second| web.pending(at(second)).len()), [1, 0]);

@@ -19,9 +19,11 @@ pub(super) use state::BalancerState;
 
 pub(super) use tied::{Arrival, TiedPod, TiedPods};
 
-use super::model::{Action, DisruptionBudget, Observation, Recurring, Resident, Terms, Timing};
-use super::rules::routes::{self, Services};
-use crate::{ec2::Instance, ids::InstanceId};
+use super::{
+    model::{Action, DisruptionBudget, Observation, Recurring, Terms, Timing},
+    rules::routes::{self, Services},
+};
+use crate::{ec2::Instance, ids::InstanceId, node::Pod};
 
 #[derive(Debug, Default)]
 pub(super) struct Inventory {
@@ -39,7 +41,7 @@ pub(super) struct Inventory {
     /// For instances that are no Nodes.
     pub zones: Lookup<BTreeMap<InstanceId, String>>,
     /// By namespace: they may be replacements, or on nodes that others are draining.
-    pub pods: BTreeMap<String, Lookup<Vec<Resident>>>,
+    pub pods: BTreeMap<String, Lookup<Vec<Pod>>>,
     /// Whether a live pod has each of the addresses that were last asked for.
     pub holders: Lookup<BTreeMap<IpAddr, bool>>,
     pub tied: TiedPods,

@@ -6,8 +6,8 @@ use super::Lookup;
 use crate::{
     drain::{
         model::{
-            Action, Api, Balancer, BalancerId, Failure, Health, Listed, Recurring, Removal, Reserves,
-            Sighting, TargetType, Targets, Timing,
+            Action, Api, Balancer, BalancerId, Failure, Health, Recurring, Removal, Reserves, Sighting,
+            TargetType, Timing,
         },
         rules::guard,
     },
@@ -136,10 +136,10 @@ impl BalancerState {
         if self.read.is_older_than(FRESH_READ, now) { &[] } else { &self.pending }
     }
 
-    pub(super) fn on_listing(&mut self, Listed { balancer, ports }: Listed) {
+    pub(super) fn on_listing(&mut self, balancer: Balancer) {
         (self.targets, self.settles) = (Some(balancer.targets), balancer.settles);
-        if !ports.is_empty() {
-            self.ports = ports;
+        if !balancer.ports.is_empty() {
+            self.ports = balancer.ports;
         }
     }
 
@@ -159,13 +159,13 @@ impl BalancerState {
 
     pub(super) fn on_read(
         &mut self,
-        result: Result<Targets, Failure>,
+        result: Result<Vec<Sighting>, Failure>,
         reserves: &mut Reserves,
         timing: Timing,
-    ) -> Option<Targets> {
+    ) -> Option<Vec<Sighting>> {
         self.pending = Vec::new();
         let targets = self.read.finish(result, timing)?;
-        let (sightings, leaving) = (&targets.sightings, reserves.leaving());
+        let (sightings, leaving) = (&targets, reserves.leaving());
         let draining = sightings.iter().filter(|it| it.health == Health::Draining);
         for port in draining.chain(sightings.first()).filter_map(|it| it.target.port) {
             if !self.ports.contains(&port) {
@@ -180,7 +180,8 @@ impl BalancerState {
         self.hopefuls = if is_covered { Vec::new() } else { staying(Health::Registered).cloned().collect() };
         let shown = |it: &Sighting| if it.instance.is_some() { TargetType::Instance } else { TargetType::Ip };
         self.targets = self.targets.or(sightings.first().map(shown));
-        let balancer = |targets| Balancer { id: self.id.clone(), targets, settles: self.settles };
+        let balancer =
+            |targets| Balancer { id: self.id.clone(), targets, settles: self.settles, ports: Vec::new() };
         let reserve = self.targets.map_or(0, |it| guard::reserve(&balancer(it), sightings, leaving));
         reserves.on_read(&self.id, reserve, timing.began);
         Some(targets)

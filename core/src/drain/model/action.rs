@@ -8,13 +8,13 @@ use std::{
 use jiff::{SignedDuration, Timestamp};
 
 use super::{
-    Addresses, Answer, Api, BalancerId, DisruptionBudget, HookAction, Listed, NodeIndex, NodeView, Notice,
-    Outcome, Previous, Reason, Record, Removal, Resident, Service, Sighting, Step, Targets, Terms, Trigger,
+    Addresses, Answer, Api, Balancer, BalancerId, DisruptionBudget, HookAction, NodeIndex, NodeView, Notice,
+    Outcome, Previous, Reason, Record, Removal, Service, Sighting, Step, Terms, Trigger,
 };
 use crate::{
     ec2::{Instance, Tags},
     ids::InstanceId,
-    marks::{Mark, Purpose},
+    marks::{Mark, Why},
     node::{Node, Pod, PodId},
     rate::{Budget, Urgency},
     scaling::Lifecycle,
@@ -30,7 +30,6 @@ pub type RateLimits = [Budget; 2];
 pub type Leaving = BTreeMap<InstanceId, Option<u64>>;
 
 #[derive(Debug)]
-#[non_exhaustive]
 pub struct Decision {
     pub actions: Vec<Action>,
     /// When to decide again if nothing is observed first.
@@ -39,7 +38,6 @@ pub struct Decision {
 
 /// Each is safe to repeat. All but a report and [`Self::SaveHints`] are answered by one [`Observation`].
 #[derive(Debug, Clone)]
-#[non_exhaustive]
 pub enum Action {
     /// Load the instance's latest record, and then see whether the notices' lifecycle actions are live. The
     /// record and the instance's state are each worth `patience` at most.
@@ -125,7 +123,7 @@ pub enum Action {
         instance: InstanceId,
         node: Box<Node>,
         marks: Vec<Mark>,
-        purpose: Purpose,
+        why: Why,
     },
     Evict {
         instance: InstanceId,
@@ -141,29 +139,23 @@ pub enum Action {
     Report(Report),
 
     /// Whether the load balancer sends requests across zones.
-    #[doc(hidden)]
     ReadCrossing {
         balancer: BalancerId,
     },
     /// As [`Self::Deregister`], for pods whose controller has not done it.
-    #[doc(hidden)]
     DeregisterPods {
         balancer: BalancerId,
         removals: Vec<Removal>,
         urgency: Urgency,
     },
     /// Of the VPC's instances.
-    #[doc(hidden)]
     ListZones,
-    #[doc(hidden)]
     ListPods {
         namespace: String,
     },
     /// Which of these addresses a live pod has.
-    #[doc(hidden)]
     FindAddresses(BTreeSet<IpAddr>),
     /// Takes our marks off that Node, if it has no sign. It gets no answer: the minute's run makes up for a failure.
-    #[doc(hidden)]
     Unmark {
         instance: InstanceId,
         node: String,
@@ -171,7 +163,6 @@ pub enum Action {
 }
 
 #[derive(Debug)]
-#[non_exhaustive]
 pub enum Observation {
     /// The notices that are this board's to work on.
     Inbox(Vec<Notice>, Leaving),
@@ -189,7 +180,7 @@ pub enum Observation {
     HoldRenewed(InstanceId, Result<bool, Failure>),
     HoldReleased(InstanceId, Result<(), Failure>),
 
-    Listed(Api, Result<Vec<Listed>, Failure>),
+    Listed(Api, Result<Vec<Balancer>, Failure>),
     /// Of those that could be read.
     Tags(Vec<(BalancerId, Tags)>),
     /// `None`: the load balancer no longer exists.
@@ -216,25 +207,16 @@ pub enum Observation {
     Evicted(InstanceId, PodId, Result<Answer, Failure>),
     Deleted(InstanceId, PodId, Result<(), Failure>),
 
-    /// As [`Self::Read`], with all that the read shows.
-    #[doc(hidden)]
-    Targets(BalancerId, Result<Option<Targets>, Failure>),
-    #[doc(hidden)]
     Crossing(BalancerId, Result<bool, Failure>),
-    #[doc(hidden)]
     PodsDeregistered(BalancerId, Option<Failure>),
-    #[doc(hidden)]
     Zones(Result<BTreeMap<InstanceId, String>, Failure>),
-    #[doc(hidden)]
-    Pods(String, Result<Vec<Resident>, Failure>),
+    Pods(String, Result<Vec<Pod>, Failure>),
     /// For each address that was asked for, whether a live pod has it.
-    #[doc(hidden)]
     AddressesFound(Result<BTreeMap<IpAddr, bool>, Failure>),
 }
 
 /// The answer to [`Action::Check`].
 #[derive(Debug, Clone)]
-#[non_exhaustive]
 pub struct Checked {
     pub previous: Result<Previous, Failure>,
     pub proofs: Vec<(Notice, Proof)>,
@@ -248,7 +230,6 @@ impl Checked {
 
 /// What Auto Scaling says of a notice's lifecycle action.
 #[derive(Debug, Clone, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Proof {
     /// The notice has no action.
     NotNeeded,
@@ -262,7 +243,6 @@ pub enum Proof {
 
 /// For logs, metrics and the Node's Events.
 #[derive(Debug, Clone)]
-#[non_exhaustive]
 pub enum Report {
     Step { instance: InstanceId, step: Step },
     Event(NodeEvent),
@@ -272,7 +252,6 @@ pub enum Report {
 
 /// A line of `kubectl describe node`.
 #[derive(Debug, Clone)]
-#[non_exhaustive]
 pub struct NodeEvent {
     pub node: String,
     pub at: Timestamp,
@@ -283,7 +262,6 @@ pub struct NodeEvent {
 }
 
 #[derive(Debug, Clone, serde::Serialize)]
-#[non_exhaustive]
 pub struct Finished {
     pub instance: InstanceId,
     pub outcome: Outcome,
@@ -295,7 +273,6 @@ pub struct Finished {
     pub blockers: Vec<String>,
     pub warnings: BTreeSet<String>,
     /// Whether the metrics count it.
-    #[doc(hidden)]
     #[serde(skip)]
     pub counts: bool,
 }

@@ -1,7 +1,7 @@
 //! Target groups and Classic ELBs, which drain treats alike.
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::HashMap,
     fmt,
     hash::{Hash, Hasher},
     net::IpAddr,
@@ -98,21 +98,8 @@ pub struct Balancer {
     /// A target group that is neither HTTP nor HTTPS. An NLB can send new connections to a target for
     /// minutes after it left, whatever the delay.
     pub settles: bool,
-}
-
-/// A load balancer as a listing shows it.
-#[derive(Debug, Clone, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Listed {
-    pub balancer: Balancer,
     /// The instance ports of a Classic ELB's listeners, since its targets name none.
     pub ports: Vec<u16>,
-}
-
-impl From<Balancer> for Listed {
-    fn from(balancer: Balancer) -> Self {
-        Self { balancer, ports: Vec::new() }
-    }
 }
 
 /// One instance's targets in one load balancer.
@@ -156,24 +143,6 @@ pub struct Sighting {
     pub instance: Option<InstanceId>,
     pub target: Target,
     pub health: Health,
-}
-
-/// All that one read shows.
-#[doc(hidden)]
-#[derive(Debug, Clone, Default)]
-pub struct Targets {
-    pub sightings: Vec<Sighting>,
-    /// The places in `sightings` of those that have yet to pass or fail their first health checks.
-    pub starting: BTreeSet<usize>,
-}
-
-impl FromIterator<(Sighting, bool)> for Targets {
-    fn from_iter<I: IntoIterator<Item = (Sighting, bool)>>(all: I) -> Self {
-        let mut targets = Self::default();
-        for (sighting, starting) in all {
-            targets.starting.extend(starting.then_some(targets.sightings.len()));
-            targets.sightings.push(sighting);
-        }
-        targets
-    }
+    /// It has yet to pass or fail its first health checks.
+    pub starting: bool,
 }

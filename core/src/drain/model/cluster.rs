@@ -2,13 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use jiff::Timestamp;
-
 use crate::{
     ids::InstanceId,
-    marks::{Mark, Why},
+    marks::Mark,
     node::{Labels, Node, Pod, Sign},
-    stop_delay::StopDelays,
 };
 
 const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
@@ -32,10 +29,10 @@ impl NodeIndex {
         else {
             return;
         };
-        let ours = node.marks().filter(|it| it.marks.contains(&Mark::Exclude)).map(|it| it.purpose());
-        let is_leaving = Sign::on(&node, false).is_some() || node.is_taken_out();
+        let ours = node.marks().filter(|it| it.marks.contains(&Mark::Exclude)).map(|it| it.why);
+        let is_leaving = Sign::on(&node).is_some() || node.is_taken_out();
         let is_stale = !is_leaving
-            && ours.is_some_and(|it| it.why() == Why::Cordoned && !it.sign().is_some_and(Sign::is_final));
+            && ours.is_some_and(|it| it.follows_another() && !it.sign().is_some_and(Sign::is_final));
         // Some Nodes are labelled for good, and never serve.
         if node.ready && (!node.has(Mark::Exclude) || ours.is_some() || is_leaving) {
             self.serving.insert(instance.clone());
@@ -95,62 +92,28 @@ impl NodeIndex {
 
 /// A Node and its pods.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct NodeView {
     pub node: Node,
-    /// It has a deletion timestamp.
-    pub deleted: bool,
-    pub pods: Vec<Resident>,
+
+    pub pods: Vec<Pod>,
     /// The volumes of the pods that stay, which will not detach.
     pub staying_volumes: BTreeSet<String>,
 }
 
 impl NodeView {
     pub fn sign(&self) -> Option<Sign> {
-        Sign::on(&self.node, self.deleted)
-    }
-}
-
-/// A pod on a departing Node, with what only a drain asks of it.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Resident {
-    pub pod: Pod,
-    pub ready: bool,
-    /// It has yet to start, so no budget counts it.
-    pub pending: bool,
-    /// The node's ports that lead to it. On the host's network, that is every port that it declares.
-    pub host_ports: Vec<u16>,
-    /// Nothing will make it again elsewhere.
-    pub uncontrolled: bool,
-    /// It has an `emptyDir` volume.
-    pub local_data: bool,
-    /// An annotation asks Karpenter or Cluster Autoscaler to leave it alone.
-    pub do_not_disrupt: bool,
-    #[doc(hidden)]
-    pub stop_delays: StopDelays,
-    /// Its deletion timestamp: when its grace period ends.
-    #[doc(hidden)]
-    pub due: Option<Timestamp>,
-}
-
-impl From<Pod> for Resident {
-    /// What the pod does not say is taken in the way that protects it most.
-    fn from(pod: Pod) -> Self {
-        Self { pod, ready: true, ..Self::default() }
+        Sign::on(&self.node)
     }
 }
 
 /// A Service that a load balancer can reach through a node port.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Service {
     pub namespace: String,
     /// Empty if someone else lists its endpoints.
     pub selector: Labels,
     pub node_ports: Vec<u16>,
     /// Its `externalTrafficPolicy` is `Cluster`, so every node forwards to all of its pods.
-    #[doc(hidden)]
     pub forwards: bool,
 }
 
@@ -163,7 +126,6 @@ impl Service {
 
 /// What the API server said to an eviction.
 #[derive(Debug, Clone, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Answer {
     /// Or the pod was already gone.
     Accepted,
@@ -171,7 +133,6 @@ pub enum Answer {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Refusal {
     /// A PodDisruptionBudget forbids it, or the pod is under two.
     Budget,

@@ -5,7 +5,6 @@ use std::fmt;
 use crate::{node::Pod, selector::Requirement};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct DisruptionBudget {
     pub namespace: String,
     pub name: String,
@@ -14,9 +13,7 @@ pub struct DisruptionBudget {
     /// Its policy is `AlwaysAllow`, or it has all the healthy pods that it wants.
     pub lets_unready_go: bool,
     /// How many disruptions it allows now, and with every pod healthy.
-    #[doc(hidden)]
     pub room: u32,
-    #[doc(hidden)]
     pub most_room: u32,
 }
 

@@ -17,7 +17,6 @@ const RENEWED_TERM: SignedDuration = seconds(120);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-#[non_exhaustive]
 pub enum HoldState {
     /// Drain has yet to see it. Storing one in this state wakes drain.
     New,
@@ -101,7 +100,6 @@ impl Hold {
     }
 
     /// `None` if a later hold has taken the place of the notice's.
-    #[doc(hidden)]
     pub fn released_by(&self, notice: &Notice) -> Option<Self> {
         (self.notice()?.key() == notice.key()).then(|| Self { anew_at: notice.anew_at, ..self.released() })
     }

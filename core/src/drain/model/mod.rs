@@ -25,24 +25,20 @@ pub use action::{
 };
 pub use addresses::Addresses;
 pub(crate) use balancer::ByBalancer;
-pub use balancer::{
-    Api, Balancer, BalancerId, Health, Listed, Placement, Removal, Sighting, Target, TargetType,
-};
+pub use balancer::{Api, Balancer, BalancerId, Health, Placement, Removal, Sighting, Target, TargetType};
 pub(crate) use blocker::Blocker;
-pub use cluster::{Answer, NodeIndex, NodeView, Refusal, Resident, Service};
+pub use cluster::{Answer, NodeIndex, NodeView, Refusal, Service};
 pub use disruption::DisruptionBudget;
 pub use hold::{Hold, HoldState};
 pub(crate) use membership::USUAL_DELAY;
 pub use membership::{Membership, Stage};
 pub use notice::{Cause, HookAction, Notice, Terms, Trigger};
 pub use outcome::{Outcome, Reason};
-pub use plan::{Plan, PlannedBalancer, PlannedPod, Preview};
+pub use plan::{Plan, PlannedBalancer, PlannedPod};
 pub(crate) use policy::{Evictions, Guard, Label, Policy};
 pub(crate) use record::MOST_REMARKS;
 pub use record::{PodEntry, PodProgress, Previous, Record, Step};
 pub(crate) use recurring::{Recurring, Timing};
 pub(crate) use resume::{Beginning, carry};
-#[doc(hidden)]
 pub use warning::Warning;
-#[doc(hidden)]
-pub use {balancer::Targets, pod_target::PodTarget, reserves::Reserves};
+pub use {pod_target::PodTarget, reserves::Reserves};

@@ -1,14 +1,11 @@
 //! Word that an instance is leaving. Several notices can describe one departure.
 
-use std::fmt;
-
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::{ids::InstanceId, node::Sign, scaling::Hook};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct Notice {
     pub instance: InstanceId,
     /// When it reached us.
@@ -27,7 +24,6 @@ pub struct Notice {
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-#[non_exhaustive]
 pub enum Cause {
     Hook(HookAction),
     Spot {
@@ -47,21 +43,15 @@ pub enum Cause {
 }
 
 /// What began a departure.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, strum::Display)]
 #[serde(rename_all = "snake_case")]
-#[non_exhaustive]
+#[strum(serialize_all = "snake_case")]
 pub enum Trigger {
     Hook,
     Adopted,
     Spot,
     Manual,
     Gate,
-}
-
-impl fmt::Display for Trigger {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&format!("{self:?}").to_lowercase())
-    }
 }
 
 /// One instance's wait in our hook.
@@ -85,7 +75,7 @@ impl Notice {
             Cause::Hook(_) => format!("{instance}#adopted#{at}"),
             Cause::Spot { reclaim_at, .. } => format!("{instance}#spot#{reclaim_at}"),
             Cause::Manual { .. } => format!("{instance}#manual#{at}"),
-            Cause::Hold { sign, .. } => format!("{instance}#hold#{sign:?}#{at}"),
+            Cause::Hold { sign, .. } => format!("{instance}#hold#{}#{at}", sign.name()),
         }
     }
 

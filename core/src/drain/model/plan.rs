@@ -5,17 +5,6 @@ use serde::Serialize;
 use super::{PodTarget, Stage, Target};
 use crate::ids::InstanceId;
 
-#[derive(Debug, Clone, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Preview {
-    pub plan: Plan,
-    /// What a person should know before agreeing to it: the pods that `kubectl drain` would ask about.
-    pub cautions: Vec<String>,
-    /// Its pods that are `ip` targets, each with its name.
-    #[doc(hidden)]
-    pub pod_targets: Vec<(String, PodTarget)>,
-}
-
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 pub struct Plan {
     pub instance: InstanceId,
@@ -28,6 +17,11 @@ pub struct Plan {
     pub warnings: Vec<String>,
     /// What could not be read. If there is any, the plan is partial.
     pub failures: Vec<String>,
+    /// What a person should know before agreeing to it: the pods that `kubectl drain` would ask about.
+    pub cautions: Vec<String>,
+    /// Its pods that are `ip` targets, each with its name.
+    #[serde(skip)]
+    pub pod_targets: Vec<(String, PodTarget)>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]

@@ -9,7 +9,6 @@ use crate::seconds;
 /// An NLB needs all of its settle time from the deregistration on, so only a prompt one is in time.
 const PROMPTLY: SignedDuration = seconds(2);
 
-#[doc(hidden)]
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PodTarget {
     pub balancer: BalancerId,

@@ -3,12 +3,7 @@
 use jiff::{SignedDuration, Timestamp};
 
 use super::{Cause, Notice, Reason};
-use crate::{
-    marks::{Purpose, Why},
-    node::Sign,
-    rate::Urgency,
-    seconds,
-};
+use crate::{marks::Why, node::Sign, rate::Urgency, seconds};
 
 /// Auto Scaling takes a while to see that a spot instance is gone.
 const REPLACEMENT_LAG: SignedDuration = seconds(300);
@@ -55,7 +50,7 @@ pub(crate) struct Policy {
     pub urgency: Urgency,
     /// What it is called if the deadline comes first.
     pub out_of_time: Reason,
-    pub purpose: Purpose,
+    pub why: Why,
 }
 
 impl Policy {
@@ -67,15 +62,11 @@ impl Policy {
         doomed: true,
         urgency: Urgency::Ordinary,
         out_of_time: Reason::Deadline,
-        purpose: Purpose::of(Why::Leaving),
+        why: Why::Leaving,
     };
 
-    pub(crate) const BY_HAND: Self = Self {
-        doomed: false,
-        out_of_time: Reason::Unfinished,
-        purpose: Purpose::of(Why::Manual),
-        ..Self::HOOK
-    };
+    pub(crate) const BY_HAND: Self =
+        Self { doomed: false, out_of_time: Reason::Unfinished, why: Why::Manual, ..Self::HOOK };
 
     /// `hooked`: the instance is in an Auto Scaling group that has our hook.
     pub(crate) fn spot(reclaim_at: Timestamp, deadline: Timestamp, hooked: bool) -> Self {
@@ -85,7 +76,7 @@ impl Policy {
             evictions: if hooked { Evictions::AtOnce } else { Evictions::NotOurs },
             urgency: Urgency::Urgent,
             out_of_time: if reclaim_at <= deadline { Reason::SpotReclaim } else { Reason::Deadline },
-            purpose: Purpose::of(Why::SpotUntil(reclaim_at + REPLACEMENT_LAG)),
+            why: Why::SpotUntil(reclaim_at + REPLACEMENT_LAG),
             ..Self::HOOK
         }
     }
@@ -99,7 +90,7 @@ impl Policy {
             doomed: sign.is_final(),
             urgency: Urgency::Ordinary,
             out_of_time: Reason::HoldCapped,
-            purpose: Purpose::following(sign),
+            why: Why::Held(sign),
         }
     }
 

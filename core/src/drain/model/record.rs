@@ -19,7 +19,6 @@ use crate::ids::InstanceId;
 pub(crate) const MOST_REMARKS: usize = 25;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct Record {
     pub instance: InstanceId,
     /// Tells this departure from the instance's others, and sorts after theirs.
@@ -65,7 +64,6 @@ pub struct Record {
 
     // The rest are left out while they are empty. A reader of format 2 passes over them.
     /// What `warnings` was rendered from.
-    #[doc(hidden)]
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub noted: BTreeSet<Warning>,
     /// The metrics have had an earlier outcome of it.
@@ -76,7 +74,6 @@ pub struct Record {
 /// One pod's part in a departure.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
-#[non_exhaustive]
 pub struct PodEntry {
     /// `namespace/name`.
     pub name: String,
@@ -119,7 +116,6 @@ impl PodEntry {
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-#[non_exhaustive]
 pub enum PodProgress {
     #[default]
     Running,
@@ -270,6 +266,27 @@ fn next_id(last: &str) -> String {
     });
     let (stem, count) = counted.unwrap_or((last, 0));
     format!("{stem}{:0DIGITS$}", count + 1)
+}
+
+impl Step {
+    /// The reason of its Event on the Node, by which people filter.
+    pub fn event_reason(self) -> &'static str {
+        match self {
+            Self::Noticed => "DrainNoticed",
+            Self::Cordoned => "DrainCordoned",
+            Self::Found => "DrainFound",
+            Self::Guarded => "DrainGuarded",
+            Self::Excluded => "DrainExcluded",
+            Self::Deregistered => "DrainDeregistered",
+            Self::LeftBalancers => "DrainLeftBalancers",
+            Self::Evicting => "DrainEvicting",
+            Self::Evicted => "DrainEvicted",
+            Self::VolumesDetached => "DrainVolumesDetached",
+            Self::Retired => "DrainRetired",
+            Self::Completed => "DrainCompleted",
+            Self::Restored => "DrainRestored",
+        }
+    }
 }
 
 impl fmt::Display for Step {

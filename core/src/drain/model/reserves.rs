@@ -18,7 +18,6 @@ struct Reserve {
     spent_at: u32,
 }
 
-#[doc(hidden)]
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Reserves {
     leaving: Leaving,

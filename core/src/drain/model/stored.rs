@@ -49,17 +49,12 @@ pub fn encode_hints(fingerprints: &BTreeSet<u64>) -> Vec<u8> {
     encode(fingerprints)
 }
 
-#[doc(hidden)]
 pub fn encode_reserves(reserves: &Reserves) -> Vec<u8> {
     encode(reserves)
 }
 
 /// A record that would not fit drops its lists of targets, which only `offramp restore` needs.
 pub fn encode_record(record: &Record) -> Vec<u8> {
-    encode_fitting(record, encode)
-}
-
-pub(crate) fn encode_fitting(record: &Record, encode: impl Fn(&Record) -> Vec<u8>) -> Vec<u8> {
     let body = encode(record);
     if body.len() <= LARGEST_BODY {
         return body;
@@ -86,7 +81,6 @@ pub fn decode_hints(format: u32, body: &[u8]) -> Result<BTreeSet<u64>, Unreadabl
     decode(format, body)
 }
 
-#[doc(hidden)]
 pub fn decode_reserves(format: u32, body: &[u8]) -> Result<Reserves, Unreadable> {
     decode(format, body)
 }

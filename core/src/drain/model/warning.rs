@@ -6,7 +6,6 @@ use super::{BalancerId, Reason};
 use crate::{marks::LEAVING_TAINT, scaling::MAX_DRAIN_TAG};
 
 /// A pod is named as `namespace/name`.
-#[doc(hidden)]
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, thiserror::Error)]
 #[serde(rename_all = "snake_case")]
 pub enum Warning {

@@ -59,7 +59,6 @@ pub(crate) fn bad_tag(terms: &Terms) -> Option<String> {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
 pub enum CannotExtend {
     #[error("its drain has ended")]
     Ended,

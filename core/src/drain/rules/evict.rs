@@ -7,8 +7,8 @@
 use jiff::Timestamp;
 
 use crate::{
-    drain::model::{Answer, DisruptionBudget, Evictions, Policy, Refusal, Resident},
-    node::PodState,
+    drain::model::{Answer, DisruptionBudget, Evictions, Policy, Refusal},
+    node::{Pod, PodState},
 };
 
 /// Of a pod that has not finished.
@@ -96,13 +96,13 @@ pub fn answer(code: u16, message: &str) -> Option<Answer> {
 
 /// The budgets that would hold a drain up for this pod now, as the API server judges them.
 pub(crate) fn blocking<'a>(
-    it: &Resident,
+    it: &Pod,
     node_ready: bool,
     budgets: &'a [DisruptionBudget],
 ) -> Vec<&'a DisruptionBudget> {
-    let covering: Vec<_> = budgets.iter().filter(|budget| budget.covers(&it.pod)).collect();
+    let covering: Vec<_> = budgets.iter().filter(|budget| budget.covers(it)).collect();
     let blocked = match covering[..] {
-        _ if it.pending || it.pod.state != PodState::Live || !(it.ready || node_ready) => false,
+        _ if it.pending || it.state != PodState::Live || !(it.ready || node_ready) => false,
         [only] => !(only.allows_disruption || (only.lets_unready_go && !it.ready)),
         _ => true,
     };
@@ -120,7 +120,8 @@ mod tests {
 
     #[test]
     fn a_pod_goes_when_traffic_has_moved_or_its_time_has_come() {
-        use {Next::*, Phase::*};
+        use Next::*;
+        use Phase::*;
         let pod = Facts::default();
         let refused = Facts { refused: true, ..pod };
         let dead = Facts { unready: true, node_not_ready: true, ..pod };
@@ -186,10 +187,9 @@ mod tests {
             lets_unready_go,
             ..DisruptionBudget::default()
         };
-        let ready = Resident::from(Pod::default());
-        let unready = Resident { ready: false, ..ready.clone() };
-        let exempt =
-            Resident::from(Pod { labels: [("exempt".into(), String::new())].into(), ..Pod::default() });
+        let ready = Pod { ready: true, ..Pod::default() };
+        let unready = Pod { ready: false, ..ready.clone() };
+        let exempt = Pod { labels: [("exempt".into(), String::new())].into(), ready: true, ..Pod::default() };
         for (pod, node_ready, budgets, expected) in [
             (&ready, true, vec![budget(false, true)], 1),
             (&ready, true, vec![budget(true, false)], 0),
@@ -198,7 +198,7 @@ mod tests {
             (&unready, true, vec![budget(false, true)], 0),
             (&unready, true, vec![budget(false, false)], 1),
             (&unready, false, vec![budget(false, false)], 0),
-            (&Resident { pending: true, ..unready.clone() }, true, vec![budget(false, false)], 0),
+            (&Pod { pending: true, ..unready.clone() }, true, vec![budget(false, false)], 0),
         ] {
             assert_eq!(blocking(pod, node_ready, &budgets).len(), expected, "{pod:?} {budgets:?}");
         }

@@ -156,6 +156,7 @@ mod tests {
     #[test]
     fn only_an_http_group_of_instances_has_a_reserve_and_each_instance_counts_once() {
         let seen = |(number, health)| Sighting {
+            starting: false,
             instance: Some(instance(number)),
             target: Target::default(),
             health,
@@ -168,7 +169,7 @@ mod tests {
             ("arn:ip", TargetType::Ip, false, 0),
             ("classic", TargetType::Instance, false, 0),
         ] {
-            let balancer = Balancer { id: id.to_owned().into(), targets, settles };
+            let balancer = Balancer { id: id.to_owned().into(), targets, settles, ports: Vec::new() };
             assert_eq!(reserve(&balancer, &sightings, &[(instance(1), None)].into()), expected, "{id}");
         }
     }

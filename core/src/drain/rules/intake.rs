@@ -27,7 +27,6 @@ pub fn reclaim_at(warned: Option<Timestamp>, now: Timestamp) -> Option<Timestamp
 
 /// Who is responsible for an instance that has had a spot warning.
 #[derive(Debug, Clone, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum SpotOwner {
     /// This Auto Scaling group, which has our hook.
     Hooked(String),

@@ -14,7 +14,6 @@ pub fn applies(record: &Record) -> bool {
 }
 
 /// The record to undo, of an instance's, newest first. The holds that its cordon has brought since change nothing.
-#[doc(hidden)]
 pub fn latest(records: Vec<Previous>) -> Option<Record> {
     let readable = |it| if let Previous::Record { record, .. } = it { Some(*record) } else { None };
     records.into_iter().map_while(readable).find(|it| !it.is_hold_only()).filter(applies)
@@ -28,25 +27,18 @@ pub fn called_off(record: &Record, now: Timestamp) -> Option<Record> {
     Some(closed)
 }
 
-/// The targets to register again, where nothing is known of its Node. A retired pod's address may be another node's
-/// by now.
-pub fn targets<'a>(record: &'a Record, addresses: &Addresses) -> Vec<(&'a BalancerId, Vec<Target>)> {
-    registrations(record, addresses, None).0
-}
-
-/// The same by a view of its Node, with a note for each load balancer in which a target is left out.
-#[doc(hidden)]
+/// The targets to register again, and a note for each load balancer in which one is left out: a retired pod's
+/// address may be another node's by now.
 pub fn registrations<'a>(
     record: &'a Record,
     addresses: &Addresses,
     view: Option<&NodeView>,
 ) -> (Vec<(&'a BalancerId, Vec<Target>)>, Vec<String>) {
     let host = if record.node.is_some() { Host::Unknown } else { Host::Plain };
-    let live =
-        || view.iter().flat_map(|it| &it.pods).map(|it| &it.pod).filter(|it| it.state == PodState::Live);
+    let live = || view.iter().flat_map(|it| &it.pods).map(|it| it).filter(|it| it.state == PodState::Live);
     let obstacle = |id: &BalancerId, target: &Target| {
         let Some(address) = target.address else {
-            let is_refused = view.is_some_and(|it| it.deleted || it.node.is_taken_out());
+            let is_refused = view.is_some_and(|it| it.node.deleted || it.node.is_taken_out());
             return is_refused.then_some("an autoscaler is removing the Node");
         };
         let mut tied = record
@@ -80,9 +72,10 @@ mod tests {
     use std::{collections::BTreeSet, net::IpAddr};
 
     use super::*;
+    use crate::node::Node;
     use crate::{
         drain::{
-            model::{Membership, Outcome, PodEntry, Resident},
+            model::{Membership, Outcome, PodEntry},
             rules::cases::{at, by_hand, hook, record},
         },
         node::{Pod, PodId},
@@ -112,14 +105,15 @@ mod tests {
         }
         let pod = |uid: &str, address| {
             let id = PodId { uid: uid.into(), ..PodId::default() };
-            Resident::from(Pod { id, addresses: vec![address], ..Pod::default() })
+            Pod { id, addresses: vec![address], ready: true, ..Pod::default() }
         };
         for (running, deleted, expected) in [
             (vec![pod("host", own), pod("daemon", pods)], false, "by-id daemon host"),
             (vec![pod("another", pods)], false, "by-id"),
             (vec![pod("daemon", pods)], true, "daemon"),
         ] {
-            let view = NodeView { pods: running, deleted, ..NodeView::default() };
+            let view =
+                NodeView { pods: running, node: Node { deleted, ..Node::default() }, ..NodeView::default() };
             let (registered, notes) = registrations(&record, &Addresses::of_own(own), Some(&view));
             let names = BTreeSet::from_iter(registered.iter().map(|(id, _)| id.name()));
             assert_eq!(
@@ -139,8 +133,9 @@ mod tests {
                 Membership { targets, ..Membership::new(false, None, at(0)) },
             );
         }
-        let names =
-            Vec::from_iter(targets(&record, &Addresses::default()).into_iter().map(|(id, _)| id.name()));
+        let names = Vec::from_iter(
+            registrations(&record, &Addresses::default(), None).0.into_iter().map(|(id, _)| id.name()),
+        );
         assert_eq!(names, ["by-id"]);
     }
 }

@@ -3,8 +3,8 @@
 use std::{collections::BTreeMap, net::IpAddr};
 
 use crate::{
-    drain::model::{Resident, Service, Target},
-    node::PodState,
+    drain::model::{Service, Target},
+    node::{Pod, PodState},
 };
 
 /// Where one of the instance's targets leads.
@@ -26,12 +26,12 @@ impl Route {
     }
 
     /// Whether the target is this very pod, which its controller keeps registered for as long as it lives.
-    pub(crate) fn is(&self, it: &Resident) -> bool {
-        self.address.is_some_and(|address| it.pod.addresses.contains(&address))
-            && (!it.pod.host_network || self.is_host_port_of(it))
+    pub(crate) fn is(&self, it: &Pod) -> bool {
+        self.address.is_some_and(|address| it.addresses.contains(&address))
+            && (!it.host_network || self.is_host_port_of(it))
     }
 
-    fn is_host_port_of(&self, it: &Resident) -> bool {
+    fn is_host_port_of(&self, it: &Pod) -> bool {
         self.port.is_some_and(|port| it.host_ports.contains(&port))
     }
 
@@ -41,15 +41,11 @@ impl Route {
 
     /// The pods that it leads to, which may be none, and whether it is their only way in. `None`: nothing explains
     /// it, so it could be any.
-    pub(crate) fn pods<'a>(
-        &self,
-        pods: &[&'a Resident],
-        services: &Services,
-    ) -> Option<(Vec<&'a Resident>, bool)> {
+    pub(crate) fn pods<'a>(&self, pods: &[&'a Pod], services: &Services) -> Option<(Vec<&'a Pod>, bool)> {
         let matching =
-            |leads: &dyn Fn(&Resident) -> bool| Vec::from_iter(pods.iter().copied().filter(|it| leads(it)));
-        let directly = |pods: Vec<&'a Resident>| (!pods.is_empty()).then_some((pods, true));
-        let through = |service: &Service| (matching(&|it| service.selects(&it.pod)), !service.forwards);
+            |leads: &dyn Fn(&Pod) -> bool| Vec::from_iter(pods.iter().copied().filter(|it| leads(it)));
+        let directly = |pods: Vec<&'a Pod>| (!pods.is_empty()).then_some((pods, true));
+        let through = |service: &Service| (matching(&|it| service.selects(it)), !service.forwards);
         directly(matching(&|it| self.is(it)))
             .or_else(|| self.service(services).map(through))
             .or_else(|| directly(matching(&|it| self.is_host_port_of(it))))
@@ -64,11 +60,7 @@ pub(crate) fn by_port(services: &[Service]) -> Services {
 }
 
 /// The pods whose only way in is one of these routes.
-pub(crate) fn tied<'a>(
-    routes: &[Route],
-    pods: &[&'a Resident],
-    services: &Services,
-) -> Option<Vec<&'a Resident>> {
+pub(crate) fn tied<'a>(routes: &[Route], pods: &[&'a Pod], services: &Services) -> Option<Vec<&'a Pod>> {
     let each = routes
         .iter()
         .map(|route| route.pods(pods, services).map(|(pods, tied)| if tied { pods } else { Vec::new() }));
@@ -76,20 +68,16 @@ pub(crate) fn tied<'a>(
 }
 
 /// Whether a pod on another node would take this one's place.
-pub(crate) fn replaces(new: &Resident, old: &Resident, routes: &[Route], services: &Services) -> bool {
+pub(crate) fn replaces(new: &Pod, old: &Pod, routes: &[Route], services: &Services) -> bool {
     let is_alike = |route: &Route| match route.service(services) {
-        Some(service) => service.selects(&new.pod),
+        Some(service) => service.selects(new),
         None => route.is_host_port_of(new),
     };
-    new.pod.node != old.pod.node && new.pod.state == PodState::Live && routes.iter().any(is_alike)
+    new.node != old.node && new.state == PodState::Live && routes.iter().any(is_alike)
 }
 
 /// The pods that any of a load balancer's routes leads to.
-pub(crate) fn behind<'a>(
-    routes: &[Route],
-    pods: &[&'a Resident],
-    services: &Services,
-) -> Option<Vec<&'a Resident>> {
+pub(crate) fn behind<'a>(routes: &[Route], pods: &[&'a Pod], services: &Services) -> Option<Vec<&'a Pod>> {
     let each: Option<Vec<_>> = routes.iter().map(|route| Some(route.pods(pods, services)?.0)).collect();
     each.filter(|each| !each.is_empty()).map(|each| each.concat())
 }
@@ -99,7 +87,7 @@ mod tests {
     use super::*;
     use crate::node::{Pod, PodId};
 
-    fn pod(namespace: &str, name: &str, last: u8, host_ports: &[u16]) -> Resident {
+    fn pod(namespace: &str, name: &str, last: u8, host_ports: &[u16]) -> Pod {
         let pod = Pod {
             id: PodId { namespace: namespace.into(), name: name.into(), uid: String::new() },
             labels: [("app".into(), name.into())].into(),
@@ -107,7 +95,7 @@ mod tests {
             host_network: last == 1,
             ..Pod::default()
         };
-        Resident { host_ports: host_ports.to_vec(), ..pod.into() }
+        Pod { host_ports: host_ports.to_vec(), ready: true, ..pod }
     }
 
     fn service(port: u16, app: Option<&str>) -> Service {
@@ -141,8 +129,7 @@ mod tests {
             let target =
                 Target { address: address.map(|last| [10, 0, 0, last].into()), port, placement: None };
             let found = behind(&Route::of(&target, listeners), &Vec::from_iter(&pods), &by_port(&services));
-            let names =
-                found.map(|pods| Vec::from_iter(pods.iter().map(|it| it.pod.id.to_string())).join(" "));
+            let names = found.map(|pods| Vec::from_iter(pods.iter().map(|it| it.id.to_string())).join(" "));
             assert_eq!(names.as_deref(), expected, "{target:?} {listeners:?}");
         }
     }

@@ -23,7 +23,6 @@ pub fn is_implausible_lease(ends: Option<Timestamp>, now: Timestamp) -> bool {
 
 /// What must be known before a Node's marks can be judged.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Question {
     /// A departure is at work on it, or the marks follow a cordon by the operator's setting.
     None,
@@ -34,7 +33,7 @@ pub enum Question {
 }
 
 pub fn question(marks: &Marks, notices: &[Notice]) -> Question {
-    match marks.purpose().sign() {
+    match marks.why.sign() {
         _ if notices.iter().any(|notice| Some(&notice.instance) == marks.instance.as_ref()) => Question::None,
         Some(_) => Question::Sign,
         None if marks.why == Why::Cordoned => Question::None,
@@ -52,27 +51,21 @@ pub fn fate(state: Option<Lifecycle>) -> Option<Fate> {
 }
 
 /// Whether a hold's label has outlived the sign that brought it.
-pub fn has_lost_its_sign(node: &Node, deleted: bool, marks: &Marks, now: Timestamp) -> bool {
-    Sign::on(node, deleted).is_none() || marks::outlived(node, marks, Fate::Other, now)
+pub fn has_lost_its_sign(node: &Node, marks: &Marks, now: Timestamp) -> bool {
+    Sign::on(node).is_none() || marks::outlived(node, marks, Fate::Other, now)
 }
 
 /// Whether our label on this Node follows a cordon alone, with no departure at work on it.
-#[doc(hidden)]
-pub fn is_parked(node: &Node, deleted: bool, is_leaving: bool) -> bool {
+pub fn is_parked(node: &Node, is_leaving: bool) -> bool {
     let is_ours =
-        node.marks().is_some_and(|it| it.why == Why::Cordoned && it.marks == [Mark::Exclude].into());
-    is_ours
-        && node.ready
-        && !is_leaving
-        && !node.is_taken_out()
-        && Sign::on(node, deleted) == Some(Sign::Cordon)
+        node.marks().is_some_and(|it| it.why.follows_another() && it.marks == [Mark::Exclude].into());
+    is_ours && node.ready && !is_leaving && !node.is_taken_out() && Sign::on(node) == Some(Sign::Cordon)
 }
 
 /// The load balancers that a parked node has left and could serve, those with a pod on it first.
-#[doc(hidden)]
 pub fn could_serve<'a>(record: &'a Record, view: &NodeView, services: &[Service]) -> Vec<&'a BalancerId> {
     let services = routes::by_port(services);
-    let ready = Vec::from_iter(view.pods.iter().filter(|it| it.ready && it.pod.state == PodState::Live));
+    let ready = Vec::from_iter(view.pods.iter().filter(|it| it.ready && it.state == PodState::Live));
     let ranked = record.balancers.iter().filter_map(|(id, membership)| {
         let routes = Vec::from_iter(membership.targets.iter().flat_map(|it| Route::of(it, &[])));
         let has_pod = routes::behind(&routes, &ready, &services).is_some_and(|pods| !pods.is_empty());
@@ -83,23 +76,20 @@ pub fn could_serve<'a>(record: &'a Record, view: &NodeView, services: &[Service]
 }
 
 /// Whether a load balancer would be better off with the node back.
-#[doc(hidden)]
 pub fn is_dark(sightings: &[Sighting]) -> bool {
     sightings.iter().all(|it| it.health != Health::Healthy)
 }
 
 /// The Node without the note that lets evictions past the gate, if a command that was killed has left that on it.
-#[doc(hidden)]
 pub fn guarded_again(node: &Node, is_by_hand: bool, now: Timestamp) -> Option<Node> {
-    let marks = node.marks().filter(|it| it.purpose().is_evicting() && !is_by_hand)?;
-    Some(node.marked(&[], marks.why, now))
+    let was_left = !is_by_hand && node.marks()?.why == Why::ManualEvicting;
+    was_left.then(|| node.marked(&[], Why::Manual, now))
 }
 
-/// Whether the gate may hold the node again. `seen` is the Node of that name, and whether it is deleted.
-pub fn is_spent(hold: &Hold, seen: Option<(&Node, bool)>) -> bool {
-    let is_its = |(node, _): &(&Node, bool)| node.instance.as_ref() == Some(hold.instance());
-    hold.state() == HoldState::Released
-        && seen.filter(is_its).is_none_or(|(node, deleted)| Sign::on(node, deleted).is_none())
+/// Whether the gate may hold the node again. `seen` is the Node of that name.
+pub fn is_spent(hold: &Hold, seen: Option<&Node>) -> bool {
+    let is_its = |node: &&Node| node.instance.as_ref() == Some(hold.instance());
+    hold.state() == HoldState::Released && seen.filter(is_its).is_none_or(|node| Sign::on(node).is_none())
 }
 
 /// The record of a hold whose Node has lost its sign. `None` if there is nothing to add to it.
@@ -111,9 +101,11 @@ pub fn called_off(record: &Record, now: Timestamp) -> Option<Record> {
 mod tests {
     use super::*;
     use crate::{
-        drain::model::Reason,
-        drain::rules::cases::{at, hold, hook, instance, record},
-        marks::Purpose,
+        drain::{
+            model::Reason,
+            rules::cases::{at, hold, hook, instance, record},
+        },
+        marks::Why,
     };
 
     fn node(cordoned: bool) -> Node {
@@ -129,14 +121,14 @@ mod tests {
 
     #[test]
     fn marks_are_judged_by_what_they_were_made_for() {
-        for (purpose, notices, expected) in [
-            (Purpose::of(Why::Leaving), vec![], Question::Fate),
-            (Purpose::of(Why::Leaving), vec![hook("a", 0)], Question::None),
-            (Purpose::of(Why::Cordoned), vec![], Question::None),
-            (Purpose::following(Sign::Autoscaler), vec![], Question::Sign),
+        for (why, notices, expected) in [
+            (Why::Leaving, vec![], Question::Fate),
+            (Why::Leaving, vec![hook("a", 0)], Question::None),
+            (Why::Cordoned, vec![], Question::None),
+            (Why::Held(Sign::Autoscaler), vec![], Question::Sign),
         ] {
-            let marks = node(false).marked_for(&[Mark::Exclude], purpose, at(0)).marks().unwrap();
-            assert_eq!(question(&marks, &notices), expected, "{purpose:?}");
+            let marks = node(false).marked(&[Mark::Exclude], why, at(0)).marks().unwrap();
+            assert_eq!(question(&marks, &notices), expected, "{why:?}");
         }
     }
 
@@ -144,9 +136,10 @@ mod tests {
     fn a_holds_label_and_the_hold_itself_stay_for_as_long_as_any_sign_does() {
         let hold = Hold::new(instance(1), "node".into(), Sign::Cordon, at(420), at(0));
         for (cordoned, deleted, gone) in [(true, false, false), (false, true, false), (false, false, true)] {
-            let node = node(cordoned).marked_for(&[Mark::Exclude], Purpose::following(Sign::Cordon), at(0));
-            assert_eq!(has_lost_its_sign(&node, deleted, &node.marks().unwrap(), at(9)), gone);
-            assert_eq!(is_spent(&hold.released(), Some((&node, deleted))), gone);
+            let node =
+                Node { deleted, ..node(cordoned) }.marked(&[Mark::Exclude], Why::Held(Sign::Cordon), at(0));
+            assert_eq!(has_lost_its_sign(&node, &node.marks().unwrap(), at(9)), gone);
+            assert_eq!(is_spent(&hold.released(), Some(&node)), gone);
         }
         assert!(is_spent(&hold.released(), None) && !is_spent(&hold, None));
     }

@@ -6,7 +6,7 @@ use jiff::{SignedDuration, Timestamp};
 
 use super::cluster::Cluster;
 use crate::{
-    drain::model::{Balancer, BalancerId, Health, Listed, Sighting, Target, TargetType, Targets},
+    drain::model::{Balancer, BalancerId, Health, Sighting, Target, TargetType},
     marks::Mark,
     node::Node,
     seconds,
@@ -59,9 +59,9 @@ impl Group {
         }
     }
 
-    pub(crate) fn listed(&self) -> Listed {
+    pub(crate) fn listed(&self) -> Balancer {
         let targets = if self.app.is_some() { TargetType::Ip } else { TargetType::Instance };
-        Balancer { id: self.id.clone(), targets, settles: self.settles }.into()
+        Balancer { id: self.id.clone(), targets, settles: self.settles, ports: Vec::new() }
     }
 
     pub(crate) fn register(&mut self, node: &str, now: Timestamp) {
@@ -84,7 +84,7 @@ impl Group {
         self.targets.get(node).is_some_and(|it| it.deregistered.is_none_or(|at| now < at + lag))
     }
 
-    pub(crate) fn read(&self, cluster: &Cluster, now: Timestamp) -> Targets {
+    pub(crate) fn read(&self, cluster: &Cluster, now: Timestamp) -> Vec<Sighting> {
         let sighting = |(key, it): (&String, &Registration)| {
             let address = key.parse().ok();
             let answers = match address {
@@ -98,7 +98,7 @@ impl Group {
             };
             let instance = cluster.hosts.get(key).map(|it| it.instance.clone());
             let target = Target { address, port: Some(self.port), placement: None };
-            Some((Sighting { instance, target, health }, now < it.since + HEALTH_CHECKS))
+            Some(Sighting { instance, target, health, starting: now < it.since + HEALTH_CHECKS })
         };
         self.targets.iter().filter_map(sighting).collect()
     }
@@ -116,8 +116,7 @@ impl Group {
                 if wanted { self.register(&key, now) } else { self.deregister(&key, now) }
             }
         }
-        self.dark +=
-            u32::from(self.read(cluster, now).sightings.iter().all(|it| it.health != Health::Healthy));
+        self.dark += u32::from(self.read(cluster, now).iter().all(|it| it.health != Health::Healthy));
     }
 }
 

@@ -7,7 +7,7 @@ use jiff::{SignedDuration, Timestamp};
 use super::operator::Drainer;
 use crate::{
     drain::{
-        model::{Addresses, DisruptionBudget, HookAction, NodeIndex, NodeView, Resident, Service},
+        model::{Addresses, DisruptionBudget, HookAction, NodeIndex, NodeView, Service},
         rules::cases::instance,
     },
     ids::InstanceId,
@@ -24,7 +24,7 @@ pub(super) const ZONE: &str = "topology.kubernetes.io/zone";
 pub(crate) struct Host {
     pub instance: InstanceId,
     pub node: Node,
-    pub deleted: bool,
+
     /// The instance runs, and its Node exists.
     pub is_up: bool,
     pub ends_at: Option<Timestamp>,
@@ -46,7 +46,7 @@ pub(crate) struct Stop {
 #[derive(Debug, Default)]
 pub(crate) struct Cluster {
     pub hosts: BTreeMap<String, Host>,
-    pub pods: Vec<Resident>,
+    pub pods: Vec<Pod>,
     pub services: Vec<Service>,
     /// How many Ready pods each app keeps.
     pub budgets: BTreeMap<String, u32>,
@@ -67,24 +67,14 @@ impl Cluster {
         let node =
             Node { name: name.into(), instance: Some(instance.clone()), ready: true, ..Node::default() };
         let (ends_at, action, released, drainer) = (None, None, None, None);
-        let host = Host {
-            instance,
-            node,
-            deleted: false,
-            is_up: true,
-            ends_at,
-            action,
-            released,
-            drainer,
-            deadline: None,
-        };
+        let host = Host { instance, node, is_up: true, ends_at, action, released, drainer, deadline: None };
         self.hosts.insert(name.into(), host);
     }
 
-    pub(crate) fn add_pod(&mut self, app: &str, node: &str, created: Timestamp) -> &mut Resident {
+    pub(crate) fn add_pod(&mut self, app: &str, node: &str, created: Timestamp) -> &mut Pod {
         self.made += 1;
         let mut name = format!("{app}-{node}");
-        while self.stops.contains_key(&name) || self.pods.iter().any(|it| it.pod.id.name == name) {
+        while self.stops.contains_key(&name) || self.pods.iter().any(|it| it.id.name == name) {
             name.push('+');
         }
         let pod = Pod {
@@ -93,10 +83,11 @@ impl Cluster {
             labels: [("app".into(), app.into())].into(),
             addresses: vec![[10, 0, 1, self.made].into()],
             grace_seconds: 2,
+            ready: true,
             created,
             ..Pod::default()
         };
-        self.pods.push(pod.into());
+        self.pods.push(pod);
         self.pods.last_mut().unwrap()
     }
 
@@ -108,8 +99,8 @@ impl Cluster {
         self.hosts.get_mut(node).unwrap()
     }
 
-    pub(crate) fn pods_on<'a>(&'a self, node: &'a str) -> impl Iterator<Item = &'a Resident> {
-        self.pods.iter().filter(move |it| it.pod.node.as_deref() == Some(node))
+    pub(crate) fn pods_on<'a>(&'a self, node: &'a str) -> impl Iterator<Item = &'a Pod> {
+        self.pods.iter().filter(move |it| it.node.as_deref() == Some(node))
     }
 
     pub(crate) fn addresses(&self, node: &str) -> Addresses {
@@ -117,15 +108,12 @@ impl Cluster {
         Addresses::of_own([10, 0, 0, u8::try_from(place).unwrap() + 1].into())
     }
 
-    pub(crate) fn pod_at(&self, address: IpAddr) -> Option<&Resident> {
-        self.pods.iter().rfind(|it| it.pod.addresses.contains(&address))
+    pub(crate) fn pod_at(&self, address: IpAddr) -> Option<&Pod> {
+        self.pods.iter().rfind(|it| it.addresses.contains(&address))
     }
 
     pub(crate) fn endpoints<'a>(&'a self, app: &'a str) -> impl Iterator<Item = IpAddr> {
-        self.pods
-            .iter()
-            .filter(move |it| is_serving(it) && it.pod.labels["app"] == app)
-            .map(|it| it.pod.addresses[0])
+        self.pods.iter().filter(move |it| is_serving(it) && it.labels["app"] == app).map(|it| it.addresses[0])
     }
 
     pub(crate) fn index(&self) -> NodeIndex {
@@ -135,15 +123,15 @@ impl Cluster {
     }
 
     pub(crate) fn view(&self, node: &str) -> Option<Box<NodeView>> {
-        let Host { node: it, deleted, .. } = self.hosts.get(node).filter(|it| it.is_up)?;
+        let Host { node: it, .. } = self.hosts.get(node).filter(|it| it.is_up)?;
         let pods = self.pods_on(node).cloned().collect();
-        Some(Box::new(NodeView { node: it.clone(), deleted: *deleted, pods, ..NodeView::default() }))
+        Some(Box::new(NodeView { node: it.clone(), pods, ..NodeView::default() }))
     }
 
     /// Whether that port of the pod's node leads to it.
-    pub(crate) fn leads_to(&self, port: u16, it: &Resident) -> bool {
+    pub(crate) fn leads_to(&self, port: u16, it: &Pod) -> bool {
         let selects = |service: &Service| {
-            service.node_ports == [port] && !service.forwards && service.selector == it.pod.labels
+            service.node_ports == [port] && !service.forwards && service.selector == it.labels
         };
         it.host_ports.contains(&port) || self.services.iter().any(selects)
     }
@@ -153,17 +141,14 @@ impl Cluster {
         let is_explained = self.services.iter().any(|it| it.node_ports == [port] && !it.forwards)
             || self.pods.iter().any(|it| it.host_ports.contains(&port));
         let serving = self.pods_on(node).filter(|it| is_serving(it) && self.leads_to(port, it));
-        let since = if is_explained {
-            serving.map(|it| it.pod.created + START_UP).min()
-        } else {
-            Some(Timestamp::MIN)
-        };
+        let since =
+            if is_explained { serving.map(|it| it.created + START_UP).min() } else { Some(Timestamp::MIN) };
         since.filter(|_| self.hosts[node].is_up && self.hosts[node].node.ready)
     }
 
     /// How many of the app's pods may be disrupted now.
     pub(crate) fn room(&self, app: &str) -> u32 {
-        let ready = self.pods.iter().filter(|it| is_serving(it) && it.pod.labels["app"] == app).count();
+        let ready = self.pods.iter().filter(|it| is_serving(it) && it.labels["app"] == app).count();
         self.budgets.get(app).map_or(u32::MAX, |keeps| u32::try_from(ready).unwrap().saturating_sub(*keeps))
     }
 
@@ -181,19 +166,19 @@ impl Cluster {
 
     /// Its ReplicaSet makes another, on the emptiest Node that takes pods.
     pub(crate) fn stop(&mut self, name: &str, stop: Stop) {
-        let is_it = |it: &&mut Resident| it.pod.id.name == name && it.pod.state == PodState::Live;
+        let is_it = |it: &&mut Pod| it.id.name == name && it.state == PodState::Live;
         let Some(it) = self.pods.iter_mut().find(is_it) else { return };
         let (was, now) = (it.clone(), stop.at);
-        (it.pod.state, it.due) = (PodState::Terminating, Some(now + it.pod.grace()));
+        (it.state, it.due) = (PodState::Terminating, Some(now + it.grace()));
         self.stops.insert(name.into(), stop);
 
         let open =
             self.hosts.values().filter(|it| it.is_up && !it.node.cordoned && it.node.taints.is_empty());
         let node = open.map(|it| it.node.name.clone()).min_by_key(|node| self.pods_on(node).count());
-        if let Some(node) = node.filter(|_| was.pod.kind == PodKind::Workload && !was.uncontrolled) {
-            let copy = self.add_pod(&was.pod.labels["app"], &node, now);
-            let pod = Pod { grace_seconds: was.pod.grace_seconds, ..copy.pod.clone() };
-            *copy = Resident { pod, ready: false, ..was };
+        if let Some(node) = node.filter(|_| was.kind == PodKind::Workload && !was.uncontrolled) {
+            let copy = self.add_pod(&was.labels["app"], &node, now);
+            (copy.ready, copy.grace_seconds) = (false, was.grace_seconds);
+            (copy.host_ports, copy.stop_delays) = (was.host_ports, was.stop_delays);
         }
     }
 
@@ -202,17 +187,16 @@ impl Cluster {
             (host.is_up, host.action, host.drainer) = (false, None, None);
         }
         let Self { pods, stops, hosts, .. } = self;
-        pods.retain(|Resident { pod, .. }| {
+        pods.retain(|pod| {
             let host = &hosts[pod.node.as_ref().unwrap()];
             let has_stopped = stops.get(&pod.id.name).is_some_and(|it| now >= it.at + pod.grace());
             host.is_up && !(has_stopped && host.node.ready && !pod.id.name.starts_with("stuck"))
         });
-        let starts =
-            |it: &&mut Resident| it.pod.created + START_UP <= now && now < it.pod.created + START_UP * 2;
+        let starts = |it: &&mut Pod| it.created + START_UP <= now && now < it.created + START_UP * 2;
         pods.iter_mut().filter(starts).for_each(|it| it.ready = true);
     }
 }
 
-fn is_serving(it: &Resident) -> bool {
-    it.ready && it.pod.state == PodState::Live
+fn is_serving(it: &Pod) -> bool {
+    it.ready && it.state == PodState::Live
 }

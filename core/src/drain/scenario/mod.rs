@@ -19,10 +19,10 @@ use self::{
     runner::{Run, Table},
 };
 use super::{
-    model::{Action, Finished, Reason, Record, Resident, Service},
+    model::{Action, Finished, Reason, Record, Service},
     rules::cases::{at, settings},
 };
-use crate::{ids::InstanceId, seconds, settings::Settings};
+use crate::{ids::InstanceId, node::Pod, seconds, settings::Settings};
 
 /// Well after the epoch, which some clocks take for "never".
 const START: u32 = 86_400;
@@ -121,7 +121,7 @@ impl World {
         self.pod_that(app, node, |_| ())
     }
 
-    pub(super) fn pod_that(mut self, app: &str, node: &str, change: impl FnOnce(&mut Resident)) -> Self {
+    pub(super) fn pod_that(mut self, app: &str, node: &str, change: impl FnOnce(&mut Pod)) -> Self {
         change(self.cluster.add_pod(app, node, at(0)));
         self
     }

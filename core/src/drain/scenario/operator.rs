@@ -59,7 +59,7 @@ impl World {
     /// As when it has expired: Karpenter has put no taint on it.
     pub(crate) fn delete_node(&mut self, node: &str) -> &mut Self {
         let host = self.cluster.host(node);
-        host.deleted = true;
+        host.node.deleted = true;
         host.node.labels.insert("karpenter.sh/nodepool".into(), "default".into());
         self.begin(node, Drainer::Karpenter)
     }
@@ -152,14 +152,14 @@ impl World {
 
     /// One eviction by someone else. Says whether it went through.
     pub(crate) fn evict(&mut self, pod: &str) -> bool {
-        let Some(it) = self.cluster.pods.iter().find(|it| it.pod.id.name == pod) else { return true };
-        let node = it.pod.node.clone().unwrap();
+        let Some(it) = self.cluster.pods.iter().find(|it| it.id.name == pod) else { return true };
+        let node = it.node.clone().unwrap();
         self.gate_allows(&node, Ask::Evict) && self.evict_past_the_gate(pod) == Answer::Accepted
     }
 
     pub(crate) fn evict_past_the_gate(&mut self, pod: &str) -> Answer {
-        let it = self.cluster.pods.iter().find(|it| it.pod.id.name == pod && it.pod.state == PodState::Live);
-        if it.is_some_and(|it| it.ready && self.cluster.room(&it.pod.labels["app"]) == 0) {
+        let it = self.cluster.pods.iter().find(|it| it.id.name == pod && it.state == PodState::Live);
+        if it.is_some_and(|it| it.ready && self.cluster.room(&it.labels["app"]) == 0) {
             return Answer::Refused(Refusal::Budget);
         }
         self.delete_pod(pod);
@@ -167,8 +167,8 @@ impl World {
     }
 
     pub(crate) fn delete_pod(&mut self, pod: &str) -> &mut Self {
-        if let Some(it) = self.cluster.pods.iter().find(|it| it.pod.id.name == pod) {
-            let mut groups = self.reaching(it.pod.node.as_ref().unwrap()).into_iter();
+        if let Some(it) = self.cluster.pods.iter().find(|it| it.id.name == pod) {
+            let mut groups = self.reaching(it.node.as_ref().unwrap()).into_iter();
             let in_traffic =
                 it.ready && groups.any(|name| self.cluster.leads_to(self.groups[&name].port, it));
             self.cluster.stop(pod, Stop { at: self.now, in_traffic });
@@ -178,7 +178,7 @@ impl World {
 
     fn gate_allows(&mut self, node: &str, ask: Ask) -> bool {
         let (host, caps) = (&self.cluster.hosts[node], self.settings.gate_caps());
-        let Ok(leaving) = Leaving::of(&host.node, host.deleted, ask, self.now) else { return true };
+        let Ok(leaving) = Leaving::of(&host.node, ask, self.now) else { return true };
         match leaving.verdict(
             self.table.holds.get(&host.instance),
             &self.table.notices,
@@ -220,8 +220,8 @@ impl World {
             self.uncordon(node);
             return;
         }
-        let pods = self.cluster.pods_on(node).filter(|it| it.pod.kind == PodKind::Workload);
-        let pods = Vec::from_iter(pods.map(|it| it.pod.clone()));
+        let pods = self.cluster.pods_on(node).filter(|it| it.kind == PodKind::Workload);
+        let pods = Vec::from_iter(pods.map(|it| it.clone()));
         for pod in pods.iter().filter(|it| it.state == PodState::Live) {
             self.evict(&pod.id.name);
         }
@@ -246,12 +246,10 @@ impl World {
         for name in Vec::from_iter(self.cluster.hosts.keys().cloned()) {
             let (host, view) = (&self.cluster.hosts[&name], self.cluster.view(&name));
             let is_leaving = self.command.is_some() || inbox.iter().any(|it| it.instance == host.instance);
-            let parked = view
-                .zip(self.records(&name).pop())
-                .filter(|_| upkeep::is_parked(&host.node, host.deleted, is_leaving));
-            let is_dark = |id: &&BalancerId| {
-                upkeep::is_dark(&self.groups[id.name()].read(&self.cluster, now).sightings)
-            };
+            let parked =
+                view.zip(self.records(&name).pop()).filter(|_| upkeep::is_parked(&host.node, is_leaving));
+            let is_dark =
+                |id: &&BalancerId| upkeep::is_dark(&self.groups[id.name()].read(&self.cluster, now));
             if parked.is_some_and(|(view, record)| {
                 upkeep::could_serve(record, &view, &self.cluster.services).iter().any(is_dark)
             }) {
@@ -262,7 +260,7 @@ impl World {
             let fate =
                 if host.action.is_none() && host.released.is_none() { Fate::InService } else { Fate::Other };
             let has_outlived = |marks| match upkeep::question(&marks, &inbox) {
-                upkeep::Question::Sign => upkeep::has_lost_its_sign(&host.node, host.deleted, &marks, now),
+                upkeep::Question::Sign => upkeep::has_lost_its_sign(&host.node, &marks, now),
                 upkeep::Question::Fate => marks::outlived(&host.node, &marks, fate, now),
                 upkeep::Question::None => false,
             };
@@ -272,7 +270,7 @@ impl World {
             if let Some(guarded) = upkeep::guarded_again(&host.node, self.command.is_some(), now) {
                 host.node = guarded;
             }
-            let seen = host.is_up.then_some((&host.node, host.deleted));
+            let seen = host.is_up.then_some(&host.node);
             if self.table.holds.get(&host.instance).is_some_and(|hold| upkeep::is_spent(hold, seen)) {
                 self.table.amend(&host.instance, |it| upkeep::called_off(it, now));
                 self.table.holds.remove(&host.instance);

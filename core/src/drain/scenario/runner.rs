@@ -12,8 +12,8 @@ use crate::{
     drain::{
         board::Board,
         model::{
-            Action, Answer, Api, Checked, Hold, Leaving, Notice, Observation, Preview, Previous, Proof,
-            Record, Report, Terms,
+            Action, Answer, Api, Checked, Hold, Leaving, Notice, Observation, Plan, Previous, Proof, Record,
+            Report, Terms,
         },
     },
     ec2::{Instance, InstanceState, Tags},
@@ -97,7 +97,7 @@ impl Run {
 
 impl World {
     /// `offramp plan`, or observe mode's look at a notice.
-    pub(crate) fn plan(&mut self, notice: Notice) -> Preview {
+    pub(crate) fn plan(&mut self, notice: Notice) -> Plan {
         let mut run = Run::new(Board::new(self.settings.clone()), None, self.now);
         run.board.suppose(notice, self.now);
         for _ in 0..100 {
@@ -227,7 +227,7 @@ impl World {
             }
             Action::Read { balancer, .. } => {
                 let sightings = self.groups.get(balancer.name()).map(|it| it.read(&self.cluster, now));
-                Seen::Targets(balancer, Ok(sightings))
+                Seen::Read(balancer, Ok(sightings))
             }
             Action::ReadDelay { balancer, .. } => {
                 Seen::Delay(balancer.clone(), Ok(self.groups[balancer.name()].delay))
@@ -267,8 +267,8 @@ impl World {
             Action::ListBudgets => Seen::Budgets(Ok(self.cluster.disruption_budgets())),
             Action::ListAttachments => Seen::Attachments(Ok(BTreeMap::new())),
             Action::Inspect { instance, node } => Seen::Inspected(instance, Ok(self.cluster.view(&node))),
-            Action::Mark { instance, node, marks, purpose } => {
-                self.cluster.host(&node.name).node = self.node(&node.name).marked_for(&marks, purpose, now);
+            Action::Mark { instance, node, marks, why } => {
+                self.cluster.host(&node.name).node = self.node(&node.name).marked(&marks, why, now);
                 Seen::Marked(instance, Ok(()))
             }
             Action::Evict { instance, pod } => {
@@ -301,8 +301,7 @@ impl World {
             }
             Action::ListPods { namespace } => Seen::Pods(namespace, Ok(self.cluster.pods.clone())),
             Action::FindAddresses(all) => {
-                let is_held =
-                    |address| self.cluster.pod_at(address).is_some_and(|it| it.pod.holds_own_address());
+                let is_held = |address| self.cluster.pod_at(address).is_some_and(|it| it.holds_own_address());
                 Seen::AddressesFound(Ok(all.into_iter().map(|it| (it, is_held(it))).collect()))
             }
             Action::Unmark { node, .. } => {

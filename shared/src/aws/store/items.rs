@@ -23,7 +23,6 @@ pub(super) type Item = HashMap<String, AttributeValue>;
 
 /// What a listing could be made sense of, and why the rest could not.
 #[derive(Debug)]
-#[non_exhaustive]
 pub struct Readable<T> {
     pub items: Vec<T>,
     pub failures: Vec<String>,

@@ -24,11 +24,11 @@ const KEY: &str = "lease";
 const HANDOVERS_LIFE: SignedDuration = SignedDuration::from_hours(1);
 
 #[derive(Clone, Copy)]
-pub(crate) struct Lease<'a>(pub(super) Items<'a>);
+pub struct Lease<'a>(pub(super) Items<'a>);
 
 impl Lease<'_> {
     /// Takes or renews it, even from a lease that no invocation could have written. `None`: another holder has it.
-    pub(crate) async fn take(self, holder: &str, term: SignedDuration) -> Result<Option<Reserves>, AwsError> {
+    pub async fn take(self, holder: &str, term: SignedDuration) -> Result<Option<Reserves>, AwsError> {
         if let Some(handed_over) = self.take_if_free(holder, term).await? {
             return Ok(Some(handed_over));
         }
@@ -45,11 +45,7 @@ impl Lease<'_> {
     }
 
     /// Takes or renews it, unless another holder's term is running, however long that is.
-    pub(crate) async fn take_if_free(
-        self,
-        holder: &str,
-        term: SignedDuration,
-    ) -> Result<Option<Reserves>, AwsError> {
+    async fn take_if_free(self, holder: &str, term: SignedDuration) -> Result<Option<Reserves>, AwsError> {
         let put = (self.put(holder, term))
             .condition_expression("attribute_not_exists(#ends) OR #ends <= :now OR #holder = :holder")
             .expression_attribute_names("#ends", "ends")
@@ -61,7 +57,7 @@ impl Lease<'_> {
     }
 
     /// Frees it, with something for the next holder. Does nothing if another holder has it.
-    pub(crate) async fn hand_over(self, holder: &str, reserves: &Reserves) -> Result<(), AwsError> {
+    pub async fn hand_over(self, holder: &str, reserves: &Reserves) -> Result<(), AwsError> {
         let body = (stored::FORMAT, stored::encode_reserves(reserves));
         let put = (self.0.put_body(KEY, KEY, body, HANDOVERS_LIFE))
             .condition_expression("#holder = :holder")
@@ -71,7 +67,7 @@ impl Lease<'_> {
     }
 
     /// Does nothing if another holder has it.
-    pub(crate) async fn release(self, holder: &str) -> Result<(), AwsError> {
+    pub async fn release(self, holder: &str) -> Result<(), AwsError> {
         let deletion = (self.0.deletion(KEY, KEY))
             .condition_expression("#holder = :holder")
             .expression_attribute_names("#holder", "holder")
@@ -80,7 +76,7 @@ impl Lease<'_> {
     }
 
     /// A write whose condition cannot hold. It shows whether we may write.
-    pub(crate) async fn probe(self) -> Result<(), AwsError> {
+    pub async fn probe(self) -> Result<(), AwsError> {
         let put =
             self.0.put(KEY, KEY).condition_expression("attribute_exists(pk) AND attribute_not_exists(pk)");
         self.0.write(put, "write").await.map(drop)

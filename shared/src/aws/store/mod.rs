@@ -34,7 +34,8 @@ pub use records::Records;
 pub use settings::StackSettings;
 pub use turns::Turns;
 
-pub(crate) use self::{hints::Hints, lease::Lease};
+pub(crate) use self::hints::Hints;
+pub use self::lease::Lease;
 use crate::Clock;
 
 #[derive(Clone, Copy)]
@@ -65,12 +66,11 @@ impl<'a> Store<'a> {
         StackSettings(self.0)
     }
 
-    #[doc(hidden)]
     pub fn observations(&self) -> Observations<'a> {
         Observations(self.0)
     }
 
-    pub(crate) fn lease(&self) -> Lease<'a> {
+    pub fn lease(&self) -> Lease<'a> {
         Lease(self.0)
     }
 

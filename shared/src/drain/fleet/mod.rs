@@ -61,7 +61,7 @@ pub async fn drain(
         (Notify::new(), Notify::new(), AtomicBool::new(false), AtomicUsize::new(0));
     let working = async {
         while cancelled.peek().is_none() {
-            let watch = |board: &mut &mut Board, reports| {
+            let watch = |board: &Board, reports| {
                 watch(board, reports);
                 let count = runner.by_hand().len();
                 if busy.swap(count, Relaxed) != count {

@@ -6,7 +6,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
 use offramp_core::{
     drain::{
-        model::{Api, Balancer, BalancerId, Observation, Previous, Record, TargetType},
+        model::{Api, Balancer, BalancerId, Previous, Record, TargetType},
         rules::restore,
     },
     ec2::InstanceState,
@@ -193,10 +193,7 @@ async fn earlier(offramp: &Offramp, pool: &Pool) -> Result<Vec<Record>, Error> {
 }
 
 async fn leaving(offramp: &Offramp) -> Result<BTreeSet<InstanceId>, Error> {
-    Ok(match Inbox::read(offramp.store()?).await?.observation(Vec::new()) {
-        Observation::Inbox(_, leaving) => leaving.into_keys().collect(),
-        _ => BTreeSet::new(),
-    })
+    Ok(Inbox::read(offramp.store()?).await?.leaving().into_keys().collect())
 }
 
 async fn list(offramp: &Offramp) -> Result<Vec<Balancer>, Error> {

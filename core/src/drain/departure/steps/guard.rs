@@ -5,15 +5,18 @@ use std::collections::{BTreeMap, BTreeSet};
 use jiff::{SignedDuration, Timestamp};
 
 use super::{Advance, Progress, turn::Stake};
-use crate::drain::{
-    departure::{Context, Journal, Memberships, Pods},
-    model::{self, BalancerId, Blocker, Health, Membership, Reason, Record, Resident, Stage, Step, Warning},
-    rules::{
-        cover::Outlook,
-        deadline::patience,
-        guard::{self, Exposure, Stand, Verdict},
-        routes,
+use crate::{
+    drain::{
+        departure::{Context, Journal, Memberships, Pods},
+        model::{self, BalancerId, Blocker, Health, Membership, Reason, Record, Stage, Step, Warning},
+        rules::{
+            cover::Outlook,
+            deadline::patience,
+            guard::{self, Exposure, Stand, Verdict},
+            routes,
+        },
     },
+    node::Pod,
 };
 
 /// With more load balancers than this, only those that do not cross zones by default hold the node until we know.
@@ -164,9 +167,8 @@ impl Guard {
                 let is_local = Memberships::routes(id, record, cx).iter().any(is_local);
                 it.served = Some(if it.was_unhealthy {
                     // A pod behind it may be the very replacement that the load balancer is waiting for.
-                    let is_coming = |it: &Resident| {
-                        it.pod.is_evictable()
-                            && (it.ready || cx.now < it.pod.created + cx.settings.last_target_wait)
+                    let is_coming = |it: &Pod| {
+                        it.is_evictable() && (it.ready || cx.now < it.created + cx.settings.last_target_wait)
                     };
                     (!outlook.covered || outlook.zone_uncovered)
                         && stake.ties.live(stake.pods).any(|(it, ids)| is_coming(it) && ids.contains(id))
@@ -176,8 +178,7 @@ impl Guard {
                         || (!is_local && (outlook.alone || !outlook.dark))
                 });
             }
-            let tied =
-                stake.ties.live(stake.pods).find(|(it, ids)| it.pod.is_evictable() && ids.contains(id));
+            let tied = stake.ties.live(stake.pods).find(|(it, ids)| it.is_evictable() && ids.contains(id));
             let replaced = tied.map_or(Some(None), |(pod, _)| replacement(pod, id, it.since, journal, cx));
             let exposure = Exposure {
                 outlook,
@@ -282,10 +283,10 @@ impl Guard {
         for id in &ids - &journal.record().explained {
             let routes = Memberships::routes(&id, journal.record(), cx);
             let behind = routes::behind(&routes, &pods.residents(), cx.inventory.services.answer());
-            let behind = behind.map(|pods| Vec::from_iter(pods.iter().map(|it| it.pod.id.clone())));
+            let behind = behind.map(|pods| Vec::from_iter(pods.iter().map(|it| it.id.clone())));
             // Only a workload's pod gets a replacement elsewhere.
-            let is_behind = |it: &Resident| behind.as_ref().is_none_or(|ids| ids.contains(&it.pod.id));
-            pods.go_first(&id, journal, |it| it.pod.is_evictable() && is_behind(it));
+            let is_behind = |it: &Pod| behind.as_ref().is_none_or(|ids| ids.contains(&it.id));
+            pods.go_first(&id, journal, |it| it.is_evictable() && is_behind(it));
             if behind.is_none() && pods.all().iter().any(|it| it.pod().is_evictable()) {
                 journal.warn(Warning::Unexplained(id.clone()));
             }
@@ -310,7 +311,7 @@ impl Guard {
 /// When a pod like this one was last evicted elsewhere, if its replacement may still be on its way. `None` until its
 /// namespace has been listed since `since`.
 fn replacement(
-    pod: &Resident,
+    pod: &Pod,
     id: &BalancerId,
     since: Timestamp,
     journal: &Journal,
@@ -322,19 +323,14 @@ fn replacement(
     let routes = Memberships::routes(id, journal.record(), cx);
     // One that is Ready is still to come only if its node is a target that has yet to become healthy.
     let hopefuls = cx.inventory.balancers.get(id)?.hopefuls();
-    let is_its = |it: &Resident, node| {
-        cx.inventory.nodes.name(node).is_none_or(|name| it.pod.node.as_deref() == Some(name))
-    };
-    let is_to_come = |it: &&Resident| !it.ready || hopefuls.iter().any(|node| is_its(it, node));
-    let stays = |it: &&Resident| it.pod.node.as_ref().is_none_or(|node| !cx.inventory.is_leaving(node));
-    let new = cx.inventory.pods.get(&pod.pod.id.namespace)?.since(since)?.iter().filter(is_to_come);
+    let is_its =
+        |it: &Pod, node| cx.inventory.nodes.name(node).is_none_or(|name| it.node.as_deref() == Some(name));
+    let is_to_come = |it: &&Pod| !it.ready || hopefuls.iter().any(|node| is_its(it, node));
+    let stays = |it: &&Pod| it.node.as_ref().is_none_or(|node| !cx.inventory.is_leaving(node));
+    let new = cx.inventory.pods.get(&pod.id.namespace)?.since(since)?.iter().filter(is_to_come);
     let new =
         new.filter(stays).filter(|it| routes::replaces(it, pod, &routes, cx.inventory.services.answer()));
-    Some(
-        new.map(|it| it.pod.created.min(cx.now))
-            .max()
-            .filter(|at| cx.now < *at + cx.settings.last_target_wait),
-    )
+    Some(new.map(|it| it.created.min(cx.now)).max().filter(|at| cx.now < *at + cx.settings.last_target_wait))
 }
 
 #[cfg(test)]

@@ -60,7 +60,7 @@ mod tests {
     #[test]
     fn deletes_once_the_taint_shows_or_patience_has_run_out() {
         let (shared, mut daemon) = (Shared::new(&[]), pod("logs"));
-        daemon.pod.kind = PodKind::DaemonSet;
+        daemon.kind = PodKind::DaemonSet;
         for (marks, second, deletions) in [(&[][..], 14, 0), (&[], 15, 1), (&[Mark::Taint], 1, 1)] {
             let mut it = Own::new(hook("a", 0), &shared);
             it.view(Node::default().marked(marks, Why::Leaving, at(0)), vec![daemon.clone()], 0);

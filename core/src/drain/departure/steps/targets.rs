@@ -117,12 +117,12 @@ impl PodTargets {
             // It may have been evicted the moment that it became Ready.
             let is_live = pod.state == PodState::Live;
             let may_have_served = if is_live {
-                it.resident().ready
+                it.pod().ready
             } else {
                 it.asked().is_none_or(|at| at > viewed_before + AT_ONCE)
             };
             let (uid, before) = (&pod.id.uid, unready.get(&pod.id.uid).copied());
-            let ready_since = it.resident().ready.then(|| before.flatten().unwrap_or(viewed));
+            let ready_since = it.pod().ready.then(|| before.flatten().unwrap_or(viewed));
             // Its controller needs a moment, and under a hold nobody looks again before it is evicted.
             let is_fresh = record.is_hold_only()
                 && (before.is_some() || (!pods.has_viewed() && viewed < pod.created + YOUNG));
@@ -134,14 +134,13 @@ impl PodTargets {
             for address in
                 pod.addresses.iter().filter(|_| !pod.host_network && pod.state != PodState::Finished)
             {
-                let before =
-                    self.owners.insert(*address, (pod.id.uid.clone(), it.resident().stop_delays.clone()));
+                let before = self.owners.insert(*address, (pod.id.uid.clone(), it.pod().stop_delays.clone()));
                 is_new |= !is_resumed && before.is_none_or(|(uid, _)| uid != pod.id.uid);
             }
             has_new |= is_new;
             if it.has_run_to_its_end() {
                 self.unsearched.remove(&pod.id.uid);
-            } else if is_new && it.resident().ready {
+            } else if is_new && it.pod().ready {
                 self.unsearched.insert(&pod.id.uid);
             }
         }
@@ -359,7 +358,7 @@ fn note_stop(uid: &str, pods: &Pods, journal: &mut Journal, now: Timestamp) -> O
     let entry = journal.record().pods.get(uid).filter(|it| it.stopped_at.is_none())?;
     let pod = pods.all().iter().find(|it| it.pod().id.uid == uid);
     // A deletion timestamp has whole seconds, and is the end of the grace.
-    let told = pod.and_then(|it| Some(it.resident().due? - it.pod().grace() + seconds(1)));
+    let told = pod.and_then(|it| Some(it.pod().due? - it.pod().grace() + seconds(1)));
     let seen = entry.has_stopped().then(|| told.or(journal.unwatched_since()).unwrap_or(now).min(now));
     let is_unknown = entry.targets.iter().any(|it| it.delay_seconds.is_none());
     journal.note_stop(uid, pod.and_then(WatchedPod::asked).or(seen)?);
@@ -383,10 +382,9 @@ mod tests {
     use crate::{
         drain::{
             departure::fixture::{Own, Shared, id, pod, timing},
-            model::{Resident, Targets},
             rules::cases::{at, hook},
         },
-        node::Node,
+        node::{Node, Pod},
     };
 
     #[test]
@@ -394,9 +392,9 @@ mod tests {
         let (mut shared, mut targets) = (Shared::new(&["api"]), PodTargets::default());
         let mut it = Own::new(hook("a", 0), &shared);
         let mut api =
-            Resident { stop_delays: StopDelays::uniform(StopDelay::of_sleep(15), seconds(30)), ..pod("api") };
+            Pod { stop_delays: StopDelays::uniform(StopDelay::of_sleep(15), seconds(30)), ..pod("api") };
         let seen =
-            [(Target { address: api.pod.addresses.first().copied(), ..Target::default() }, Health::Healthy)];
+            [(Target { address: api.addresses.first().copied(), ..Target::default() }, Health::Healthy)];
         for (state, read, viewed, removals) in [
             (PodState::Live, 10, 10, 0),
             (PodState::Terminating, 20, 20, 0),
@@ -404,10 +402,10 @@ mod tests {
             (PodState::Terminating, 25, 24, 0),
             (PodState::Terminating, 25, 25, 1),
         ] {
-            api.pod.state = state;
+            api.state = state;
             it.view(Node::default(), vec![api.clone()], viewed);
             targets.on_view(&it.pods, it.journal.record(), at(viewed));
-            shared.inventory.balancers.on_read(&id("api"), Ok(Targets::default()), timing(read));
+            shared.inventory.balancers.on_read(&id("api"), Ok(Vec::new()), timing(read));
             let cx = shared.at(read);
             targets.on_read(
                 cx.inventory.balancers.get(&id("api")).unwrap(),

@@ -7,11 +7,11 @@ use crate::{
     drain::{
         departure::{Context, Journal, LOOK_AGAIN, Pods, Search, Ties},
         inventory::TiedPod,
-        model::{BalancerId, Resident, Stage, Step},
+        model::{BalancerId, Stage, Step},
         rules::{deadline::patience, turn},
     },
     ids::InstanceId,
-    node::PodState,
+    node::{Pod, PodState},
 };
 
 #[derive(Debug, Default)]
@@ -53,16 +53,16 @@ impl Turn {
         cx: &Context<'_>,
     ) -> Progress {
         let (inventory, times, record) = (cx.inventory, journal.times(), journal.record());
-        let may_be_tied = |it: &&Resident| {
+        let may_be_tied = |it: &&Pod| {
             let is_local =
-                || inventory.services.answer().values().any(|its| !its.forwards && its.selects(&it.pod));
+                || inventory.services.answer().values().any(|its| !its.forwards && its.selects(it));
             counts(it) && (!it.host_ports.is_empty() || is_local())
         };
         let candidates = Vec::from_iter(stake.pods.residents().into_iter().filter(may_be_tied));
         self.needs_budgets = !candidates.is_empty();
         let budgeted =
-            candidates.iter().filter(|it| inventory.budgets.answer().iter().any(|its| its.covers(&it.pod)));
-        self.namespaces = budgeted.map(|it| it.pod.id.namespace.clone()).collect();
+            candidates.iter().filter(|it| inventory.budgets.answer().iter().any(|its| its.covers(it)));
+        self.namespaces = budgeted.map(|it| it.id.namespace.clone()).collect();
         let is_budgeted = !self.namespaces.is_empty();
 
         let lacks_budgets = self.needs_budgets && !inventory.budgets.call().succeeded_since(journal.joined());
@@ -80,7 +80,7 @@ impl Turn {
         let is_searching = is_budgeted && !record.reached(Step::Found) && cx.now < times.search_until();
         let tied = || stake.ties.live(stake.pods).filter(|(it, _)| counts(it));
         let waits = tied().flat_map(|(it, ids)| {
-            ids.iter().map(|id| record.balancers[id].wait(cx.settings.nlb_settle) + it.pod.grace())
+            ids.iter().map(|id| record.balancers[id].wait(cx.settings.nlb_settle) + it.grace())
         });
         // A hold that runs out leaves the pod in service, and its budget then guards it as it would without us.
         let must_go = journal.policy().doomed
@@ -125,13 +125,11 @@ impl Turn {
             let (name, listed) = (budget.to_string(), inventory.budgets.call().fresh()?);
             let tied = ours.iter().filter(|(_, it)| !it.is_out && it.budgets.contains(&name)).count();
             let mut taken = inventory.tied.taken(&name, &arrival, listed);
-            let is_ahead = |it: &&Resident| {
-                counts(it)
-                    && budget.covers(&it.pod)
-                    && it.pod.node.as_deref().is_some_and(|it| ahead.contains(it))
+            let is_ahead = |it: &&Pod| {
+                counts(it) && budget.covers(it) && it.node.as_deref().is_some_and(|it| ahead.contains(it))
             };
             let pods = inventory.pods.values().flat_map(|it| it.answer()).filter(|_| !ahead.is_empty());
-            taken.extend(pods.filter(is_ahead).map(|it| &*it.pod.id.uid));
+            taken.extend(pods.filter(is_ahead).map(|it| &*it.id.uid));
             (!turn::has_room(budget, count(tied), count(taken.len()))).then_some(name)
         })
     }
@@ -143,8 +141,8 @@ impl Turn {
         journal: &Journal,
         cx: &Context<'_>,
     ) -> Vec<(String, TiedPod)> {
-        let tied = |(it, ids): (&Resident, &BTreeSet<BalancerId>)| {
-            let budgets = cx.inventory.budgets.answer().iter().filter(|its| its.covers(&it.pod));
+        let tied = |(it, ids): (&Pod, &BTreeSet<BalancerId>)| {
+            let budgets = cx.inventory.budgets.answer().iter().filter(|its| its.covers(it));
             let is_out =
                 is_out || ids.iter().all(|id| journal.record().balancers[id].stage != Stage::Registered);
             let pod = TiedPod {
@@ -152,7 +150,7 @@ impl Turn {
                 balancers: ids.clone(),
                 is_out,
             };
-            (it.pod.id.uid.clone(), pod)
+            (it.id.uid.clone(), pod)
         };
         stake.ties.live(stake.pods).filter(|(it, _)| counts(it)).map(tied).collect()
     }
@@ -167,8 +165,8 @@ fn go_first<'a>(journal: &Journal, cx: &Context<'a>) -> impl Iterator<Item = &'a
 }
 
 /// Whether its budget counts it, and its eviction would bring a replacement.
-fn counts(it: &Resident) -> bool {
-    it.ready && it.pod.state == PodState::Live && it.pod.is_evictable()
+fn counts(it: &Pod) -> bool {
+    it.ready && it.state == PodState::Live && it.is_evictable()
 }
 
 #[cfg(test)]

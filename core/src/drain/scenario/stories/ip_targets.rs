@@ -7,8 +7,8 @@ use jiff::Timestamp;
 use super::*;
 use crate::{
     command::{ByHand, Summary},
-    drain::{model::Resident, rules::cases::by_hand},
-    node::PodKind,
+    drain::rules::cases::by_hand,
+    node::{Pod, PodKind},
     stop_delay::{StopDelay, StopDelays},
 };
 
@@ -16,15 +16,15 @@ const AT_RISK: Option<Reason> = Some(Reason::TrafficAtRisk);
 const CLEAN: Option<Reason> = Some(Reason::Finished);
 
 /// The pods stop as their delay ends.
-fn delayed(delay: StopDelay, lives: u32) -> impl Fn(&mut Resident) + Copy {
-    move |it| (it.stop_delays, it.pod.grace_seconds) = (StopDelays::uniform(delay, seconds(600)), lives)
+fn delayed(delay: StopDelay, lives: u32) -> impl Fn(&mut Pod) + Copy {
+    move |it| (it.stop_delays, it.grace_seconds) = (StopDelays::uniform(delay, seconds(600)), lives)
 }
 
-fn sleeps(length: u32) -> impl Fn(&mut Resident) + Copy {
+fn sleeps(length: u32) -> impl Fn(&mut Pod) + Copy {
     delayed(StopDelay::Known(seconds(length)), length)
 }
 
-fn api(nodes: &[&str], each: impl Fn(&mut Resident) + Copy) -> World {
+fn api(nodes: &[&str], each: impl Fn(&mut Pod) + Copy) -> World {
     let world = nodes.iter().fold(World::new(&["a", "b", "c"]), |it, node| it.pod_that("api", node, each));
     world.ip_group("api", 300)
 }
@@ -37,7 +37,7 @@ fn stand_ins(world: &World) -> usize {
 fn plan_shows_the_target_group_the_pod_and_its_delay_against_what_it_needs() {
     let preview = api(&["a", "b"], sleeps(5)).plan(by_hand(super::super::START));
     assert_eq!(
-        preview.plan.warnings,
+        preview.warnings,
         ["pod /api-a is a target of api, and needs a stop delay of 15 s but has 5 s"]
     );
 }
@@ -72,7 +72,7 @@ fn behind_an_nlb_a_pod_needs_the_settle_time() {
 #[test]
 fn an_ipv6_address_is_a_target_like_any_other() {
     let world = World::new(&["a", "b"]).pod_that("api", "b", sleeps(15));
-    let world = world.pod_that("api", "a", |it| it.pod.addresses = vec!["2001:db8::7".parse().unwrap()]);
+    let world = world.pod_that("api", "a", |it| it.addresses = vec!["2001:db8::7".parse().unwrap()]);
     assert_eq!(world.ip_group("api", 30).scale_in("a").rest().reason("a"), AT_RISK);
 }
 
@@ -120,7 +120,7 @@ fn with_the_controller_down_we_deregister_a_pod_as_it_stops_and_never_before() {
 fn a_gone_pods_address_that_another_pod_has_now_is_left_registered() {
     let mut world = api(&["a", "b"], sleeps(0)).with_group("api", |it| it.is_neglected = true);
     world.scale_in("a").until(|it| it.stopped("api-a").is_some());
-    world.cluster.pods.last_mut().unwrap().pod.addresses = vec![IpAddr::from([10, 0, 1, 1])];
+    world.cluster.pods.last_mut().unwrap().addresses = vec![IpAddr::from([10, 0, 1, 1])];
     assert!(world.rest().released("a").is_some() && stand_ins(&world) == 0);
 }
 
@@ -141,7 +141,7 @@ fn a_target_that_is_not_seen_draining_within_the_delay_is_at_risk() {
 
 #[test]
 fn a_daemon_sets_pod_is_deregistered_before_it_stops_and_restore_registers_it_again() {
-    let mut world = api(&["a", "b"], |it| it.pod.kind = PodKind::DaemonSet);
+    let mut world = api(&["a", "b"], |it| it.kind = PodKind::DaemonSet);
     world.drain_by_hand("a", false).wait(10).press_ctrl_c();
     assert!(!world.groups["api"].has("10.0.1.1") && world.stopped("api-a").is_none());
     assert!(world.restore("a") && world.groups["api"].has("10.0.1.1"));
@@ -149,10 +149,9 @@ fn a_daemon_sets_pod_is_deregistered_before_it_stops_and_restore_registers_it_ag
 
 #[test]
 fn a_host_network_pods_target_is_the_nodes_and_is_deregistered_first() {
-    let on_host = |it: &mut Resident| {
-        let last = if it.pod.node.as_deref() == Some("a") { 1 } else { 2 };
-        (it.pod.host_network, it.pod.addresses, it.host_ports) =
-            (true, vec![[10, 0, 0, last].into()], vec![30_000]);
+    let on_host = |it: &mut Pod| {
+        let last = if it.node.as_deref() == Some("a") { 1 } else { 2 };
+        (it.host_network, it.addresses, it.host_ports) = (true, vec![[10, 0, 0, last].into()], vec![30_000]);
     };
     let mut world = api(&["a", "b"], on_host).with_group("api", |it| it.delay = 30);
     assert_between(world.drain_by_hand("a", false).rest().stopped("api-a"), 30..36);
@@ -233,7 +232,7 @@ fn a_deregistration_that_failed_is_not_repeated_on_an_old_look_at_the_address() 
                     | Action::Read { .. }
             )
         });
-        world.wait(20).cluster.pods.last_mut().unwrap().pod.addresses = vec![IpAddr::from([10, 0, 1, 1])];
+        world.wait(20).cluster.pods.last_mut().unwrap().addresses = vec![IpAddr::from([10, 0, 1, 1])];
         world.fail(|it| matches!(it, Action::Inspect { .. } | Action::FindAddresses(_))).wait(40);
         assert!(world.heal().rest().groups["api"].has("10.0.1.1"), "{lives} s");
     }
@@ -258,10 +257,9 @@ fn a_hold_searches_again_for_a_new_pod_that_its_controller_had_yet_to_register()
 
 #[test]
 fn an_address_that_a_pod_of_one_leaving_node_took_over_from_anothers_is_the_new_pods() {
-    let mut world =
-        api(&["c"], sleeps(15)).pod("db", "a").pod_that("slow", "a", |it| it.pod.grace_seconds = 200);
-    let address = world.cluster.pods[1].pod.addresses.clone();
-    world.scale_in("a").wait(20).cluster.add_pod("api", "b", Timestamp::UNIX_EPOCH).pod.addresses = address;
+    let mut world = api(&["c"], sleeps(15)).pod("db", "a").pod_that("slow", "a", |it| it.grace_seconds = 200);
+    let address = world.cluster.pods[1].addresses.clone();
+    world.scale_in("a").wait(20).cluster.add_pod("api", "b", Timestamp::UNIX_EPOCH).addresses = address;
     assert!(world.wait(20).scale_in("b").rest().warns("b", &["api-b", "stop delay"]));
 }
 
@@ -278,14 +276,13 @@ fn a_target_that_is_first_seen_draining_is_judged_once_a_view_shows_that_its_pod
 #[test]
 fn a_draining_target_at_the_address_of_a_pod_that_lives_on_was_another_pods() {
     let mut world = api(&["b", "c"], sleeps(15));
-    let address = world.cluster.pods[0].pod.addresses.clone();
+    let address = world.cluster.pods[0].addresses.clone();
     world
         .cordon("a")
         .delete_pod("api-b")
         .wait(40)
         .cluster
         .add_pod("db", "a", Timestamp::UNIX_EPOCH)
-        .pod
         .addresses = address;
     assert_eq!(world.scale_in("a").rest().reason("a"), CLEAN);
 }

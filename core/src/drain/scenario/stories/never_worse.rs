@@ -138,7 +138,7 @@ fn our_label_comes_off_a_cordoned_node_when_nothing_else_serves_and_stays_off() 
     let mut world = World::web(5).set(|it| it.exclude_cordoned = false);
     world.cordon("a").cordon("b").evict("web-a");
     assert!(world.rest().wait(120).node("a").has(Mark::Exclude));
-    world.cluster.pods.retain(|it| it.pod.id.name != "web-b");
+    world.cluster.pods.retain(|it| it.id.name != "web-b");
     world.settings.exclude_cordoned = true;
     world.cluster.add_node("e");
     assert!(!world.wait(180).node("a").has(Mark::Exclude) && world.dark("web") < 75, "{}", world.dark("web"));
@@ -200,7 +200,7 @@ fn a_deleted_node_is_cordoned_and_gets_karpenters_taint_while_it_is_held() {
 
 #[test]
 fn a_hold_ends_in_time_for_the_pods_grace_before_a_node_claims_deadline() {
-    let mut world = World::web(90).pod_that("db", "a", |it| it.pod.grace_seconds = 30);
+    let mut world = World::web(90).pod_that("db", "a", |it| it.grace_seconds = 30);
     world.cluster.host("a").deadline = Some(world.now + seconds(45));
     assert_between(world.delete_node("a").rest().stopped("db-a"), 3..16);
 }

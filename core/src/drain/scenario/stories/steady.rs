@@ -5,7 +5,7 @@ use crate::node::PodKind;
 
 #[test]
 fn a_hook_labels_waits_evicts_retires_and_completes_in_that_order() {
-    let mut world = World::web(30).pod_that("logs", "a", |it| it.pod.kind = PodKind::DaemonSet);
+    let mut world = World::web(30).pod_that("logs", "a", |it| it.kind = PodKind::DaemonSet);
     world.scale_in("a").rest();
     assert_between(world.stopped("web-a"), 30..36);
     assert!(

@@ -10,7 +10,7 @@ use crate::{
 /// `proxy-a` is a DaemonSet's pod, and a target by its address.
 fn daemon_target() -> World {
     let world = ["a", "b"].iter().fold(World::new(&["a", "b"]), |it, node| {
-        it.pod_that("proxy", node, |it| (it.pod.kind, it.pod.grace_seconds) = (PodKind::DaemonSet, 30))
+        it.pod_that("proxy", node, |it| (it.kind, it.grace_seconds) = (PodKind::DaemonSet, 30))
     });
     world.ip_group("proxy", 60)
 }

@@ -140,7 +140,7 @@ fn extend_does_not_make_a_guarded_drain_forget_which_pods_were_behind_its_load_b
 
 #[test]
 fn observe_mode_comes_to_an_end_with_a_hold_on_a_node_that_has_pods() {
-    assert_eq!(World::web(30).plan(hold(Sign::Cordon, super::super::START)).plan.pods.len(), 1);
+    assert_eq!(World::web(30).plan(hold(Sign::Cordon, super::super::START)).pods.len(), 1);
 }
 
 #[test]
