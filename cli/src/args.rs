@@ -3,8 +3,9 @@
 use clap::{ArgGroup, Args, Parser, Subcommand};
 use jiff::SignedDuration;
 use offramp_core::{
-    command::{self, Deployment, NodeName, State, When},
+    command::{self, Deployment, NodeName, When},
     doctor,
+    drain::model::State,
     fleet::{Amount, Pace},
     gate,
     ids::{BadId, EniId},

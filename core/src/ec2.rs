@@ -2,10 +2,15 @@
 
 use std::{collections::BTreeMap, net::IpAddr};
 
-use ipnet::IpNet;
+use ipnet::{IpNet, Ipv4Net};
 use serde::Serialize;
 
 use crate::ids::{EniId, InstanceId, SubnetId, VpcId};
+
+/// When sweep first saw an ENI orphaned.
+pub const MARK_TAG: &str = "offramp/orphaned-since";
+/// Keeps sweep from deleting an ENI.
+pub const KEEP_TAG: &str = "offramp/keep";
 
 pub type Tags = BTreeMap<String, String>;
 
@@ -109,4 +114,43 @@ pub fn clusters(tags: &Tags) -> impl Iterator<Item = &str> {
         "eks:cluster-name" | "aws:eks:cluster-name" => Some(value.as_str()),
         key => key.strip_prefix("kubernetes.io/cluster/"),
     })
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct InstanceType {
+    pub name: String,
+    /// Of the default network card: the CNI uses no other.
+    pub enis: u32,
+    pub addresses_per_eni: u32,
+    pub vcpus: u32,
+    /// Nitro or bare metal.
+    pub takes_prefixes: bool,
+}
+
+impl InstanceType {
+    /// No API says. Xen types and the `t` families do not, and nearly all others do.
+    pub fn likely_takes_trunk(&self) -> bool {
+        let burstable =
+            self.name.strip_prefix('t').is_some_and(|it| it.starts_with(|c: char| c.is_ascii_digit()));
+        self.takes_prefixes && !burstable
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Subnet {
+    pub id: SubnetId,
+    pub zone: String,
+    /// From /16 to /28.
+    pub cidr: Ipv4Net,
+    /// EC2's `AvailableIpAddressCount`.
+    pub available: u32,
+    /// `None` if they could not be read.
+    pub reservations: Option<Vec<Reservation>>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Reservation {
+    /// Kept for prefixes, so free for our purpose.
+    Prefix(Ipv4Net),
+    Explicit(Ipv4Net),
 }

@@ -4,11 +4,13 @@
 //! these plain values, passes the time in, and carries out what comes back.
 
 pub mod audit;
+pub mod caps;
 pub mod command;
 pub mod doctor;
 pub mod drain;
 pub mod ec2;
 mod eni_kind;
+pub mod finding;
 pub mod fleet;
 pub mod gate;
 pub mod ids;

@@ -4,12 +4,7 @@ use std::collections::BTreeSet;
 
 use jiff::SignedDuration;
 
-use crate::{
-    eni_kind::Kind,
-    gate::{Caps, Token},
-    ids::VpcId,
-    seconds,
-};
+use crate::{caps::Caps, eni_kind::Kind, gate::Token, ids::VpcId, seconds};
 
 pub const VPC_ID: &str = "OFFRAMP_VPC_ID";
 pub const CLUSTER_NAME: &str = "OFFRAMP_CLUSTER_NAME";

@@ -4,8 +4,9 @@ use std::collections::{BTreeSet, HashMap};
 
 use jiff::Timestamp;
 use offramp_core::{
-    audit::{self, Cni, Finding, Inventory, Report, Severity},
+    audit::{self, Cni, Inventory, Report},
     ec2::Eni,
+    finding::{Finding, Severity},
     ids::InstanceId,
 };
 use serde::Serialize;
@@ -15,7 +16,7 @@ use tracing::info;
 use crate::{
     Error, Offramp,
     aws::AwsError,
-    cluster::{Cluster, ClusterError},
+    cluster::{Cluster, ClusterError, cni},
     deadline::within,
     doctor::{self, Job},
     error::note,
@@ -109,7 +110,12 @@ pub async fn read(offramp: &Offramp, count_pods: bool) -> Result<(Inventory, Vec
 
 /// The CNI's settings as they are now. `None` in a cluster that does not run the VPC CNI.
 pub(crate) async fn live_cni(cluster: &Cluster) -> Result<Option<Cni>, Error> {
-    cluster.aws_node().await?.transpose().map_err(|indirect| Error::Refused(indirect.to_string()))
+    cluster
+        .aws_node()
+        .await?
+        .and_then(cni::settings)
+        .transpose()
+        .map_err(|indirect| Error::Refused(indirect.to_string()))
 }
 
 /// The CNI's settings as they are now, with what subnet discovery makes of the cluster's VPC.

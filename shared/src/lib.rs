@@ -33,6 +33,9 @@ use crate::{
     cluster::Cluster,
 };
 
+/// The functions and the command are released together.
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+
 /// All that a job needs. One lasts as long as its process, and so do its rate limiters.
 pub struct Offramp {
     pub settings: Settings,
@@ -42,8 +45,6 @@ pub struct Offramp {
     pub scaling: Scaling,
     pub cluster: Option<Cluster>,
     dynamodb: aws_sdk_dynamodb::Client,
-    gate: gate::Recent,
-    reap: reap::Memory,
 }
 
 impl Offramp {
@@ -57,8 +58,7 @@ impl Offramp {
             scaling: Scaling::new(sdk, settings.hook.clone(), share, &clock),
             cluster: settings.cluster.clone().map(|name| Cluster::new(name, sdk, &clock)),
             dynamodb: aws_sdk_dynamodb::Client::new(&aws::configure(sdk, aws::QUICK)),
-            gate: gate::Recent::default(),
-            reap: reap::Memory::default(),
+
             settings,
             clock,
         }

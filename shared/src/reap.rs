@@ -45,7 +45,7 @@ pub const MOST_AT_ONCE: u32 = 5;
 
 /// What a process keeps between invocations.
 #[derive(Default)]
-pub(crate) struct Memory {
+pub struct Memory {
     index: Mutex<Arc<NodeIndex>>,
     ec2: OnceLock<Ec2>,
 }
@@ -73,7 +73,12 @@ struct Response {
     conflicts: Vec<Conflict>,
 }
 
-pub async fn handle(offramp: &Offramp, payload: Value, deadline: Timestamp) -> Result<Value, Error> {
+pub async fn handle(
+    offramp: &Offramp,
+    memory: &Memory,
+    payload: Value,
+    deadline: Timestamp,
+) -> Result<Value, Error> {
     let Offramp { settings, clock, .. } = offramp;
     let (now, told) = (clock.now(), state_told(&payload));
     let instance = match Event::parse(payload)? {
@@ -90,10 +95,17 @@ pub async fn handle(offramp: &Offramp, payload: Value, deadline: Timestamp) -> R
         return Ok(json!(Response { left_alone: Some("no cluster is named".into()), ..Response::default() }));
     };
     let share = (settings.api_share_percent / MOST_AT_ONCE).max(1);
-    let ec2 = offramp.reap.ec2.get_or_init(|| offramp.ec2.with_share(share, clock));
+    let ec2 = memory.ec2.get_or_init(|| offramp.ec2.with_share(share, clock));
     let closing = closing_time(now, deadline);
-    let mut reaper =
-        Reaper { offramp, ec2, cluster, closing, response: Response::default(), failures: Vec::new() };
+    let mut reaper = Reaper {
+        offramp,
+        memory,
+        ec2,
+        cluster,
+        closing,
+        response: Response::default(),
+        failures: Vec::new(),
+    };
     let result = within(clock, last_answer_time(now, deadline), reaper.run(instance, told)).await;
 
     let Reaper { response, mut failures, .. } = reaper;
@@ -110,6 +122,7 @@ pub async fn handle(offramp: &Offramp, payload: Value, deadline: Timestamp) -> R
 
 struct Reaper<'a> {
     offramp: &'a Offramp,
+    memory: &'a Memory,
     ec2: &'a Ec2,
     cluster: &'a Cluster,
     /// Nothing new is started after this.
@@ -169,7 +182,7 @@ impl Reaper<'_> {
             }
             return Ok(None);
         }
-        let mut index = self.offramp.reap.index().clone();
+        let mut index = self.memory.index().clone();
         let may_be_new = kinship == Kinship::Tagged || self.offramp.clock.now() >= index.listed + INDEX_LIFE;
         if may_be_new && !index.names.contains_key(&instance.id) {
             index = self.list_nodes().await?;
@@ -184,7 +197,7 @@ impl Reaper<'_> {
             listed: self.offramp.clock.now(),
             names: Workloads(self.cluster).index().await?.into_names(),
         });
-        *self.offramp.reap.index() = index.clone();
+        *self.memory.index() = index.clone();
         Ok(index)
     }
 

@@ -37,7 +37,7 @@ const RETRIES: [f64; 2] = [60.0, 120.0];
 const STREAM_POLL: f64 = 0.25;
 
 enum Warm {
-    InProcess(Box<Offramp>),
+    InProcess(Box<(Offramp, gate::Recent, reap::Memory)>),
     Binary(Box<Environment>),
 }
 
@@ -186,21 +186,26 @@ impl Stack {
         let warm = self.state().warm.entry(function).or_default().pop();
         let mut warm = match (warm, &self.endpoint) {
             (Some(warm), _) => warm,
-            (None, None) => Warm::InProcess(Box::new(self.offramp(function))),
+            (None, None) => {
+                Warm::InProcess(Box::new((self.offramp(function), Default::default(), Default::default())))
+            }
             (None, Some(_)) => Warm::Binary(Box::new(
                 Environment::start(function, &self.env(function), self.log.clone()).await,
             )),
         };
         let outcome = match &mut warm {
             Warm::Binary(environment) => environment.invoke(payload, deadline).await,
-            Warm::InProcess(offramp) => match function {
-                "drain" => drain::handle(offramp, payload, deadline).await,
-                "sweep" => sweep::handle(offramp, payload, deadline).await,
-                "reap" => reap::handle(offramp, payload, deadline).await,
-                "gate" => gate::handle(offramp, payload, deadline).await,
-                _ => audit::handle(offramp, payload, deadline).await,
+            Warm::InProcess(process) => {
+                let (offramp, recent, memory) = &**process;
+                match function {
+                    "drain" => drain::handle(offramp, payload, deadline).await,
+                    "sweep" => sweep::handle(offramp, payload, deadline).await,
+                    "reap" => reap::handle(offramp, memory, payload, deadline).await,
+                    "gate" => gate::handle(offramp, recent, payload, deadline).await,
+                    _ => audit::handle(offramp, payload, deadline).await,
+                }
+                .map_err(|error| error.to_string())
             }
-            .map_err(|error| error.to_string()),
         };
         self.state().warm.entry(function).or_default().push(warm);
         outcome

@@ -164,7 +164,9 @@ async fn leaves_a_node_that_is_made_again_between_its_read_and_its_deletion_and_
 
     // In this process, so that the run stands still while it is not polled.
     let offramp = stack.offramp("reap");
-    let mut run = Box::pin(offramp_shared::reap::handle(&offramp, scheduled(), jiff::Timestamp::MAX));
+    let memory = Default::default();
+    let mut run =
+        Box::pin(offramp_shared::reap::handle(&offramp, &memory, scheduled(), jiff::Timestamp::MAX));
     tokio::select! {
         early = &mut run => panic!("it never looked for a successor: {early:?}"),
         () = last_read.notified() => {}

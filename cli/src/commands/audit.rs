@@ -3,10 +3,9 @@
 use std::collections::HashMap;
 
 use offramp_core::{
-    audit::{
-        Block, Capacity, Cni, Finding, InstanceType, Inventory, Networking, Report, Severity, SubnetReport,
-        audit as judge,
-    },
+    audit::{Block, Capacity, Cni, Inventory, Networking, Report, SubnetReport, audit as judge},
+    ec2::InstanceType,
+    finding::{Finding, Severity},
     ids::EniId,
 };
 use offramp_shared::{Error, Offramp, audit};

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use offramp_core::settings::Mode;
-use offramp_shared::{Error, command::VERSION, doctor, gate};
+use offramp_shared::{Error, VERSION, doctor, gate};
 use serde_json::json;
 
 use super::audit;

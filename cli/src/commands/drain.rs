@@ -4,10 +4,10 @@ use std::{cell::RefCell, collections::BTreeSet};
 
 use jiff::{SignedDuration, Timestamp};
 use offramp_core::{
-    command::{ByHand, NodeName, Summary, spoken},
+    command::{NodeName, Summary, spoken},
     drain::{
         board::Board,
-        model::{Outcome, Reason, Record, Report, Step},
+        model::{ByHand, Outcome, Reason, Record, Report, Step},
     },
     fleet::{Pace, Progress, Rota},
     ids::InstanceId,

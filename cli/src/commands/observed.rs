@@ -25,7 +25,7 @@ pub(super) async fn run(
         let is_it = |id| name.instance() == Some(&id) || live.contains(&id);
         found.retain(|it| is_it(it.instance.clone()) || it.node.as_ref().is_some_and(|it| name.fits(it)));
     }
-    found.retain(|it| it.passes(filter));
+    found.retain(|it| filter.admits_observed(it));
     let (shown, older) = found.split_at(limit.min(found.len()));
     Ok(out.result(&shown, &failures, || {
         match node {

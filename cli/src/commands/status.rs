@@ -2,8 +2,8 @@
 
 use jiff::Timestamp;
 use offramp_core::{
-    command::{Filter, Hold, Listing, Moment, Pod, Stalled, State, Summary, Window, spoken},
-    drain::model::{Outcome, PodProgress, Reason},
+    command::{Filter, Hold, Listing, Moment, Pod, Stalled, Summary, Window, spoken},
+    drain::model::{Outcome, PodProgress, Reason, State},
     node::Sign,
 };
 use offramp_shared::{Error, command::Status};

@@ -2,29 +2,11 @@
 
 use serde::Serialize;
 
+use crate::ec2::InstanceType;
+
 /// `aws-node` and `kube-proxy`, which need no address.
 const HOST_NETWORK_PODS: u32 = 2;
 pub(super) const ADDRESSES_PER_PREFIX: u32 = 16;
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct InstanceType {
-    pub name: String,
-    /// Of the default network card: the CNI uses no other.
-    pub enis: u32,
-    pub addresses_per_eni: u32,
-    pub vcpus: u32,
-    /// Nitro or bare metal.
-    pub takes_prefixes: bool,
-}
-
-impl InstanceType {
-    /// No API says. Xen types and the `t` families do not, and nearly all others do.
-    pub fn likely_takes_trunk(&self) -> bool {
-        let burstable =
-            self.name.strip_prefix('t').is_some_and(|it| it.starts_with(|c: char| c.is_ascii_digit()));
-        self.takes_prefixes && !burstable
-    }
-}
 
 /// The CNI's settings that bear on capacity.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize)]

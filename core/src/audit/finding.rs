@@ -5,16 +5,17 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use serde::Serialize;
 
 use super::{
-    Capacity, Cni, InstanceType, Networking, Subnet, SubnetReport,
+    Capacity, Cni, Networking, SubnetReport,
     capacity::ADDRESSES_PER_PREFIX,
     cni::ROLE_TAG,
     unjudged::{self, COMPUTE_TYPE_LABEL},
 };
 use crate::{
-    ec2::{Eni, EniStatus},
+    ec2::{Eni, EniStatus, InstanceType, KEEP_TAG, Subnet},
+    finding::Finding,
     ids::{EniId, InstanceId, SubnetId},
     node::Node,
-    sweep::{KEEP_TAG, OWNERLESS_TRUNK, is_ownerless_trunk},
+    sweep::{OWNERLESS_TRUNK, is_ownerless_trunk},
 };
 
 const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
@@ -57,49 +58,6 @@ pub struct Cluster {
     pub launch_templates: HashMap<InstanceId, String>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Severity {
-    Problem,
-    /// Worth knowing, and nothing is wrong.
-    Note,
-}
-
-/// Something that `audit` or `doctor` found.
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-pub struct Finding {
-    pub severity: Severity,
-    pub check: &'static str,
-    pub subject: String,
-    pub detail: String,
-    pub fix: String,
-}
-
-impl Finding {
-    pub const OVERCOMMITTED: &str = "overcommitted";
-    pub const LOW_ADDRESSES: &str = "low-addresses";
-    pub const LOW_PREFIXES: &str = "low-prefixes";
-    pub const NOT_CHECKED: &str = "not-checked";
-
-    pub fn problem(
-        check: &'static str,
-        subject: impl ToString,
-        detail: String,
-        fix: impl Into<String>,
-    ) -> Self {
-        Self { severity: Severity::Problem, check, subject: subject.to_string(), detail, fix: fix.into() }
-    }
-
-    /// Says what a command did not look at.
-    pub(crate) fn not_checked(subject: &str, detail: String, fix: &str) -> Self {
-        Self::problem(Self::NOT_CHECKED, subject, detail, fix).note()
-    }
-
-    pub fn note(self) -> Self {
-        Self { severity: Severity::Note, ..self }
-    }
-}
-
 /// Whether a zone's pods would fit if prefix delegation were turned on today.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 pub struct ZoneFit {
@@ -126,8 +84,9 @@ pub fn audit(inventory: &Inventory) -> Report {
         eni.subnet.iter().for_each(|subnet| by_subnet.entry(subnet).or_default().push(eni));
         eni.instance().into_iter().for_each(|instance| by_instance.entry(instance).or_default().push(eni));
     }
-    let of_subnet =
-        |it: &Subnet| it.report(by_subnet.get(&it.id).map_or(&[], Vec::as_slice), &inventory.leaked);
+    let of_subnet = |it: &Subnet| {
+        super::subnet::report(it, by_subnet.get(&it.id).map_or(&[], Vec::as_slice), &inventory.leaked)
+    };
     let mut report =
         Report { subnets: inventory.subnets.iter().flatten().map(of_subnet).collect(), ..Report::default() };
     report.subnets.sort_by(|a, b| (&a.zone, a.cidr).cmp(&(&b.zone, b.cidr)));

@@ -7,8 +7,8 @@ mod placement;
 mod subnet;
 mod unjudged;
 
-pub use capacity::{Capacity, InstanceType, Networking};
+pub use capacity::{Capacity, Networking};
 pub use cni::Cni;
-pub use finding::{Cluster, Finding, Inventory, Report, Severity, ZoneFit, audit};
+pub use finding::{Cluster, Inventory, Report, ZoneFit, audit};
 pub use placement::Placement;
-pub use subnet::{Block, Blocking, Reservation, Subnet, SubnetReport};
+pub use subnet::{Block, Blocking, SubnetReport};

@@ -7,7 +7,7 @@ use ipnet::{IpNet, Ipv4Net};
 use serde::Serialize;
 
 use crate::{
-    ec2::Eni,
+    ec2::{Eni, Reservation, Subnet},
     ids::{EniId, SubnetId},
 };
 
@@ -15,25 +15,6 @@ const BLOCK: usize = 16;
 /// AWS keeps a subnet's first four addresses, and its last.
 const RESERVED_AT_START: usize = 4;
 const MOST_BLOCKING: usize = 20;
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Subnet {
-    pub id: SubnetId,
-    pub zone: String,
-    /// From /16 to /28.
-    pub cidr: Ipv4Net,
-    /// EC2's `AvailableIpAddressCount`.
-    pub available: u32,
-    /// `None` if they could not be read.
-    pub reservations: Option<Vec<Reservation>>,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Reservation {
-    /// Kept for prefixes, so free for our purpose.
-    Prefix(Ipv4Net),
-    Explicit(Ipv4Net),
-}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -74,95 +55,91 @@ pub struct SubnetReport {
     pub blocks: Vec<Block>,
 }
 
-impl Subnet {
-    /// The positions of a network's addresses within this subnet.
-    fn span(&self, network: Ipv4Net) -> std::ops::Range<usize> {
-        let start = u32::from(self.cidr.network());
-        let from = u32::from(network.network()).max(start);
-        let to = u32::from(network.broadcast()).min(u32::from(self.cidr.broadcast()));
-        if from > to { 0..0 } else { (from - start) as usize..(to - start) as usize + 1 }
+/// The positions of a network's addresses within this subnet.
+fn span(subnet: &Subnet, network: Ipv4Net) -> std::ops::Range<usize> {
+    let start = u32::from(subnet.cidr.network());
+    let from = u32::from(network.network()).max(start);
+    let to = u32::from(network.broadcast()).min(u32::from(subnet.cidr.broadcast()));
+    if from > to { 0..0 } else { (from - start) as usize..(to - start) as usize + 1 }
+}
+
+/// `enis` are those in this subnet.
+pub(super) fn report(subnet: &Subnet, enis: &[&Eni], leaked: &HashSet<EniId>) -> SubnetReport {
+    let size = span(subnet, subnet.cidr).len();
+    let mut used = vec![false; size];
+    let mut blocks = vec![Block::Free; size.div_ceil(BLOCK)];
+    let mut holders: Vec<BTreeSet<usize>> = vec![BTreeSet::new(); blocks.len()];
+    for (index, eni) in enis.iter().enumerate() {
+        for network in eni.networks() {
+            let IpNet::V4(network) = network else { continue };
+            for position in span(subnet, network) {
+                used[position] = true;
+                holders[position / BLOCK].insert(index);
+                blocks[position / BLOCK] =
+                    if network.prefix_len() == 32 { Block::Fragmented } else { Block::Prefix };
+            }
+        }
+    }
+    for position in (0..RESERVED_AT_START.min(size)).chain([size - 1]) {
+        used[position] = true;
+        blocks[position / BLOCK] = Block::Reserved;
     }
 
-    /// `enis` are those in this subnet.
-    pub fn report(&self, enis: &[&Eni], leaked: &HashSet<EniId>) -> SubnetReport {
-        let size = self.span(self.cidr).len();
-        let mut used = vec![false; size];
-        let mut blocks = vec![Block::Free; size.div_ceil(BLOCK)];
-        let mut holders: Vec<BTreeSet<usize>> = vec![BTreeSet::new(); blocks.len()];
-        for (index, eni) in enis.iter().enumerate() {
-            for network in eni.networks() {
-                let IpNet::V4(network) = network else { continue };
-                for position in self.span(network) {
-                    used[position] = true;
-                    holders[position / BLOCK].insert(index);
-                    blocks[position / BLOCK] =
-                        if network.prefix_len() == 32 { Block::Fragmented } else { Block::Prefix };
-                }
-            }
+    let counted_used = size.saturating_sub(subnet.available as usize);
+    let mut hidden = counted_used.saturating_sub(used.iter().filter(|used| **used).count());
+    for reservation in subnet.reservations.iter().flatten() {
+        let (Reservation::Prefix(network) | Reservation::Explicit(network)) = *reservation;
+        // EC2 is reported to count a reservation as used even while it is empty. If the count leaves
+        // no room for that, it does not.
+        let empty = span(subnet, network).filter(|position| !used[*position]).count();
+        hidden = hidden.checked_sub(empty).unwrap_or(hidden);
+        if matches!(reservation, Reservation::Explicit(_)) {
+            span(subnet, network).for_each(|position| blocks[position / BLOCK] = Block::Reserved);
         }
-        for position in (0..RESERVED_AT_START.min(size)).chain([size - 1]) {
-            used[position] = true;
-            blocks[position / BLOCK] = Block::Reserved;
-        }
+    }
 
-        let counted_used = size.saturating_sub(self.available as usize);
-        let mut hidden = counted_used.saturating_sub(used.iter().filter(|used| **used).count());
-        for reservation in self.reservations.iter().flatten() {
-            let (Reservation::Prefix(network) | Reservation::Explicit(network)) = *reservation;
-            // EC2 is reported to count a reservation as used even while it is empty. If the count leaves
-            // no room for that, it does not.
-            let empty = self.span(network).filter(|position| !used[*position]).count();
-            hidden = hidden.checked_sub(empty).unwrap_or(hidden);
-            if matches!(reservation, Reservation::Explicit(_)) {
-                self.span(network).for_each(|position| blocks[position / BLOCK] = Block::Reserved);
+    let mut tally: HashMap<usize, (usize, usize)> = HashMap::new();
+    for (block, holders) in blocks.iter().zip(&holders) {
+        // A live ENI's prefix is doing what prefixes are for.
+        let blocks =
+            |eni: &Eni| *block == Block::Fragmented || (*block == Block::Prefix && leaked.contains(&eni.id));
+        for &index in holders.iter().filter(|index| blocks(enis[**index])) {
+            let (touched, alone) = tally.entry(index).or_default();
+            *touched += 1;
+            *alone += usize::from(holders.len() == 1);
+        }
+    }
+    let mut blocking_enis: Vec<_> = (tally.into_iter())
+        .map(|(index, (blocks, alone))| {
+            let Eni { id, description, .. } = enis[index];
+            Blocking {
+                eni: id.clone(),
+                description: description.clone(),
+                blocks,
+                alone,
+                leaked: leaked.contains(id),
             }
-        }
+        })
+        .collect();
+    blocking_enis
+        .sort_by(|a, b| (b.alone, b.blocks, b.leaked, &a.eni).cmp(&(a.alone, a.blocks, a.leaked, &b.eni)));
+    blocking_enis.truncate(MOST_BLOCKING);
 
-        let mut tally: HashMap<usize, (usize, usize)> = HashMap::new();
-        for (block, holders) in blocks.iter().zip(&holders) {
-            // A live ENI's prefix is doing what prefixes are for.
-            let blocks = |eni: &Eni| {
-                *block == Block::Fragmented || (*block == Block::Prefix && leaked.contains(&eni.id))
-            };
-            for &index in holders.iter().filter(|index| blocks(enis[**index])) {
-                let (touched, alone) = tally.entry(index).or_default();
-                *touched += 1;
-                *alone += usize::from(holders.len() == 1);
-            }
-        }
-        let mut blocking_enis: Vec<_> = (tally.into_iter())
-            .map(|(index, (blocks, alone))| {
-                let Eni { id, description, .. } = enis[index];
-                Blocking {
-                    eni: id.clone(),
-                    description: description.clone(),
-                    blocks,
-                    alone,
-                    leaked: leaked.contains(id),
-                }
-            })
-            .collect();
-        blocking_enis.sort_by(|a, b| {
-            (b.alone, b.blocks, b.leaked, &a.eni).cmp(&(a.alone, a.blocks, a.leaked, &b.eni))
-        });
-        blocking_enis.truncate(MOST_BLOCKING);
-
-        let free = blocks.iter().filter(|block| **block == Block::Free).count();
-        SubnetReport {
-            subnet_id: self.id.clone(),
-            zone: self.zone.clone(),
-            cidr: self.cidr,
-            free_addresses: self.available,
-            free_prefixes: free as u32,
-            // One unread reservation could cover them all.
-            free_prefixes_at_least: self
-                .reservations
-                .as_ref()
-                .map_or(0, |_| free.saturating_sub(hidden) as u32),
-            hidden_addresses: hidden as u32,
-            blocking_enis,
-            blocks,
-        }
+    let free = blocks.iter().filter(|block| **block == Block::Free).count();
+    SubnetReport {
+        subnet_id: subnet.id.clone(),
+        zone: subnet.zone.clone(),
+        cidr: subnet.cidr,
+        free_addresses: subnet.available,
+        free_prefixes: free as u32,
+        // One unread reservation could cover them all.
+        free_prefixes_at_least: subnet
+            .reservations
+            .as_ref()
+            .map_or(0, |_| free.saturating_sub(hidden) as u32),
+        hidden_addresses: hidden as u32,
+        blocking_enis,
+        blocks,
     }
 }
 
@@ -229,7 +206,7 @@ mod tests {
                 reservations: Some(reservations.collect()),
             };
             let enis: Vec<_> = held.iter().enumerate().map(|(index, it)| eni(index, *it)).collect();
-            let report = subnet.report(&enis.iter().collect::<Vec<_>>(), &HashSet::new());
+            let report = report(&subnet, &enis.iter().collect::<Vec<_>>(), &HashSet::new());
             prop_assert_eq!(report.free_prefixes, free(&blocked));
             let truth = free(&|p| blocked(p) || unseen(p));
             prop_assert!((report.free_prefixes_at_least..=report.free_prefixes).contains(&truth));

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use super::{Cluster, Finding};
-use crate::node::Node;
+use super::Cluster;
+use crate::{finding::Finding, node::Node};
 
 /// Nodes with another value than `ec2` do not run `aws-node`.
 pub(super) const COMPUTE_TYPE_LABEL: &str = "eks.amazonaws.com/compute-type";

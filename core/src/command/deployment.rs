@@ -6,9 +6,9 @@ use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    audit::Finding,
+    caps::Caps,
     drain::model::stored::Unreadable,
-    gate::Caps,
+    finding::Finding,
     seconds,
     settings::{self, Mode, Settings},
 };

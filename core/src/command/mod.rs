@@ -9,7 +9,7 @@ mod stalled;
 mod times;
 
 pub use deployment::Deployment;
-pub use history::{ByHand, Filter, Hold, Listing, Moment, Pod, State, Summary};
+pub use history::{Filter, Hold, Listing, Moment, Pod, Summary};
 pub use names::NodeName;
 pub use stalled::{Stalled, Trace};
 pub use times::{When, Window, duration, spoken};
@@ -20,7 +20,7 @@ pub use times::{When, Window, duration, spoken};
 pub struct BadInput(String);
 
 impl BadInput {
-    fn new(why: impl ToString) -> Self {
+    pub fn new(why: impl ToString) -> Self {
         Self(why.to_string())
     }
 }

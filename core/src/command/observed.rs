@@ -3,7 +3,6 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::Filter;
 use crate::{
     drain::model::{
         Notice, Plan,
@@ -82,13 +81,6 @@ impl Observed {
         format!("{:.3}#{}", self.at, self.instance)
     }
 
-    pub fn passes(&self, filter: &Filter) -> bool {
-        let of_pods = self.pods.iter().flat_map(|it| &it.target_groups);
-        let mut names = self.balancers.iter().map(|it| &it.name).chain(of_pods);
-        let has = |wanted: &str| names.any(|it| it.eq_ignore_ascii_case(wanted));
-        filter.window().overlaps(self.at, self.at) && filter.balancer().is_none_or(has)
-    }
-
     pub fn encode(&self) -> Vec<u8> {
         stored::encode(self)
     }
@@ -103,7 +95,6 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
-    use crate::command::{When, Window, cases::at};
 
     /// Never edit this file: it is what a released version wrote.
     const FORMAT_1: &str = include_str!("../../fixtures/observed-format-1.json");
@@ -115,15 +106,5 @@ mod tests {
         assert!(
             Observed::decode(2, &stored::encode(&sample)).is_err() && Observed::decode(1, b"junk").is_err()
         );
-    }
-
-    #[test]
-    fn is_found_by_its_time_and_its_load_balancers() {
-        let observed: Observed = serde_json::from_str(FORMAT_1).unwrap();
-        for (since, balancer, expected) in [(0, Some("WEB"), true), (1, None, false), (0, Some("api"), false)]
-        {
-            let window = Window::new(Some(When::At(at(since))), None, at(60)).unwrap();
-            assert_eq!(observed.passes(&Filter::new(window, balancer, Vec::new())), expected);
-        }
     }
 }

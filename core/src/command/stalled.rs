@@ -2,8 +2,8 @@
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::{Deployment, State, Summary, deployment::logs};
-use crate::{ids::InstanceId, scaling::Member};
+use super::{Deployment, Summary, deployment::logs};
+use crate::{drain::model::State, ids::InstanceId, scaling::Member};
 
 /// Auto Scaling does not say whose hook an instance waits in. EKS's own holds one for up to half an hour.
 const IN_ANOTHER_HOOK: SignedDuration = SignedDuration::from_hours(1);
@@ -74,8 +74,7 @@ impl Stalled {
 mod tests {
     use super::{super::cases::*, *};
     use crate::{
-        command::ByHand,
-        drain::model::{Cause, Reason},
+        drain::model::{ByHand, Cause, Reason},
         scaling::Lifecycle,
         settings::Settings,
     };

@@ -8,10 +8,10 @@ use jiff::SignedDuration;
 
 use super::INSTALL;
 use crate::{
-    audit::Finding,
+    caps::Caps,
     drain::model::Balancer,
     ec2,
-    gate::Caps,
+    finding::Finding,
     ids::InstanceId,
     node::{Node, Pod, Sign},
     scaling::{Group, HOOK_TAG},

@@ -11,9 +11,9 @@ pub use stop_delay::{IpTarget, PodSpec, ip_target};
 pub use workloads::{PodSurvey, Workload};
 
 use crate::{
-    audit::Finding,
     drain::model::{Api, Balancer},
     ec2,
+    finding::Finding,
     ids::InstanceId,
     node::{Node, Pod},
     scaling::{Group, HOOK_TAG, Hook, MAX_DRAIN_TAG, SHORTEST_SAFE_TIMEOUT},

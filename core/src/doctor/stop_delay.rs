@@ -6,7 +6,7 @@ use serde_json::json;
 
 use super::Workload;
 use crate::{
-    audit::Finding,
+    finding::Finding,
     node::{Pod, PodState},
     stop_delay::{ANNOTATION, StopDelay, StopDelays},
     text::clip,

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::{balanced_pod, examples};
 use crate::{
-    audit::Finding,
+    finding::Finding,
     node::{Pod, PodKind, PodState},
     scaling::MAX_DRAIN_TAG,
     text::clip,

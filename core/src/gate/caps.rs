@@ -1,25 +1,6 @@
-//! How long may a hold last?
+//! When does Karpenter stop waiting for a Node's pods?
 
 use jiff::{SignedDuration, Timestamp};
-
-use crate::node::Sign;
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Caps {
-    any: SignedDuration,
-    /// Cluster Autoscaler gives a node up if its evictions take too long.
-    autoscaler: SignedDuration,
-}
-
-impl Caps {
-    pub(crate) fn new(any: SignedDuration, autoscaler: SignedDuration) -> Self {
-        Self { any, autoscaler: autoscaler.min(any) }
-    }
-
-    pub fn of(&self, sign: Sign) -> SignedDuration {
-        if sign == Sign::Autoscaler { self.autoscaler } else { self.any }
-    }
-}
 
 /// What a Node's NodeClaim says of its end, as it is written there.
 #[derive(Debug, Clone, Copy)]
@@ -43,15 +24,7 @@ impl NodeClaim<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{drain::rules::cases::at, seconds};
-
-    #[test]
-    fn the_autoscalers_cap_is_never_the_longer() {
-        let of = |any| {
-            [Sign::Cordon, Sign::Autoscaler].map(|it| Caps::new(seconds(any), seconds(90)).of(it).as_secs())
-        };
-        assert_eq!([420, 60].map(of), [[420, 90], [60, 60]]);
-    }
+    use crate::drain::rules::cases::at;
 
     #[test]
     fn karpenters_deadline_is_its_annotation_or_will_be() {

@@ -14,7 +14,7 @@ mod review;
 mod token;
 mod verdict;
 
-pub use caps::{Caps, NodeClaim};
+pub use caps::NodeClaim;
 pub use forecast::forecast;
 pub use memory::Memory;
 pub use probe::CHECKS;

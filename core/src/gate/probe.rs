@@ -4,7 +4,7 @@
 //! a dry run of the eviction of a pod that does not exist. The gate knows that pod's name, tries its own reads, and
 //! answers with warnings, which the API server passes on.
 
-use crate::{audit::Finding, settings::Mode, text::clip};
+use crate::{finding::Finding, settings::Mode, text::clip};
 
 pub const POD: &str = "offramp-doctor-probe";
 /// The name of the ValidatingWebhookConfiguration.
@@ -126,7 +126,7 @@ pub fn judge(stack: &str, mode: Option<Mode>, webhook: Webhook, warnings: &[Stri
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::audit::Severity::{Note, Problem};
+    use crate::finding::Severity::{Note, Problem};
 
     #[test]
     fn explains_a_route_of_the_customers_an_old_token_and_a_gate_that_only_observes() {

@@ -2,8 +2,9 @@
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::{Ask, Caps};
+use super::Ask;
 use crate::{
+    caps::Caps,
     drain::model::{Hold, Notice},
     ids::InstanceId,
     marks::{EXCLUDE_LABEL, KARPENTERS_EXCLUSION, Why},

@@ -15,6 +15,8 @@ use std::{
 
 use jiff::Timestamp;
 use serde::Serialize;
+
+use crate::ec2::{KEEP_TAG, MARK_TAG};
 pub use teardown::{Blocker, Outlook, outlook};
 
 pub use crate::eni_kind::Kind;
@@ -24,8 +26,6 @@ use crate::{
     settings::Settings,
 };
 
-pub const MARK_TAG: &str = "offramp/orphaned-since";
-pub const KEEP_TAG: &str = "offramp/keep";
 const NO_MANAGE_TAG: &str = "node.k8s.amazonaws.com/no_manage";
 const INSTANCE_TAG: &str = "node.k8s.amazonaws.com/instance_id";
 const TRUNK_DESCRIPTION: &str = "aws-k8s-trunk-eni";

@@ -6,5 +6,9 @@ use offramp_shared::{gate, lambda};
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
-    lambda::serve(gate::require, gate::handle).await
+    let recent = gate::Recent::default();
+    lambda::serve(gate::require, async |offramp, payload, deadline| {
+        gate::handle(offramp, &recent, payload, deadline).await
+    })
+    .await
 }

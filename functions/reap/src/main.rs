@@ -6,5 +6,10 @@ use offramp_shared::{lambda, reap};
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
-    lambda::serve(|_| Ok(()), reap::handle).await
+    let memory = reap::Memory::default();
+    lambda::serve(
+        |_| Ok(()),
+        async |offramp, payload, deadline| reap::handle(offramp, &memory, payload, deadline).await,
+    )
+    .await
 }

@@ -37,7 +37,7 @@ impl Admission<'_> {
         let get = |client| async move { Api::<api::Pod>::namespaced(client, namespace).get_opt(pod).await };
         Ok(self
             .0
-            .connection
+            .connection()
             .call(&format!("read the pod {namespace}/{pod}"), get)
             .await?
             .and_then(|it| it.spec?.node_name))
@@ -45,7 +45,7 @@ impl Admission<'_> {
 
     pub(crate) async fn node(self, name: &str) -> Result<Option<SeenNode>, ClusterError> {
         let get = |client| async move { Api::<api::Node>::all(client).get_opt(name).await };
-        Ok(self.0.connection.call(&format!("read the Node {name}"), get).await?.map(|it| {
+        Ok(self.0.connection().call(&format!("read the Node {name}"), get).await?.map(|it| {
             let mut owners = it.metadata.owner_references.iter().flatten();
             let claim = owners
                 .find(|owner| owner.kind == "NodeClaim" && owner.api_version.starts_with("karpenter.sh/"));
@@ -80,7 +80,7 @@ impl Admission<'_> {
     pub(crate) async fn node_claim(self, name: &str) -> Result<Option<DynamicObject>, ClusterError> {
         let resource = ApiResource::from_gvk(&GroupVersionKind::gvk("karpenter.sh", "v1", "NodeClaim"));
         let get = |client| async move { Api::all_with(client, &resource).get(name).await };
-        match self.0.connection.call(&format!("read the NodeClaim {name}"), get).await {
+        match self.0.connection().call(&format!("read the NodeClaim {name}"), get).await {
             // Also where no such resource is defined.
             Err(error) if error.code() == Some(404) => Ok(None),
             other => other.map(Some),
@@ -91,7 +91,8 @@ impl Admission<'_> {
     pub(crate) async fn webhook(self) -> Result<Webhook, ClusterError> {
         let get =
             |client| async move { Api::<ValidatingWebhookConfiguration>::all(client).get_opt(WEBHOOK).await };
-        let found = self.0.connection.call(&format!("read the webhook configuration {WEBHOOK}"), get).await?;
+        let found =
+            self.0.connection().call(&format!("read the webhook configuration {WEBHOOK}"), get).await?;
         Ok(match found.and_then(|it| it.webhooks) {
             None => Webhook::Absent,
             Some(all) if all.iter().all(|it| it.failure_policy.as_deref() == Some("Ignore")) => {
@@ -121,7 +122,7 @@ impl Admission<'_> {
             let status: Status = serde_json::from_slice(&body.collect_bytes().await?).unwrap_or_default();
             Err(kube::Error::Api(Box::new(Status { code: head.status.as_u16(), ..status })))
         };
-        self.0.connection.call("test the gate's webhook with a dry run of an eviction", send).await
+        self.0.connection().call("test the gate's webhook with a dry run of an eviction", send).await
     }
 }
 

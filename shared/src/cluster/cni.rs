@@ -11,7 +11,7 @@ use offramp_core::{
 #[error("cannot tell aws-node's settings: {0} refers to another object")]
 pub(crate) struct Indirect(String);
 
-pub(super) fn settings(pod: PodSpec) -> Option<Result<Cni, Indirect>> {
+pub(crate) fn settings(pod: PodSpec) -> Option<Result<Cni, Indirect>> {
     let container = pod.containers.into_iter().find(|it| it.name == "aws-node")?;
     let env = container.env.unwrap_or_default();
     if let Some(variable) = env.iter().find(|it| it.value_from.is_some() && Cni::reads(&it.name)) {

@@ -1,7 +1,7 @@
 //! The EKS cluster. Every deletion has a UID precondition.
 
 mod admission;
-mod cni;
+pub(crate) mod cni;
 mod connection;
 mod convert;
 mod error;
@@ -28,17 +28,13 @@ use kube::{
     },
 };
 use offramp_core::{
-    audit::Cni,
     doctor::{PodSpec, Workload},
     ids::VpcId,
     node::{Labels, Node, Pod},
 };
 
+use self::connection::{Connection, no_answer};
 pub(crate) use self::{admission::Admission, error::unless_gone};
-use self::{
-    cni::Indirect,
-    connection::{Connection, no_answer},
-};
 pub use self::{error::ClusterError, workloads::Workloads};
 use crate::Clock;
 
@@ -55,6 +51,11 @@ pub struct Cluster {
 impl Cluster {
     pub(crate) fn new(name: String, sdk: &SdkConfig, clock: &Clock) -> Self {
         Self { connection: Connection::new(name, sdk, clock) }
+    }
+
+    /// For calls that only one job makes.
+    pub fn connection(&self) -> &Connection {
+        &self.connection
     }
 
     /// Uses a client that is already signed in, and never asks EKS.
@@ -270,8 +271,8 @@ impl Cluster {
             .is_some_and(|status| status.allowed))
     }
 
-    /// `None` in a cluster that does not run the VPC CNI.
-    pub(crate) async fn aws_node(&self) -> Result<Option<Result<Cni, Indirect>>, ClusterError> {
+    /// The spec of its pods. `None` in a cluster that does not run the VPC CNI.
+    pub(crate) async fn aws_node(&self) -> Result<Option<api::PodSpec>, ClusterError> {
         let get = |client| async move {
             Api::<DaemonSet>::namespaced(client, "kube-system").get_opt("aws-node").await
         };
@@ -279,7 +280,7 @@ impl Cluster {
             .connection
             .call("read the DaemonSet aws-node", get)
             .await?
-            .and_then(|it| cni::settings(it.spec?.template.spec?)))
+            .and_then(|it| it.spec?.template.spec))
     }
 
     /// Each ENIConfig's subnet, by its name.

@@ -11,10 +11,7 @@ use kube::{
     api::{ApiResource, DynamicObject, EvictParams, GroupVersionKind, ListParams, ObjectMeta, PostParams},
 };
 use offramp_core::{
-    drain::{
-        model::{Answer, DisruptionBudget, NodeEvent, NodeIndex, NodeView, Refusal, Service},
-        rules::evict,
-    },
+    drain::model::{Answer, DisruptionBudget, NodeEvent, NodeIndex, NodeView, Refusal, Service},
     node::{Pod, PodKind, PodState},
     selector::Requirement,
     text::clip,
@@ -132,7 +129,7 @@ impl Workloads<'_> {
         let attempt = format!("evict {}", pod.id);
         match self.0.connection.call_once(&attempt, evict).await {
             Ok(Ok(_)) => Ok(Answer::Accepted),
-            Ok(Err(status)) => evict::answer(status.code, &status.message)
+            Ok(Err(status)) => Answer::of_error(status.code, &status.message)
                 .ok_or_else(|| ClusterError::answered(&attempt, &status)),
             // A dead webhook is given as long by default as we give the whole call, so its refusal never arrives.
             Err(ClusterError::Unreachable { cause, .. }) if cause == no_answer() => {

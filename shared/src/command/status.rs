@@ -3,8 +3,8 @@
 use std::{cell::RefCell, collections::BTreeMap};
 
 use offramp_core::{
-    command::{ByHand, Deployment, Filter, Listing, NodeName, Stalled, Summary, Trace},
-    drain::model::{Hold, HoldState, Previous},
+    command::{Deployment, Filter, Listing, NodeName, Stalled, Summary, Trace},
+    drain::model::{ByHand, Hold, HoldState, Previous},
     ids::InstanceId,
     scaling::Member,
 };

@@ -3,10 +3,10 @@
 use std::collections::{BTreeSet, HashMap};
 
 use offramp_core::{
-    audit::Finding,
+    caps::Caps,
     doctor::cover::{self, Autoscaler},
     drain::model::{Balancer, TargetType},
-    gate::Caps,
+    finding::Finding,
     node::Node,
     rate::Urgency,
     scaling::Group,

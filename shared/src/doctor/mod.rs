@@ -9,10 +9,10 @@ use std::collections::HashSet;
 
 use jiff::Timestamp;
 use offramp_core::{
-    audit::Finding,
+    caps::Caps,
     command::with_flags,
     doctor,
-    gate::Caps,
+    finding::Finding,
     settings::{Mode, Settings},
 };
 pub use probes::NotProved;

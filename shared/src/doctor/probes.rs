@@ -7,15 +7,14 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::SignedDuration;
 use offramp_core::{
-    audit::{Finding, Severity},
     doctor,
     drain::model::{Api, BalancerId, HookAction, Removal, Target},
-    ec2::{Eni, EniStatus},
+    ec2::{Eni, EniStatus, KEEP_TAG, MARK_TAG},
+    finding::{Finding, Severity},
     ids::InstanceId,
     rate::Urgency,
     seconds,
     setup::check_vpc,
-    sweep::{KEEP_TAG, MARK_TAG},
 };
 use serde::Serialize;
 

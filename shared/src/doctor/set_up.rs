@@ -7,10 +7,10 @@ use std::{
 
 use jiff::SignedDuration;
 use offramp_core::{
-    audit::Finding,
+    caps::Caps,
     doctor::{self, IpTarget, PodSurvey},
     drain::model::{Api, Balancer, TargetType},
-    gate::Caps,
+    finding::Finding,
     ids::InstanceId,
     node::{Labels, Node, Pod},
     rate::Urgency,

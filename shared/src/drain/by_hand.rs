@@ -6,10 +6,9 @@
 use futures::{FutureExt, StreamExt, future::join_all, stream};
 use jiff::{SignedDuration, Timestamp};
 use offramp_core::{
-    command::{ByHand, State},
     drain::{
         board::Board,
-        model::{Cause, Notice, Previous, Record, Report, Step},
+        model::{ByHand, Cause, Notice, Previous, Record, Report, State, Step},
         rules::{deadline, restore},
     },
     ids::InstanceId,
@@ -174,8 +173,7 @@ pub async fn restore(offramp: &Offramp, instance: &InstanceId) -> Result<Restore
     }
     // The drain itself, or a hold that its cordon has brought since.
     let is_undone = |latest: &Record| latest.id == record.id || latest.is_hold_only();
-    let call_off =
-        |it: &Record| if is_undone(it) { Ok(restore::called_off(it, clock.now())) } else { Err(nothing()) };
+    let call_off = |it: &Record| if is_undone(it) { Ok(it.called_off(clock.now())) } else { Err(nothing()) };
     let latest = store.records().amend(instance, call_off).await?;
     let record = latest.filter(|it| it.id == record.id).unwrap_or(record);
     await_end(offramp, instance).await?;

@@ -22,11 +22,11 @@ use offramp_core::{
 use serde::Serialize;
 use serde_json::{Value, json};
 use tracing::info;
+pub use upkeep::store_settings;
 
 use crate::{
     Error, Offramp,
     cluster::{Workloads, unless_gone},
-    command,
     deadline::within,
     doctor,
     error::note,
@@ -146,7 +146,7 @@ async fn tick(offramp: &Offramp, deadline: Timestamp) -> Result<Response, Error>
         (adopted, finished)
     };
     let upkeep = within(clock, closing, upkeep::run(offramp, &mut upkeep_failures));
-    let store_settings = within(clock, closing, command::store_settings(offramp));
+    let store_settings = within(clock, closing, store_settings(offramp));
     let (resumed, (adopted, finished), (), stored) =
         tokio::join!(biased; lease::work(offramp, deadline), adopt_and_work, upkeep, store_settings);
 

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use offramp_core::{
+    command::Deployment,
     drain::{
         model::{Hold, HoldState, Previous, Record},
         rules::upkeep::{self, Question},
@@ -18,7 +19,7 @@ use tracing::info;
 
 use super::{inbox::Inbox, runner::counted};
 use crate::{
-    Error, Offramp,
+    Error, Offramp, VERSION,
     cluster::{Cluster, Workloads, unless_gone},
     error::note,
     hooks,
@@ -161,4 +162,11 @@ async fn forget_if_spent(
         store.holds().forget(hold, revision).await?;
     }
     Ok(())
+}
+
+/// Leaves the stack's settings in the table, for the command.
+pub async fn store_settings(offramp: &Offramp) -> Result<(), Error> {
+    let variable = |name: &str| std::env::var(name).ok();
+    let deployment = Deployment::new(&offramp.settings, variable, VERSION, offramp.clock.now());
+    Ok(offramp.store()?.settings().save(&deployment).await?)
 }

@@ -1,7 +1,7 @@
 //! Both ends of [doctor's test of the gate](probe).
 
 use offramp_core::{
-    audit::Finding,
+    finding::Finding,
     gate::probe::{self, POD, Webhook},
     settings::Mode,
 };

@@ -12,10 +12,7 @@ use futures::future::OptionFuture;
 use http::StatusCode;
 use jiff::{SignedDuration, Timestamp};
 use offramp_core::{
-    drain::{
-        model::{Hold, Record},
-        rules::restore,
-    },
+    drain::model::{Hold, Record},
     gate::{Ask, Leaving, MOST_BYTES, Memory, Pass, Review, Subject, Verdict},
     ids::InstanceId,
     seconds,
@@ -41,7 +38,12 @@ pub fn require(settings: &Settings) -> Result<(), SettingError> {
 }
 
 /// Fails only for a payload that is not a function URL's.
-pub async fn handle(offramp: &Offramp, payload: Value, deadline: Timestamp) -> Result<Value, Error> {
+pub async fn handle(
+    offramp: &Offramp,
+    recent: &Recent,
+    payload: Value,
+    deadline: Timestamp,
+) -> Result<Value, Error> {
     let (request, clock) = (url::Request::of(&payload)?, &offramp.clock);
     let is_current = offramp.settings.gate_token()?.is(request.path());
     if !is_current && !offramp.settings.gate_previous_token().is_some_and(|it| it.is(request.path())) {
@@ -57,7 +59,7 @@ pub async fn handle(offramp: &Offramp, payload: Value, deadline: Timestamp) -> R
         }
     };
     let closing = closing_time(clock.now(), deadline).min(clock.now() + PATIENCE);
-    let answer = within(clock, closing, answer(offramp, &review, is_current)).await;
+    let answer = within(clock, closing, answer(offramp, recent, &review, is_current)).await;
     telemetry::metrics(clock.now(), &[("GateFailures", answer.is_err().into())]);
     let answer = answer.unwrap_or_else(|error| {
         warn!(%error, subject = ?review.subject(), "allowed after a failure");
@@ -67,16 +69,21 @@ pub async fn handle(offramp: &Offramp, payload: Value, deadline: Timestamp) -> R
 }
 
 /// `is_current`: the request came with the token, and not with the previous one.
-async fn answer(offramp: &Offramp, review: &Review, is_current: bool) -> Result<Value, Error> {
+async fn answer(
+    offramp: &Offramp,
+    recent: &Recent,
+    review: &Review,
+    is_current: bool,
+) -> Result<Value, Error> {
     let hold = match review.subject() {
         Subject::Nothing(Pass::TooLarge) => {
             return Err(Error::Refused(format!("the review is over {MOST_BYTES} bytes")));
         }
         Subject::Nothing(_) => None,
         Subject::Probe => return Ok(review.allow(&doctor::reply(offramp, is_current).await?)),
-        Subject::Node(node) => hold_on(offramp, node, Ask::Terminate).await?,
+        Subject::Node(node) => hold_on(offramp, recent, node, Ask::Terminate).await?,
         Subject::Pod { namespace, name } => match cluster(offramp)?.node_of(namespace, name).await? {
-            Some(node) => recalled_or_read(offramp, &node).await?,
+            Some(node) => recalled_or_read(offramp, recent, &node).await?,
             None => None,
         },
     };
@@ -90,22 +97,24 @@ async fn answer(offramp: &Offramp, review: &Review, is_current: bool) -> Result<
     })
 }
 
-async fn recalled_or_read(offramp: &Offramp, node: &str) -> Result<Option<Hold>, Error> {
+async fn recalled_or_read(offramp: &Offramp, recent: &Recent, node: &str) -> Result<Option<Hold>, Error> {
     let now = offramp.clock.now();
-    if let Some(hold) = offramp.gate.lock().recall(node, now) {
+    if let Some(hold) = recent.lock().recall(node, now) {
         return Ok(Some(hold.clone()));
     }
-    Ok(hold_on(offramp, node, Ask::Evict).await?.inspect(|hold| offramp.gate.lock().keep(hold.clone(), now)))
+    Ok(hold_on(offramp, recent, node, Ask::Evict)
+        .await?
+        .inspect(|hold| recent.lock().keep(hold.clone(), now)))
 }
 
 /// The hold that is in force on the Node, which this stores if need be. In observe mode it stores none.
-async fn hold_on(offramp: &Offramp, name: &str, ask: Ask) -> Result<Option<Hold>, Error> {
+async fn hold_on(offramp: &Offramp, recent: &Recent, name: &str, ask: Ask) -> Result<Option<Hold>, Error> {
     let (cluster, store, clock) = (cluster(offramp)?, offramp.store()?, &offramp.clock);
     let read_table = async |instance: &InstanceId| {
         tokio::try_join!(store.holds().of(instance), async { Ok(store.notices().of(instance).await?) })
     };
     // A Node that was held lately most likely still is, so the table's reads need not wait for the cluster's.
-    let likely = offramp.gate.lock().lately_held(name, clock.now()).cloned();
+    let likely = recent.lock().lately_held(name, clock.now()).cloned();
     let (seen, ahead) =
         tokio::join!(cluster.node(name), OptionFuture::from(likely.as_ref().map(&read_table)));
     let Some(seen) = seen? else { return Ok(None) };
@@ -161,8 +170,7 @@ pub async fn release(offramp: &Offramp, instance: &InstanceId) -> Result<bool, E
     let was_held = store.holds().end(instance).await?;
     if was_held {
         // Or drain would find the hold gone, and record that it had lapsed.
-        let call_off =
-            |it: &Record| Ok(restore::called_off(it, offramp.clock.now()).filter(|_| it.is_hold_only()));
+        let call_off = |it: &Record| Ok(it.called_off(offramp.clock.now()).filter(|_| it.is_hold_only()));
         store.records().amend(instance, call_off).await?;
     }
     Ok(was_held)
@@ -174,7 +182,7 @@ fn cluster(offramp: &Offramp) -> Result<Admission<'_>, SettingError> {
 
 /// What one process of the gate keeps between reviews.
 #[derive(Default)]
-pub(crate) struct Recent(Mutex<Memory>);
+pub struct Recent(Mutex<Memory>);
 
 impl Recent {
     fn lock(&self) -> MutexGuard<'_, Memory> {

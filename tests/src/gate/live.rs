@@ -1,7 +1,7 @@
 //! A real control plane with the gate's real binary, whose nodes can be drained under live traffic.
 
 use base64::{Engine, engine::general_purpose::STANDARD};
-use offramp_core::{audit::Finding, settings::Mode};
+use offramp_core::{finding::Finding, settings::Mode};
 use offramp_shared::{gate, manifests};
 use serde_json::Value;
 

@@ -186,7 +186,11 @@ fn expected(episode: &Episode, errors: &Totals) -> f64 {
 #[cfg(test)]
 mod tests {
     use super::{
-        super::cases::*, Comparison, Departure, Doubt::*, ErrorCounts, Sources, Verdict, Verdict::*,
+        super::cases::*,
+        Comparison, Departure,
+        Doubt::*,
+        ErrorCounts, Sources,
+        Verdict::{self, *},
     };
 
     /// Spread over two weeks, each at another time of day.

@@ -2,8 +2,11 @@
 
 use jiff::Timestamp;
 
-use super::{State, Summary};
-use crate::{command::Window, drain::model::BalancerId};
+use super::Summary;
+use crate::{
+    command::{Window, observed::Observed},
+    drain::model::{BalancerId, State},
+};
 
 /// By default, all of them.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -14,6 +17,13 @@ pub struct Filter {
 }
 
 impl Filter {
+    pub fn admits_observed(&self, observed: &Observed) -> bool {
+        let of_pods = observed.pods.iter().flat_map(|pod| &pod.target_groups);
+        let mut names = observed.balancers.iter().map(|balancer| &balancer.name).chain(of_pods);
+        let has = |wanted: &str| names.any(|name| name.eq_ignore_ascii_case(wanted));
+        self.window().overlaps(observed.at, observed.at) && self.balancer().is_none_or(has)
+    }
+
     /// `balancer` is a name or an ARN. With no `states`, any will do.
     pub fn new(window: Window, balancer: Option<&str>, states: Vec<State>) -> Self {
         let balancer = balancer.map(|text| BalancerId::from(text.trim().to_owned()).name().to_owned());
@@ -41,8 +51,8 @@ impl Filter {
 mod tests {
     use super::*;
     use crate::{
-        command::{ByHand, When, cases::*},
-        drain::model::{Membership, Reason, Record},
+        command::{When, cases::*},
+        drain::model::{ByHand, Membership, Reason, Record},
     };
 
     const WEB: &str = "arn:aws:elasticloadbalancing:us-east-1:1:targetgroup/web/73e2";
@@ -78,6 +88,16 @@ mod tests {
                 states.iter().map(|it| it.parse().unwrap()).collect(),
             );
             assert_eq!(admits(&filter, ended(0, 1, Reason::Deadline)), expected, "{filter:?}");
+        }
+    }
+
+    #[test]
+    fn admits_what_was_observed_by_its_time_and_its_load_balancers() {
+        let observed: Observed = serde_json::from_value(serde_json::json!({"instance": "i-0123abcd", "trigger": "hook", "at": at(0), "balancers": [{"name": "web", "wait_seconds": 60, "last_healthy": false}], "pods": [], "estimated_seconds": 60, "warnings": [], "failures": []})).unwrap();
+        for (since, balancer, expected) in [(0, Some("WEB"), true), (1, None, false), (0, Some("api"), false)]
+        {
+            let window = Window::new(Some(When::At(at(since))), None, at(60)).unwrap();
+            assert_eq!(Filter::new(window, balancer, Vec::new()).admits_observed(&observed), expected);
         }
     }
 }

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 
-use super::{State, Summary};
+use super::Summary;
+use crate::drain::model::State;
 
 #[derive(Debug)]
 pub struct Listing {
@@ -71,8 +72,8 @@ impl Listing {
 mod tests {
     use super::*;
     use crate::{
-        command::{ByHand, cases::*},
-        drain::model::Reason,
+        command::cases::*,
+        drain::model::{ByHand, Reason},
     };
 
     #[test]

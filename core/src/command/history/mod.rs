@@ -6,4 +6,4 @@ mod summary;
 
 pub use filter::Filter;
 pub use listing::Listing;
-pub use summary::{ByHand, Hold, Moment, Pod, State, Summary};
+pub use summary::{Hold, Moment, Pod, Summary};

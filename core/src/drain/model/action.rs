@@ -8,26 +8,21 @@ use std::{
 use jiff::{SignedDuration, Timestamp};
 
 use super::{
-    Addresses, Answer, Api, Balancer, BalancerId, DisruptionBudget, HookAction, NodeIndex, NodeView, Notice,
-    Outcome, Previous, Reason, Record, Removal, Service, Sighting, Step, Terms, Trigger,
+    Addresses, Answer, Api, Balancer, BalancerId, DisruptionBudget, HookAction, Leaving, NodeEvent,
+    NodeIndex, NodeView, Notice, Outcome, Previous, Reason, Record, Removal, Service, Sighting, Step, Terms,
+    Trigger,
 };
 use crate::{
     ec2::{Instance, Tags},
     ids::InstanceId,
     marks::{Mark, Why},
     node::{Node, Pod, PodId},
-    rate::{Budget, Urgency},
+    rate::Urgency,
     scaling::Lifecycle,
 };
 
 /// Why a call failed, in words for the operator.
 pub type Failure = String;
-
-/// What is left of our share of the two load balancer APIs, indexed by [`Api`].
-pub type RateLimits = [Budget; 2];
-
-/// Every instance that anybody is draining, each with its turn if that is by hand.
-pub type Leaving = BTreeMap<InstanceId, Option<u64>>;
 
 #[derive(Debug)]
 pub struct Decision {
@@ -248,17 +243,6 @@ pub enum Report {
     Event(NodeEvent),
     PastHalfItsDeadline { instance: InstanceId, blockers: Vec<String> },
     Finished(Finished),
-}
-
-/// A line of `kubectl describe node`.
-#[derive(Debug, Clone)]
-pub struct NodeEvent {
-    pub node: String,
-    pub at: Timestamp,
-    /// One word in camel case, as Kubernetes has them.
-    pub reason: String,
-    pub message: String,
-    pub warning: bool,
 }
 
 #[derive(Debug, Clone, serde::Serialize)]

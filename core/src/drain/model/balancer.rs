@@ -10,7 +10,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use crate::ids::InstanceId;
+use crate::{ids::InstanceId, rate::Budget};
 
 /// The two load balancer APIs, each with a rate limit of its own.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -146,3 +146,6 @@ pub struct Sighting {
     /// It has yet to pass or fail its first health checks.
     pub starting: bool,
 }
+
+/// What is left of our share of the two load balancer APIs, indexed by [`Api`].
+pub type RateLimits = [Budget; 2];

@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use jiff::Timestamp;
+
 use crate::{
     ids::InstanceId,
     marks::Mark,
@@ -152,5 +154,72 @@ impl Refusal {
             (Self::Budget, [name]) => format!("the budget {name} forbids it"),
             (Self::Budget, names) => format!("it is under more than one budget ({})", names.join(", ")),
         }
+    }
+}
+
+/// A line of `kubectl describe node`.
+#[derive(Debug, Clone)]
+pub struct NodeEvent {
+    pub node: String,
+    pub at: Timestamp,
+    /// One word in camel case, as Kubernetes has them.
+    pub reason: String,
+    pub message: String,
+    pub warning: bool,
+}
+
+impl Answer {
+    /// What an error from the Eviction API means. `None`: the API server has not judged the eviction.
+    pub fn of_error(code: u16, message: &str) -> Option<Answer> {
+        let says = |words| message.contains(words);
+        let quoted =
+            || Refusal::Other(format!("the API server answered {code}: {}", crate::text::clip(message)));
+        Some(Answer::Refused(match code {
+            // A webhook or a policy can refuse with any code.
+            _ if says("admission webhook")
+                || says("calling webhook")
+                || says("ValidatingAdmissionPolicy") =>
+            {
+                quoted()
+            }
+            404 => return Some(Answer::Accepted),
+            // Another pod has the name now. Any other conflict is over the budget's status.
+            409 if says("UID in the precondition") || says("UID in precondition") => {
+                return Some(Answer::Accepted);
+            }
+            429 if says("disruption budget") => Refusal::Budget,
+            500 if says("PodDisruptionBudget") => Refusal::Budget,
+            403 if says("being terminated") => Refusal::NamespaceTerminating,
+            401 | 429 | 502..=504 => return None,
+            _ => quoted(),
+        }))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_answer_but_gone_or_busy_is_a_refusal() {
+        for (code, message, expected) in [
+            (404, r#"pods "web" not found"#, "Accepted"),
+            (404, r#"admission webhook "guard.example" denied the request"#, "guard.example"),
+            (409, "the UID in the precondition (a) does not match the UID in record (b)", "Accepted"),
+            (409, "Precondition failed: UID in precondition: a, UID in object meta: b", "Accepted"),
+            (409, r#"Operation cannot be fulfilled on poddisruptionbudgets.policy "db""#, "answered 409"),
+            (429, "Cannot evict pod as it would violate the pod's disruption budget.", "Budget"),
+            (429, "Too many requests, please try again later.", "None"),
+            (429, r#"admission webhook "guard.example" denied the request"#, "guard.example"),
+            (500, "This pod has more than one PodDisruptionBudget", "Budget"),
+            (500, r#"Internal error occurred: failed calling webhook "dead.example""#, "dead.example"),
+            (403, "namespace doomed because it is being terminated", "NamespaceTerminating"),
+            (422, "ValidatingAdmissionPolicy 'keep' denied request", "keep"),
+            (503, "apiserver is shutting down", "None"),
+            (401, "Unauthorized", "None"),
+        ] {
+            assert!(format!("{:?}", Answer::of_error(code, message)).contains(expected), "{code} {message}");
+        }
+        assert!(format!("{:?}", Answer::of_error(500, &"x".repeat(667_000))).len() < 1200);
     }
 }

@@ -17,17 +17,18 @@ mod record;
 mod recurring;
 mod reserves;
 mod resume;
+mod state;
 pub mod stored;
 mod warning;
 
-pub use action::{
-    Action, Checked, Decision, Failure, Finished, Leaving, NodeEvent, Observation, Proof, RateLimits, Report,
-};
+pub use action::{Action, Checked, Decision, Failure, Finished, Observation, Proof, Report};
 pub use addresses::Addresses;
 pub(crate) use balancer::ByBalancer;
-pub use balancer::{Api, Balancer, BalancerId, Health, Placement, Removal, Sighting, Target, TargetType};
+pub use balancer::{
+    Api, Balancer, BalancerId, Health, Placement, RateLimits, Removal, Sighting, Target, TargetType,
+};
 pub(crate) use blocker::Blocker;
-pub use cluster::{Answer, NodeIndex, NodeView, Refusal, Service};
+pub use cluster::{Answer, NodeEvent, NodeIndex, NodeView, Refusal, Service};
 pub use disruption::DisruptionBudget;
 pub use hold::{Hold, HoldState};
 pub(crate) use membership::USUAL_DELAY;
@@ -40,5 +41,9 @@ pub(crate) use record::MOST_REMARKS;
 pub use record::{PodEntry, PodProgress, Previous, Record, Step};
 pub(crate) use recurring::{Recurring, Timing};
 pub(crate) use resume::{Beginning, carry};
+pub use state::{ByHand, State};
 pub use warning::Warning;
-pub use {pod_target::PodTarget, reserves::Reserves};
+pub use {
+    pod_target::PodTarget,
+    reserves::{Leaving, Reserves},
+};

@@ -239,6 +239,17 @@ impl Record {
         (self.outcome, self.reason) = (Some(reason.outcome()), Some(reason));
     }
 
+    /// The record that ends a drain which is still running, when that next tries to store its own. `None` if it
+    /// has ended.
+    pub fn called_off(&self, now: Timestamp) -> Option<Self> {
+        if self.reached(Step::Completed) {
+            return None;
+        }
+        let mut closed = self.clone();
+        closed.close(Reason::CalledOff, now);
+        Some(closed)
+    }
+
     /// Ends it from outside, unless it has ended.
     pub(crate) fn close(&mut self, reason: Reason, now: Timestamp) {
         if self.outcome.is_none() {

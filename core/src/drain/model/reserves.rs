@@ -8,8 +8,11 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{BalancerId, Leaving};
+use super::BalancerId;
 use crate::ids::InstanceId;
+
+/// Every instance that anybody is draining, each with its turn if that is by hand.
+pub type Leaving = BTreeMap<InstanceId, Option<u64>>;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 struct Reserve {

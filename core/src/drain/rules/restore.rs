@@ -1,10 +1,8 @@
 //! What does undoing a drain by hand take?
 
-use jiff::Timestamp;
-
 use super::addresses::{Host, witness};
 use crate::{
-    drain::model::{Addresses, BalancerId, NodeView, Previous, Reason, Record, Step, Target},
+    drain::model::{Addresses, BalancerId, NodeView, Previous, Record, Target},
     node::PodState,
 };
 
@@ -17,14 +15,6 @@ pub fn applies(record: &Record) -> bool {
 pub fn latest(records: Vec<Previous>) -> Option<Record> {
     let readable = |it| if let Previous::Record { record, .. } = it { Some(*record) } else { None };
     records.into_iter().map_while(readable).find(|it| !it.is_hold_only()).filter(applies)
-}
-
-/// The record that ends a drain which is still running, when that next tries to store its own. `None` if it
-/// has ended.
-pub fn called_off(record: &Record, now: Timestamp) -> Option<Record> {
-    let mut closed = Some(record).filter(|it| !it.reached(Step::Completed))?.clone();
-    closed.close(Reason::CalledOff, now);
-    Some(closed)
 }
 
 /// The targets to register again, and a note for each load balancer in which one is left out: a retired pod's
@@ -72,20 +62,19 @@ mod tests {
     use std::{collections::BTreeSet, net::IpAddr};
 
     use super::*;
-    use crate::node::Node;
     use crate::{
         drain::{
             model::{Membership, Outcome, PodEntry},
             rules::cases::{at, by_hand, hook, record},
         },
-        node::{Pod, PodId},
+        node::{Node, Pod, PodId},
     };
 
     #[test]
     fn ends_only_a_drain_by_hand_that_is_running() {
         assert_eq!([by_hand(0), hook("a", 0)].map(|notice| applies(&record(notice))), [true, false]);
-        let closed = called_off(&record(by_hand(0)), at(9)).unwrap();
-        assert_eq!((closed.outcome, called_off(&closed, at(10))), (Some(Outcome::Interrupted), None));
+        let closed = record(by_hand(0)).called_off(at(9)).unwrap();
+        assert_eq!((closed.outcome, closed.called_off(at(10))), (Some(Outcome::Interrupted), None));
     }
 
     #[test]

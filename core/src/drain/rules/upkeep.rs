@@ -1,8 +1,8 @@
-//! Which marks, holds and leases have outlived their reason?
+//! Which marks and holds have outlived their reason?
 
 use std::collections::BTreeSet;
 
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
 
 use super::routes::{self, Route};
 use crate::{
@@ -10,16 +10,7 @@ use crate::{
     marks::{self, Fate, Mark, Marks, Why},
     node::{Node, PodState, Sign},
     scaling::Lifecycle,
-    seconds,
 };
-
-/// No holder's clock is this far ahead of ours.
-const LONGEST_LEASE: SignedDuration = seconds(120);
-
-/// Whether a lease's end is one that no holder could have written. It would stop every drain.
-pub fn is_implausible_lease(ends: Option<Timestamp>, now: Timestamp) -> bool {
-    ends.is_none_or(|ends| ends > now + LONGEST_LEASE)
-}
 
 /// What must be known before a Node's marks can be judged.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -94,7 +85,7 @@ pub fn is_spent(hold: &Hold, seen: Option<&Node>) -> bool {
 
 /// The record of a hold whose Node has lost its sign. `None` if there is nothing to add to it.
 pub fn called_off(record: &Record, now: Timestamp) -> Option<Record> {
-    super::restore::called_off(record, now).filter(Record::is_hold_only)
+    record.called_off(now).filter(Record::is_hold_only)
 }
 
 #[cfg(test)]
@@ -110,13 +101,6 @@ mod tests {
 
     fn node(cordoned: bool) -> Node {
         Node { instance: Some(instance(1)), cordoned, ..Node::default() }
-    }
-
-    #[test]
-    fn a_lease_that_ends_far_ahead_or_at_no_time_is_nobodys() {
-        let judged =
-            [Some(20), Some(120), Some(121), None].map(|ends| is_implausible_lease(ends.map(at), at(0)));
-        assert_eq!(judged, [false, false, true, true]);
     }
 
     #[test]

@@ -133,7 +133,7 @@ impl World {
         let record = restore::latest(self.records(node).iter().rev().map(stored).collect());
         let is_terminated = self.table.notices.iter().any(|it| it.instance == instance);
         let Some(record) = record.filter(|_| !is_terminated) else { return false };
-        self.table.amend(&instance, |it| restore::called_off(it, now));
+        self.table.amend(&instance, |it| it.called_off(now));
         self.until(|it| it.command.is_none() && it.table.inbox().is_empty());
         self.cluster.host(node).node = self.node(node).unmarked();
         let view = self.cluster.view(node);

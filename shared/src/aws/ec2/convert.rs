@@ -1,9 +1,8 @@
 //! From the SDK's types to the little that decisions need.
 
 use aws_sdk_ec2::types::{self, InstanceTypeInfo, NetworkInterface, SubnetCidrReservation, Tag};
-use offramp_core::{
-    audit::{InstanceType, Reservation, Subnet},
-    ec2::{Attachment, Eni, EniStatus, Instance, InstanceState, Tags},
+use offramp_core::ec2::{
+    Attachment, Eni, EniStatus, Instance, InstanceState, InstanceType, Reservation, Subnet, Tags,
 };
 
 use crate::aws::count;

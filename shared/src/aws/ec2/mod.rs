@@ -10,12 +10,10 @@ use std::collections::BTreeMap;
 use aws_config::SdkConfig;
 use aws_sdk_ec2::types::{Filter, Tag};
 use offramp_core::{
-    audit::{InstanceType, Reservation, Subnet},
-    ec2::{Eni, Instance, Tags},
+    ec2::{Eni, Instance, InstanceType, MARK_TAG, Reservation, Subnet, Tags},
     ids::{EniId, InstanceId, SubnetId, VpcId},
     node::Node,
     rate::{Budget, Call, Quota, Urgency},
-    sweep::MARK_TAG,
 };
 use tokio::sync::OnceCell;
 

@@ -7,11 +7,8 @@ use aws_sdk_dynamodb::{
     operation::put_item::builders::PutItemFluentBuilder,
     types::{AttributeValue::S, ReturnValue},
 };
-use jiff::SignedDuration;
-use offramp_core::drain::{
-    model::{Reserves, stored},
-    rules::upkeep::is_implausible_lease,
-};
+use jiff::{SignedDuration, Timestamp};
+use offramp_core::drain::model::{Reserves, stored};
 use tracing::warn;
 
 use super::{
@@ -22,6 +19,9 @@ use crate::aws::AwsError;
 
 const KEY: &str = "lease";
 const HANDOVERS_LIFE: SignedDuration = SignedDuration::from_hours(1);
+
+/// No holder's clock is this far ahead of ours.
+const LONGEST_LEASE: SignedDuration = SignedDuration::from_secs(120);
 
 #[derive(Clone, Copy)]
 pub struct Lease<'a>(pub(super) Items<'a>);
@@ -84,5 +84,24 @@ impl Lease<'_> {
 
     fn put(self, holder: &str, term: SignedDuration) -> PutItemFluentBuilder {
         self.0.put(KEY, KEY).item("holder", S(holder.into())).item("ends", millis(self.0.now() + term))
+    }
+}
+
+/// Whether a lease's end is one that no holder could have written. It would stop every drain.
+fn is_implausible_lease(ends: Option<Timestamp>, now: Timestamp) -> bool {
+    ends.is_none_or(|ends| ends > now + LONGEST_LEASE)
+}
+
+#[cfg(test)]
+mod tests {
+    use offramp_core::drain::rules::cases::at;
+
+    use super::*;
+
+    #[test]
+    fn a_lease_that_ends_far_ahead_or_at_no_time_is_nobodys() {
+        let judged =
+            [Some(20), Some(120), Some(121), None].map(|ends| is_implausible_lease(ends.map(at), at(0)));
+        assert_eq!(judged, [false, false, true, true]);
     }
 }

@@ -6,8 +6,8 @@ use jiff::Timestamp;
 
 use super::*;
 use crate::{
-    command::{ByHand, Summary},
-    drain::rules::cases::by_hand,
+    command::Summary,
+    drain::{model::ByHand, rules::cases::by_hand},
     node::{Pod, PodKind},
     stop_delay::{StopDelay, StopDelays},
 };
