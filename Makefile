@@ -46,7 +46,7 @@ test: build tools $(if $(ONLY),,test-dist) ## Run every test; ONLY=name picks so
 	cargo test --locked --workspace -- --test-threads=4 $(ONLY)
 
 test-core: ## Run the tests of the decisions alone, which need no AWS SDK and no tools
-	cargo test --locked --package offramp-core -- $(ONLY)
+	cargo test --locked --package offramp-model --package offramp-engine --package offramp-gate-rules --package offramp-cli-rules -- $(ONLY)
 
 test-dist: $(PYTHON_TOOLS) $(TOFU) ## Check the template, the packaging and the Terraform module, with no build
 	tests/tools/test_dist.sh $(FUNCTIONS)

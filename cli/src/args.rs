@@ -2,15 +2,18 @@
 
 use clap::{ArgGroup, Args, Parser, Subcommand};
 use jiff::SignedDuration;
-use offramp_core::{
-    command::{self, Deployment, NodeName, When},
-    doctor,
-    drain::model::State,
-    fleet::{Amount, Pace},
-    gate,
+use offramp_cli_rules::{
+    names::NodeName,
+    times::{self, When},
+};
+use offramp_engine::fleet::{Amount, Pace};
+use offramp_model::{
+    deployment::Deployment,
+    drain::State,
     ids::{BadId, EniId},
     settings,
 };
+use offramp_shared::doctor::checks;
 
 use crate::flags::{DrainSettings, Global, SweepSettings};
 
@@ -284,7 +287,7 @@ pub(crate) enum Hooks {
 }
 
 fn check(text: &str) -> Result<&'static str, String> {
-    let all = [doctor::CHECKS, Deployment::CHECKS, gate::CHECKS].concat();
+    let all = [checks::CHECKS, Deployment::CHECKS, offramp_gate_rules::CHECKS].concat();
     let known = all.iter().find(|name| text.trim().eq_ignore_ascii_case(name));
     known.copied().ok_or_else(|| format!("the checks are {}", all.join(", ")))
 }
@@ -299,7 +302,7 @@ fn not_blank(text: &str) -> Result<String, &'static str> {
 }
 
 fn some_time(text: &str) -> Result<SignedDuration, String> {
-    let length = command::duration(text).map_err(|bad| bad.to_string())?;
+    let length = times::duration(text).map_err(|bad| bad.to_string())?;
     if length.is_zero() { Err("it must be a second or more".into()) } else { Ok(length) }
 }
 

@@ -1,9 +1,11 @@
 //! The flags that stand for settings, and where a setting comes from when it has none.
 
 use clap::Args;
-use offramp_core::{
-    command::{Deployment, duration, shell_word},
+use offramp_cli_rules::times::duration;
+use offramp_model::{
+    deployment::Deployment,
     settings::{self, SettingError, Settings},
+    shell::shell_word,
 };
 
 use crate::args::{Cli, Command};

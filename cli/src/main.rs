@@ -4,6 +4,7 @@ mod args;
 mod commands;
 mod flags;
 mod interrupt;
+mod nodes;
 mod output;
 mod session;
 mod sign_in;
@@ -11,8 +12,10 @@ mod sign_in;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
-use offramp_core::{audit::Networking, drain::model::Outcome};
-use offramp_shared::{Error, manifests};
+use offramp_audit::rules::Networking;
+use offramp_cli_rules::manifests;
+use offramp_model::drain::Outcome;
+use offramp_shared::Error;
 
 use crate::{
     args::{Cli, Command},

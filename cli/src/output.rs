@@ -12,7 +12,7 @@ use std::{
 use anstyle::{AnsiColor, Style};
 use comfy_table::{Table, presets};
 use indicatif::{ProgressBar, ProgressStyle};
-use offramp_core::text::is_obeyed;
+use offramp_model::text::is_obeyed;
 use serde::Serialize;
 use serde_json::Value;
 

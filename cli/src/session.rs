@@ -1,18 +1,15 @@
 //! What every command starts from: its settings, completed from the stack, and its clients.
 
 use aws_config::SdkConfig;
-use offramp_core::{
-    command::{Deployment, with_flags},
-    fleet::Absence,
-    ids::InstanceId,
-    settings::Mode,
-};
-use offramp_shared::{Error, Offramp, aws::Fault, command, drain::fleet::Pool};
+use offramp_drain::fleet::Pool;
+use offramp_engine::fleet::Absence;
+use offramp_model::{deployment::Deployment, ids::InstanceId, settings::Mode, shell::with_flags};
+use offramp_shared::{Error, Offramp, aws::Fault};
 
 use crate::{
     Failure,
     args::{Cli, Command, Nodes},
-    flags,
+    flags, nodes,
     output::{Output, note},
     sign_in::sign_in,
 };
@@ -146,9 +143,9 @@ impl Session {
     pub(crate) async fn instances(&self, nodes: &Nodes) -> Result<Vec<InstanceId>, Error> {
         self.out.progress("looking up the nodes");
         let Some(selector) = &nodes.selector else {
-            return command::resolve(&self.offramp, &nodes.names).await;
+            return nodes::resolve(&self.offramp, &nodes.names).await;
         };
-        let selected = command::select(&self.offramp, selector).await?;
+        let selected = nodes::select(&self.offramp, selector).await?;
         for node in selected.skipped {
             self.out.warn(format!("the Node {node} is no EC2 instance, and is left out"));
         }

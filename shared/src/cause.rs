@@ -2,7 +2,7 @@
 
 use std::error::Error;
 
-use offramp_core::text::clip;
+use offramp_model::text::clip;
 
 /// An error's innermost cause, which is usually the only informative one.
 pub(crate) fn root_cause(error: &(dyn Error + 'static)) -> String {

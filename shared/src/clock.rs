@@ -7,7 +7,7 @@ use jiff::{SignedDuration, Timestamp};
 pub struct Clock(SharedTimeSource);
 
 impl Clock {
-    pub(crate) fn new(source: SharedTimeSource) -> Self {
+    pub fn new(source: SharedTimeSource) -> Self {
         Self(source)
     }
 
@@ -31,6 +31,6 @@ impl Clock {
     }
 }
 
-pub(crate) async fn sleep(duration: SignedDuration) {
+pub async fn sleep(duration: SignedDuration) {
     tokio::time::sleep(duration.try_into().unwrap_or_default()).await;
 }

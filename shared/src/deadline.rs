@@ -15,11 +15,7 @@ tokio::task_local! {
 }
 
 /// Runs `work`, whose calls fail at `time`, or at the deadline around this one if that is earlier.
-pub(crate) fn within<T>(
-    clock: &Clock,
-    time: Timestamp,
-    work: impl Future<Output = T>,
-) -> impl Future<Output = T> {
+pub fn within<T>(clock: &Clock, time: Timestamp, work: impl Future<Output = T>) -> impl Future<Output = T> {
     let work = Box::pin(work);
     async move {
         let time = DEADLINE.try_with(|(_, outer)| time.min(*outer)).unwrap_or(time);

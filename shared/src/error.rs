@@ -1,6 +1,6 @@
 //! Why a job failed.
 
-use offramp_core::{settings::SettingError, setup::WrongSetUp};
+use offramp_model::{settings::SettingError, setup::WrongSetUp};
 
 use crate::{aws::AwsError, cluster::ClusterError, events::BadPayload};
 
@@ -55,6 +55,6 @@ fn first_of(failures: &[String]) -> String {
 }
 
 /// Keeps a failure for the report, so that the work can go on without the value.
-pub(crate) fn note<T>(failures: &mut Vec<String>, result: Result<T, impl ToString>) -> Option<T> {
+pub fn note<T>(failures: &mut Vec<String>, result: Result<T, impl ToString>) -> Option<T> {
     result.map_err(|error| failures.push(error.to_string())).ok()
 }

@@ -2,7 +2,7 @@
 
 use aws_lambda_events::eventbridge::EventBridgeEvent;
 use jiff::Timestamp;
-use offramp_core::{drain::model::HookAction, ec2::InstanceState, ids::InstanceId, text::clip};
+use offramp_model::{drain::HookAction, ec2::InstanceState, ids::InstanceId, text::clip};
 use serde_json::Value;
 
 #[derive(Debug, thiserror::Error)]
@@ -76,17 +76,17 @@ impl Event {
 }
 
 /// Whether a lifecycle action's instance goes to a warm pool or gets a new root volume, and so is not terminated.
-pub(crate) fn keeps_instance(payload: &Value) -> bool {
+pub fn keeps_instance(payload: &Value) -> bool {
     payload["detail"]["Destination"] == "WarmPool" || payload["detail"]["Action"] == "ReplaceRootVolume"
 }
 
 /// Whether it is a batch from the table's stream.
-pub(crate) fn is_from_the_table(payload: &Value) -> bool {
+pub fn is_from_the_table(payload: &Value) -> bool {
     payload["Records"][0]["eventSource"] == "aws:dynamodb"
 }
 
 /// The state that a state change tells of. It is a reason to look again, and never a proof.
-pub(crate) fn state_told(payload: &Value) -> InstanceState {
+pub fn state_told(payload: &Value) -> InstanceState {
     match payload["detail"]["state"].as_str() {
         Some("terminated") => InstanceState::Terminated,
         Some("shutting-down") => InstanceState::ShuttingDown,
@@ -100,7 +100,7 @@ impl BadPayload {
         Self(clip(&message))
     }
 
-    pub(crate) fn expected(what: &str) -> Self {
+    pub fn expected(what: &str) -> Self {
         Self(format!("this function takes {what}"))
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use offramp_core::{
+use offramp_model::{
     scaling::{Group, Hook, Lifecycle, Member, needs_install},
     settings::Mode,
 };
@@ -22,7 +22,7 @@ pub async fn list(offramp: &Offramp) -> Result<Vec<(Group, Option<Hook>)>, AwsEr
 }
 
 /// Every group, with its hook of our name.
-pub(crate) async fn survey(offramp: &Offramp) -> Result<Vec<(Listed, Option<Hook>)>, AwsError> {
+pub async fn survey(offramp: &Offramp) -> Result<Vec<(Listed, Option<Hook>)>, AwsError> {
     let mut found = Vec::new();
     for listed in offramp.scaling.all_groups().await? {
         let hook = offramp.scaling.hook(&listed.group.name).await?;

@@ -4,7 +4,7 @@ use std::process::ExitCode;
 
 use jiff::Timestamp;
 use lambda_runtime::{Diagnostic, LambdaEvent, service_fn};
-use offramp_core::settings::{SettingError, Settings};
+use offramp_model::settings::{SettingError, Settings};
 use serde_json::Value;
 
 use crate::{Error, Offramp, telemetry};
@@ -71,11 +71,11 @@ fn deadline(millis: u64, now: Timestamp) -> Timestamp {
 }
 
 /// When a call that has not answered fails, so that the invocation can say which it was.
-pub(crate) fn last_answer_time(now: Timestamp, deadline: Timestamp) -> Timestamp {
+pub fn last_answer_time(now: Timestamp, deadline: Timestamp) -> Timestamp {
     deadline - deadline.duration_since(closing_time(now, deadline)) / 2
 }
 
 /// When to stop starting new work, so that what is under way ends before the invocation does.
-pub(crate) fn closing_time(now: Timestamp, deadline: Timestamp) -> Timestamp {
-    deadline - (deadline.duration_since(now) / 5).min(offramp_core::seconds(20))
+pub fn closing_time(now: Timestamp, deadline: Timestamp) -> Timestamp {
+    deadline - (deadline.duration_since(now) / 5).min(offramp_model::seconds(20))
 }

@@ -1,36 +1,28 @@
-//! Offramp's access to AWS and Kubernetes, and each job's runner.
-//!
-//! A runner observes, asks `offramp-core` what to do, and does it. The functions and the command are thin
-//! shells around these runners.
+//! What the functions and the command share: the clients for AWS and Kubernetes, the table, doctor and telemetry.
 
-pub mod audit;
 pub mod aws;
 mod cause;
-mod clock;
+pub mod clock;
 pub mod cluster;
-pub mod command;
-mod deadline;
+pub mod deadline;
 pub mod doctor;
-pub mod drain;
-mod error;
+pub mod error;
 pub mod events;
-pub mod gate;
 pub mod hooks;
 pub mod lambda;
-pub mod manifests;
-pub mod reap;
-mod setup;
-pub mod sweep;
+pub mod setup;
+pub mod table;
 pub mod telemetry;
 
 use aws_config::SdkConfig;
 pub use clock::Clock;
 pub use error::Error;
-use offramp_core::settings::Settings;
+use offramp_model::settings::Settings;
 
 use crate::{
-    aws::{Ec2, Elb, Scaling, Store},
+    aws::{Ec2, Elb, Scaling},
     cluster::Cluster,
+    table::Store,
 };
 
 /// The functions and the command are released together.

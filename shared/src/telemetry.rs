@@ -25,7 +25,7 @@ pub fn init() {
 }
 
 /// The unit is seconds for a name that ends in `Seconds`, and a count otherwise.
-pub(crate) fn metrics(now: Timestamp, values: &[(&str, f64)]) {
+pub fn metrics(now: Timestamp, values: &[(&str, f64)]) {
     static FUNCTION: LazyLock<String> =
         LazyLock::new(|| std::env::var("AWS_LAMBDA_FUNCTION_NAME").unwrap_or_else(|_| "offramp".into()));
     let unit = |name: &str| if name.ends_with("Seconds") { "Seconds" } else { "Count" };
@@ -43,6 +43,6 @@ pub(crate) fn metrics(now: Timestamp, values: &[(&str, f64)]) {
     tracing::info!(target: METRICS, "{line}");
 }
 
-pub(crate) fn count(now: Timestamp, name: &str) {
+pub fn count(now: Timestamp, name: &str) {
     metrics(now, &[(name, 1.0)]);
 }

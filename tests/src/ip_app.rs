@@ -5,7 +5,7 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use offramp_core::drain::model::Record;
+use offramp_model::drain::Record;
 use serde_json::{Value, json};
 
 use crate::{

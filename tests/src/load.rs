@@ -2,8 +2,8 @@
 
 use std::sync::{Arc, Mutex};
 
-use offramp_core::{
-    drain::model::{Api, Health, Outcome, Removal},
+use offramp_model::{
+    drain::{Api, Health, Outcome, Removal},
     ids::InstanceId,
     rate::Urgency,
 };

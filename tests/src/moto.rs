@@ -2,7 +2,7 @@
 
 use std::process::Stdio;
 
-use offramp_core::settings::Settings;
+use offramp_model::settings::Settings;
 use offramp_shared::Offramp;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},

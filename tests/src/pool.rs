@@ -1,7 +1,8 @@
 //! A pool of Nodes that is drained by hand at a pace, on the paused clock, at AWS's rate limits.
 
-use offramp_core::{drain::board::Board, fleet::Pace, ids::InstanceId};
-use offramp_shared::drain::fleet::{self, Drained, Fleet};
+use offramp_drain::fleet::{self, Drained, Fleet};
+use offramp_engine::{board::Board, fleet::Pace};
+use offramp_model::ids::InstanceId;
 
 use crate::{
     chaos::traffic::requests::{Requests, STEP},

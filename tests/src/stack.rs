@@ -9,15 +9,13 @@ use std::{
 use base64::{Engine, engine::general_purpose::STANDARD};
 use flate2::{Compression, read::GzDecoder, write::GzEncoder};
 use jiff::Timestamp;
-use offramp_core::{
-    drain::{
-        board::Board,
-        model::{Previous, Record},
-    },
+use offramp_engine::board::Board;
+use offramp_model::{
+    drain::{Previous, Record},
     seconds,
     settings::{GATE_MODE, GATE_TOKEN, MODE, Settings},
 };
-use offramp_shared::{Offramp, audit, drain, gate, reap, sweep};
+use offramp_shared::Offramp;
 use serde_json::{Value, json};
 use tokio::{
     sync::mpsc,
@@ -37,7 +35,7 @@ const RETRIES: [f64; 2] = [60.0, 120.0];
 const STREAM_POLL: f64 = 0.25;
 
 enum Warm {
-    InProcess(Box<(Offramp, gate::Recent, reap::Memory)>),
+    InProcess(Box<(Offramp, offramp_gate::Recent, offramp_reap::Memory)>),
     Binary(Box<Environment>),
 }
 
@@ -198,11 +196,11 @@ impl Stack {
             Warm::InProcess(process) => {
                 let (offramp, recent, memory) = &**process;
                 match function {
-                    "drain" => drain::handle(offramp, payload, deadline).await,
-                    "sweep" => sweep::handle(offramp, payload, deadline).await,
-                    "reap" => reap::handle(offramp, memory, payload, deadline).await,
-                    "gate" => gate::handle(offramp, recent, payload, deadline).await,
-                    _ => audit::handle(offramp, payload, deadline).await,
+                    "drain" => offramp_drain::handle(offramp, payload, deadline).await,
+                    "sweep" => offramp_sweep::handle(offramp, payload, deadline).await,
+                    "reap" => offramp_reap::handle(offramp, memory, payload, deadline).await,
+                    "gate" => offramp_gate::handle(offramp, recent, payload, deadline).await,
+                    _ => offramp_audit::handle(offramp, payload, deadline).await,
                 }
                 .map_err(|error| error.to_string())
             }
@@ -332,8 +330,14 @@ impl Stack {
         let (offramp, instance) = (self.offramp("operator"), instance.parse().expect("an id"));
         tokio::spawn(async move {
             let board = &mut Board::new(offramp.settings.clone());
-            let records =
-                drain::by_hand::drain(&offramp, &[instance], board, std::future::pending(), |_, _| {}).await;
+            let records = offramp_drain::by_hand::drain(
+                &offramp,
+                &[instance],
+                board,
+                std::future::pending(),
+                |_, _| {},
+            )
+            .await;
             records.map(|mut it| it.remove(0)).map_err(|error| error.to_string())
         })
     }

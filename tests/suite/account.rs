@@ -1,8 +1,8 @@
 //! A real account: its denials, its shared limits, its other teams and its odd answers.
 
 use futures::future::join_all;
-use offramp_core::{
-    drain::model::{Api, HookAction, TargetType},
+use offramp_model::{
+    drain::{Api, HookAction, TargetType},
     ids::InstanceId,
     rate::Urgency,
 };

@@ -1,7 +1,7 @@
 //! An API server that sheds load, drops connections or answers oddly, and an EKS that is slow.
 
 use futures::future::join_all;
-use offramp_core::node::{Pod, PodId};
+use offramp_model::node::{Pod, PodId};
 use offramp_shared::cluster::{ClusterError, Workloads};
 use offramp_tests::{
     sim::{ApiFault, ApiServer, CLUSTER, Fault},
@@ -16,7 +16,7 @@ async fn list_despite(faults: Vec<ApiFault>) -> (Result<usize, ClusterError>, f6
     let stack = Stack::in_process();
     ApiServer::serve(&stack).state().faults = faults.into();
     let (cluster, began) = (stack.offramp("reap").cluster.unwrap(), Instant::now());
-    (cluster.nodes().await.map(|nodes| nodes.len()), began.elapsed().as_secs_f64())
+    (cluster.nodes(None).await.map(|nodes| nodes.len()), began.elapsed().as_secs_f64())
 }
 
 #[tokio::test(start_paused = true)]

@@ -1,12 +1,11 @@
 //! The table, a sweep and instance types against moto, in case our own simulation shares a mistake with our code.
 
 use aws_sdk_dynamodb::types::{AttributeDefinition, BillingMode, KeySchemaElement};
-use offramp_core::{
-    drain::model::{Cause, HookAction, Notice, Previous, Record},
+use offramp_model::{
+    drain::{Cause, HookAction, Notice, Previous, Record},
     seconds,
     settings::Mode,
 };
-use offramp_shared::sweep;
 use offramp_tests::{
     moto::Moto,
     sim::{dummy_env, dummy_sdk},
@@ -102,7 +101,7 @@ async fn a_sweep_deletes_only_the_dead_owners_eni() {
     let offramp = moto.offramp(&[("VPC_ID", &vpc), ("SWEEP_GRACE_SECONDS", "0")]);
     for effects in [json!({"marked": 1}), json!({"deleted": 1})] {
         assert_eq!(
-            json!(sweep::run(&offramp, Mode::Act, None, jiff::Timestamp::MAX).await.unwrap().effects),
+            json!(offramp_sweep::run(&offramp, Mode::Act, None, jiff::Timestamp::MAX).await.unwrap().effects),
             effects
         );
     }

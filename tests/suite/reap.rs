@@ -1,7 +1,7 @@
 use std::sync::Arc;
 
 use futures::future::join_all;
-use offramp_core::seconds;
+use offramp_model::seconds;
 use offramp_tests::{
     kubernetes::{certificates, node_object},
     sim::{ApiServer, CLUSTER, EksCluster, Fault, OTHER_VPC},
@@ -165,8 +165,7 @@ async fn leaves_a_node_that_is_made_again_between_its_read_and_its_deletion_and_
     // In this process, so that the run stands still while it is not polled.
     let offramp = stack.offramp("reap");
     let memory = Default::default();
-    let mut run =
-        Box::pin(offramp_shared::reap::handle(&offramp, &memory, scheduled(), jiff::Timestamp::MAX));
+    let mut run = Box::pin(offramp_reap::handle(&offramp, &memory, scheduled(), jiff::Timestamp::MAX));
     tokio::select! {
         early = &mut run => panic!("it never looked for a successor: {early:?}"),
         () = last_read.notified() => {}

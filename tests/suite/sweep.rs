@@ -1,4 +1,4 @@
-use offramp_core::{ec2::MARK_TAG, seconds};
+use offramp_model::{ec2::MARK_TAG, seconds};
 use offramp_tests::{sample::INSTANCE_TAG, sim::Fault, sleep, stack::Stack};
 use serde_json::{Value, json};
 

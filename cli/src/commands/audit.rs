@@ -2,13 +2,15 @@
 
 use std::collections::HashMap;
 
-use offramp_core::{
-    audit::{Block, Capacity, Cni, Inventory, Networking, Report, SubnetReport, audit as judge},
+use offramp_audit::rules::{
+    Block, Capacity, Cni, Inventory, Networking, Report, SubnetReport, audit as judge,
+};
+use offramp_model::{
     ec2::InstanceType,
     finding::{Finding, Severity},
     ids::EniId,
 };
-use offramp_shared::{Error, Offramp, audit};
+use offramp_shared::{Error, Offramp};
 use serde_json::{Value, json};
 
 use crate::{
@@ -26,7 +28,7 @@ pub(crate) async fn max_pods(
     flags: Networking,
 ) -> Result<bool, Error> {
     let cni = match &offramp.cluster {
-        Some(cluster) => Some(audit::cni(offramp, cluster).await?),
+        Some(cluster) => Some(offramp_audit::cni(offramp, cluster).await?),
         None => None,
     };
     let live = cni.as_ref().map(|cni| cni.networking).unwrap_or_default();
@@ -89,7 +91,7 @@ fn note_exceptions(cni: &Cni, types: &[InstanceType], networking: Networking) {
 
 /// The function passes over a cluster that is gone. Someone who types its name may have mistyped it.
 async fn read(offramp: &Offramp, count_pods: bool) -> Result<(Inventory, Vec<String>), Error> {
-    let (inventory, mut failures) = audit::read(offramp, count_pods).await?;
+    let (inventory, mut failures) = offramp_audit::read(offramp, count_pods).await?;
     if let Some(cluster) = &offramp.cluster {
         failures.extend(cluster.reach().await.err().map(|error| error.to_string()));
     }

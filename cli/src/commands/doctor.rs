@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use offramp_core::settings::Mode;
-use offramp_shared::{Error, VERSION, doctor, gate};
+use offramp_model::settings::Mode;
+use offramp_shared::{Error, VERSION, doctor};
 use serde_json::json;
 
 use super::audit;
@@ -18,13 +18,14 @@ pub(crate) async fn run(
     if let Some(deployment) = deployment {
         holds = deployment.gate_caps().filter(|_| deployment.gate_mode() == Some(Mode::Act));
         if offramp.cluster.is_some()
-            && !offramp_core::gate::CHECKS.iter().all(|check| ignored.contains(check))
+            && !offramp_gate_rules::CHECKS.iter().all(|check| ignored.contains(check))
         {
             out.progress("checking the gate");
-            of_the_gate = gate::examine(offramp, deployment.gate_mode()).await.map(|(findings, works)| {
-                holds = holds.filter(|_| works);
-                findings
-            });
+            of_the_gate =
+                offramp_gate::examine(offramp, deployment.gate_mode()).await.map(|(findings, works)| {
+                    holds = holds.filter(|_| works);
+                    findings
+                });
         }
     }
     out.progress("checking rights, hooks, load balancers and pods");

@@ -3,23 +3,22 @@
 use std::{cell::RefCell, collections::BTreeSet};
 
 use jiff::{SignedDuration, Timestamp};
-use offramp_core::{
-    command::{NodeName, Summary, spoken},
-    drain::{
-        board::Board,
-        model::{ByHand, Outcome, Reason, Record, Report, Step},
-    },
+use offramp_cli_rules::{history::Summary, names::NodeName, times::spoken};
+use offramp_drain::{
+    by_hand,
+    fleet::{self, Drained, Fleet},
+};
+use offramp_engine::{
+    action::Report,
+    board::Board,
     fleet::{Pace, Progress, Rota},
+};
+use offramp_model::{
+    drain::{ByHand, Outcome, Reason, Record, Step},
     ids::InstanceId,
     seconds,
 };
-use offramp_shared::{
-    Error, command,
-    drain::{
-        by_hand,
-        fleet::{self, Drained, Fleet},
-    },
-};
+use offramp_shared::Error;
 use serde_json::json;
 
 use super::{
@@ -28,7 +27,7 @@ use super::{
 };
 use crate::{
     args::Nodes,
-    interrupt,
+    interrupt, nodes,
     output::{BAD, HEADING, can_ask, labelled, line, note, one_or_all, styled},
     session::{Session, note_left_out},
 };
@@ -246,7 +245,7 @@ pub(crate) async fn extend(
     node: NodeName,
     by: SignedDuration,
 ) -> Result<bool, Error> {
-    let instance = command::resolve(offramp, &[node]).await?.remove(0);
+    let instance = nodes::resolve(offramp, &[node]).await?.remove(0);
     let (before, Record { deadline, .. }) = by_hand::extend(offramp, &instance, by).await?;
     let added = deadline.duration_since(before);
     out.result(

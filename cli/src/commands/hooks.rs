@@ -1,16 +1,16 @@
 //! `hooks` and `release`.
 
-use offramp_core::{
-    command::{NodeName, spoken},
-    doctor,
-    drain::model::HookAction,
+use offramp_cli_rules::{names::NodeName, times::spoken};
+use offramp_model::{
+    drain::HookAction,
     scaling::{HEARTBEAT_TIMEOUT, HOOK_TAG, Member},
 };
-use offramp_shared::{Error, Offramp, command, gate, hooks};
+use offramp_shared::{Error, Offramp, doctor::checks, hooks};
 use serde_json::json;
 
 use crate::{
     args::Hooks,
+    nodes,
     output::{Output, can_ask, line, note, table},
     session::{Session, Stack},
 };
@@ -86,7 +86,7 @@ fn no_groups(hook: &str) -> String {
 async fn list(offramp: &Offramp, out: &Output) -> Result<bool, Error> {
     let groups = hooks::list(offramp).await?;
     let problems = |(group, hook): &(_, _)| {
-        Vec::from_iter(doctor::group(group, *hook, &offramp.settings).iter().map(|it| it.check))
+        Vec::from_iter(checks::group(group, *hook, &offramp.settings).iter().map(|it| it.check))
     };
     let entries: Vec<_> =
         groups.iter().map(|it| json!({"group": it.0.name, "hook": it.1, "problems": problems(it)})).collect();
@@ -105,7 +105,7 @@ async fn list(offramp: &Offramp, out: &Output) -> Result<bool, Error> {
 
 /// Of one instance or, with `None`, of all.
 pub(crate) async fn release(offramp: &Offramp, out: &Output, node: Option<NodeName>) -> Result<bool, Error> {
-    let only = command::resolve(offramp, node.as_slice()).await?.pop();
+    let only = nodes::resolve(offramp, node.as_slice()).await?.pop();
     let (mut released, mut failures) = (Vec::new(), Vec::new());
     let waiting = hooks::waiting_anywhere(offramp, &mut failures).await;
     for Member { instance, group, .. } in
@@ -119,7 +119,7 @@ pub(crate) async fn release(offramp: &Offramp, out: &Output, node: Option<NodeNa
     if let Some(instance) = only {
         let is_done = !released.is_empty();
         let unhooked = format!("{instance} is not waiting in the hook {}", offramp.settings.hook);
-        match gate::release(offramp, &instance).await {
+        match offramp_gate::release(offramp, &instance).await {
             Ok(true) => released = vec![instance],
             // The hook is the way out when the table is broken.
             Err(Error::Setting(_)) | Ok(false) if is_done => {}

@@ -1,12 +1,11 @@
 //! `status --observed`.
 
-use offramp_core::{
-    command::{Filter, NodeName, observed::Observed, spoken},
-    seconds,
-};
-use offramp_shared::{Error, command::resolve};
+use offramp_cli_rules::{history::Filter, names::NodeName, times::spoken};
+use offramp_model::{observed::Observed, seconds};
+use offramp_shared::Error;
 
 use crate::{
+    nodes::resolve,
     output::{BAD, HEADING, NOTE, labelled, line, styled, table},
     session::Session,
 };

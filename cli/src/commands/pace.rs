@@ -3,13 +3,10 @@
 use std::collections::BTreeMap;
 
 use jiff::{SignedDuration, Timestamp};
-use offramp_core::{
-    command::spoken,
-    drain::model::Plan,
-    fleet::{Pace, Rota},
-    ids::InstanceId,
-};
-use offramp_shared::drain::fleet::{self, Fleet};
+use offramp_cli_rules::times::spoken;
+use offramp_drain::fleet::{self, Fleet};
+use offramp_engine::fleet::{Pace, Rota};
+use offramp_model::{drain::Plan, ids::InstanceId};
 use serde_json::{Value, json};
 
 use crate::{

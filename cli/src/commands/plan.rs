@@ -1,20 +1,18 @@
 //! `plan`.
 
 use jiff::Timestamp;
-use offramp_core::{
-    drain::model::{Plan, PlannedBalancer, PodTarget, Stage, Target},
-    fleet::Pace,
-    gate,
+use offramp_cli_rules::forecast;
+use offramp_drain::{
+    by_hand,
+    fleet::{Fleet, Pool},
+    plans,
+};
+use offramp_engine::fleet::Pace;
+use offramp_model::{
+    drain::{Plan, PlannedBalancer, PodTarget, Stage, Target},
     ids::InstanceId,
 };
-use offramp_shared::{
-    Error,
-    drain::{
-        by_hand,
-        fleet::{Fleet, Pool},
-        plans,
-    },
-};
+use offramp_shared::Error;
 use serde_json::{Value, json};
 
 use super::pace::{Forecast, warn_of_exodus};
@@ -29,7 +27,7 @@ pub(crate) async fn run(session: &Session, nodes: &Nodes, pace: Pace) -> Result<
     let (fleet, previews) = (fleet(session, &pool, pace).await?, read(session, pool.present()).await?);
     let turns = fleet.as_ref().map(|fleet| Forecast::new(session, fleet, &previews));
     let settings = &session.offramp.settings;
-    let forecast = |it: &Plan| gate::forecast(it, settings.gate_mode(), settings);
+    let forecast = |it: &Plan| forecast::forecast(it, settings.gate_mode(), settings);
     let entry = |it: &Plan| {
         let mut entry = json!(it);
 

@@ -1,14 +1,13 @@
 //! `restore`.
 
 use futures::{StreamExt, stream};
-use offramp_core::{drain::model::Previous, fleet::Absence, ids::InstanceId};
-use offramp_shared::{
-    Error, Offramp,
-    drain::{
-        by_hand::{self, Restored},
-        fleet::Pool,
-    },
+use offramp_drain::{
+    by_hand::{self, Restored},
+    fleet::Pool,
 };
+use offramp_engine::fleet::Absence;
+use offramp_model::{drain::Previous, ids::InstanceId};
+use offramp_shared::{Error, Offramp};
 use serde_json::json;
 
 use crate::{

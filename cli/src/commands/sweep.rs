@@ -3,15 +3,11 @@
 use std::collections::BTreeMap;
 
 use jiff::{SignedDuration, Timestamp};
-use offramp_core::{
-    ids::EniId,
-    seconds,
-    settings::Mode,
-    sweep::{Blocker, Verdict},
-};
-use offramp_shared::{
-    Error, Offramp,
-    sweep::{self, Effect, Entry, Report},
+use offramp_model::{ids::EniId, seconds, settings::Mode};
+use offramp_shared::{Error, Offramp};
+use offramp_sweep::{
+    Effect, Entry, Report,
+    rule::{Blocker, Verdict},
 };
 use serde_json::json;
 
@@ -34,7 +30,7 @@ pub(crate) async fn run(
     let (mut blockers, mut patience) = (Vec::new(), LONGEST_SHUTDOWN);
     let failures = loop {
         out.progress("sweeping");
-        let pass = sweep::run(offramp, mode, only, Timestamp::MAX).await?;
+        let pass = offramp_sweep::run(offramp, mode, only, Timestamp::MAX).await?;
         let (next, mut failures) = (next_pass(offramp, &pass), pass.failures);
         latest.retain(|_, entry| entry.effect == Some(Effect::Deleted));
         latest.extend(pass.entries.into_iter().map(|entry| (entry.eni.clone(), entry)));
@@ -46,7 +42,7 @@ pub(crate) async fn run(
             offramp.clock.sleep_until(next).await;
             continue;
         }
-        let mut outlook = match sweep::outlook(offramp).await {
+        let mut outlook = match offramp_sweep::outlook(offramp).await {
             Ok(outlook) => outlook,
             Err(error) => break [failures, vec![error.to_string()]].concat(),
         };

@@ -2,9 +2,9 @@
 
 use std::process::ExitCode;
 
-use offramp_shared::{audit, lambda};
+use offramp_shared::lambda;
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
-    lambda::serve(|_| Ok(()), audit::handle).await
+    lambda::serve(|_| Ok(()), offramp_audit::handle).await
 }

@@ -2,9 +2,9 @@
 
 use std::process::ExitCode;
 
-use offramp_shared::{drain, lambda};
+use offramp_shared::lambda;
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
-    lambda::serve(|settings| settings.table().map(drop), drain::handle).await
+    lambda::serve(|settings| settings.table().map(drop), offramp_drain::handle).await
 }

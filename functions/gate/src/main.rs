@@ -2,13 +2,13 @@
 
 use std::process::ExitCode;
 
-use offramp_shared::{gate, lambda};
+use offramp_shared::lambda;
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
-    let recent = gate::Recent::default();
-    lambda::serve(gate::require, async |offramp, payload, deadline| {
-        gate::handle(offramp, &recent, payload, deadline).await
+    let recent = offramp_gate::Recent::default();
+    lambda::serve(offramp_gate::require, async |offramp, payload, deadline| {
+        offramp_gate::handle(offramp, &recent, payload, deadline).await
     })
     .await
 }

@@ -2,14 +2,14 @@
 
 use std::process::ExitCode;
 
-use offramp_shared::{lambda, reap};
+use offramp_shared::lambda;
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
-    let memory = reap::Memory::default();
+    let memory = offramp_reap::Memory::default();
     lambda::serve(
         |_| Ok(()),
-        async |offramp, payload, deadline| reap::handle(offramp, &memory, payload, deadline).await,
+        async |offramp, payload, deadline| offramp_reap::handle(offramp, &memory, payload, deadline).await,
     )
     .await
 }

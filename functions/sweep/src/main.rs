@@ -2,9 +2,9 @@
 
 use std::process::ExitCode;
 
-use offramp_shared::{lambda, sweep};
+use offramp_shared::lambda;
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
-    lambda::serve(|_| Ok(()), sweep::handle).await
+    lambda::serve(|_| Ok(()), offramp_sweep::handle).await
 }

@@ -3,8 +3,8 @@
 use aws_sdk_elasticloadbalancing::types::{
     Instance, InstanceState, LoadBalancerAttributes, LoadBalancerDescription,
 };
-use offramp_core::{
-    drain::model::{Balancer, BalancerId, Health, Sighting, Target, TargetType},
+use offramp_model::{
+    drain::{Balancer, BalancerId, Health, Sighting, Target, TargetType},
     ids::{InstanceId, VpcId},
     rate::{Call, Urgency},
 };

@@ -2,8 +2,8 @@
 
 use aws_config::SdkConfig;
 use aws_sdk_elasticloadbalancingv2::types::{TagDescription, TargetDescription, TargetHealthDescription};
-use offramp_core::{
-    drain::model::{
+use offramp_model::{
+    drain::{
         Api, Balancer, BalancerId, Health, Placement, RateLimits, Removal, Sighting, Target, TargetType,
     },
     ec2::Tags,
@@ -25,7 +25,7 @@ pub struct Elb {
 }
 
 impl Elb {
-    pub(crate) fn new(sdk: &SdkConfig, share_percent: u32, clock: &Clock) -> Self {
+    pub fn new(sdk: &SdkConfig, share_percent: u32, clock: &Clock) -> Self {
         let sdk = configure(sdk, STEADY);
         let limiter = || Limiter::new(Budget::elb(share_percent), clock);
         Self {
@@ -84,7 +84,7 @@ impl Elb {
     }
 
     /// Of up to 20 target groups. One that has been deleted fails the call.
-    pub(crate) async fn tags(&self, groups: &[BalancerId]) -> Result<Vec<(BalancerId, Tags)>, AwsError> {
+    pub async fn tags(&self, groups: &[BalancerId]) -> Result<Vec<(BalancerId, Tags)>, AwsError> {
         let action = "elasticloadbalancing:DescribeTags";
         let request = self.request(action, "read target groups' tags".into(), Call::Read, Urgency::Ordinary);
         let call = self
@@ -150,7 +150,7 @@ impl Elb {
     }
 
     /// A target group may leave that to its load balancer. An ALB always does cross them, and so needs no call.
-    pub(crate) async fn crosses_zones(&self, id: &BalancerId) -> Result<bool, AwsError> {
+    pub async fn crosses_zones(&self, id: &BalancerId) -> Result<bool, AwsError> {
         const KEY: &str = "load_balancing.cross_zone.enabled";
         let (attempt, urgency) = (format!("read whether {id} crosses zones"), Urgency::Ordinary);
         if id.api() == Api::Classic {

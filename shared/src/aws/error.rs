@@ -5,8 +5,7 @@ use std::{error::Error, fmt};
 use aws_credential_types::provider::error::CredentialsError;
 use aws_smithy_runtime_api::client::{orchestrator::HttpResponse, result::SdkError};
 use aws_smithy_types::error::metadata::ProvideErrorMetadata;
-
-use offramp_core::text::clip;
+use offramp_model::text::clip;
 
 use crate::cause::root_cause;
 
@@ -135,7 +134,7 @@ impl fmt::Display for AwsError {
 impl Error for AwsError {}
 
 /// Turns one expected fault into `None`.
-pub(crate) fn unless<T>(fault: Fault, result: Result<T, AwsError>) -> Result<Option<T>, AwsError> {
+pub fn unless<T>(fault: Fault, result: Result<T, AwsError>) -> Result<Option<T>, AwsError> {
     match result {
         Err(error) if error.fault == fault => Ok(None),
         other => other.map(Some),

@@ -2,7 +2,7 @@
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use offramp_core::rate::{Budget, Call, Urgency};
+use offramp_model::rate::{Budget, Call, Urgency};
 
 use crate::{Clock, clock::sleep};
 
@@ -42,7 +42,7 @@ mod tests {
 
     use aws_smithy_async::time::{SharedTimeSource, TimeSource};
     use futures::{StreamExt, stream::FuturesUnordered};
-    use offramp_core::rate::Quota;
+    use offramp_model::rate::Quota;
     use tokio::time::Instant;
 
     use super::*;

@@ -1,38 +1,34 @@
-//! AWS, one module a service. SDK types stop here: what comes out is `offramp-core`'s.
+//! AWS, one module a service. SDK types stop here: what comes out is `offramp-model`'s.
 
 mod classic;
 mod ec2;
 mod elb;
 mod error;
-mod history;
 mod limiter;
 mod request;
 mod scaling;
-mod store;
 
 use std::time::Duration;
 
 use aws_config::{SdkConfig, retry::RetryConfig, timeout::TimeoutConfig};
 pub use ec2::Ec2;
 pub use elb::Elb;
-pub(crate) use error::unless;
+pub use error::unless;
 pub use error::{AwsError, Fault};
 pub(crate) use scaling::Listed;
 pub use scaling::Scaling;
-pub use store::Lease;
-pub use store::{Holds, Notices, Readable, Records, StackSettings, Store, Turns};
 
-pub use self::{history::History, limiter::Limiter, request::Request, store::Observations};
+pub use self::{limiter::Limiter, request::Request};
 
 /// For calls with small answers, on which a hook or the lease may depend.
 pub(crate) const QUICK: Duration = Duration::from_secs(5);
 /// For a page of target groups.
 const STEADY: Duration = Duration::from_secs(10);
 /// For a page of 1,000 ENIs.
-const SLOW: Duration = Duration::from_secs(30);
+pub const SLOW: Duration = Duration::from_secs(30);
 
 /// The largest page of either kind of load balancer.
-const BALANCERS_PAGE: i32 = 400;
+pub const BALANCERS_PAGE: i32 = 400;
 
 /// The SDK's own retries would bypass our rate limiter, so [`Request`] makes them.
 pub fn configure(sdk: &SdkConfig, timeout: Duration) -> SdkConfig {

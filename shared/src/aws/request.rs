@@ -3,7 +3,7 @@
 use aws_smithy_runtime_api::client::{orchestrator::HttpResponse, result::SdkError};
 use aws_smithy_types::error::metadata::ProvideErrorMetadata;
 use jiff::SignedDuration;
-use offramp_core::rate::{Call, Urgency};
+use offramp_model::rate::{Call, Urgency};
 
 use super::{AwsError, Fault, limiter::Limiter};
 use crate::{clock::sleep, deadline};

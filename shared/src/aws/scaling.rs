@@ -4,8 +4,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use aws_config::SdkConfig;
 use aws_sdk_autoscaling::types::{AutoScalingGroup, AutoScalingInstanceDetails, Filter};
-use offramp_core::{
-    drain::model::HookAction,
+use offramp_model::{
+    drain::HookAction,
     ids::InstanceId,
     rate::{Budget, Call, Quota, Urgency},
     scaling::{Group, HEARTBEAT_TIMEOUT, HOOK_TAG, Hook, Lifecycle, Member, ReadPlan},
@@ -26,7 +26,7 @@ pub struct Scaling {
 }
 
 /// A group, and what else its listing shows.
-pub(crate) struct Listed {
+pub struct Listed {
     pub group: Group,
     /// The service that alone may change it, or put a hook on it.
     pub operator: Option<String>,
@@ -35,7 +35,7 @@ pub(crate) struct Listed {
 }
 
 impl Scaling {
-    pub(crate) fn new(sdk: &SdkConfig, hook: String, share_percent: u32, clock: &Clock) -> Self {
+    pub fn new(sdk: &SdkConfig, hook: String, share_percent: u32, clock: &Clock) -> Self {
         Self {
             client: aws_sdk_autoscaling::Client::new(&configure(sdk, QUICK)),
             hook,
@@ -44,7 +44,7 @@ impl Scaling {
         }
     }
 
-    pub(crate) fn plan(&self) -> MutexGuard<'_, ReadPlan> {
+    pub fn plan(&self) -> MutexGuard<'_, ReadPlan> {
         self.plan.lock().unwrap_or_else(PoisonError::into_inner)
     }
 

@@ -5,7 +5,7 @@ use std::{collections::HashSet, fmt::Debug, time::Duration};
 use aws_config::SdkConfig;
 use backon::{ExponentialBuilder, Retryable};
 use kube::{Api, Client, api::ListParams, core::Status};
-use offramp_core::{ids::VpcId, text::clip};
+use offramp_model::{ids::VpcId, text::clip};
 use serde::de::DeserializeOwned;
 use tokio::time::Instant;
 
@@ -27,13 +27,13 @@ const PAGE: u32 = 250;
 /// What the API server said: a result, or its refusal.
 type Answer<T> = Result<T, Box<Status>>;
 
-pub(super) struct Connection {
+pub struct Connection {
     name: String,
     sessions: Sessions,
 }
 
 impl Connection {
-    pub(super) fn new(name: String, sdk: &SdkConfig, clock: &Clock) -> Self {
+    pub fn new(name: String, sdk: &SdkConfig, clock: &Clock) -> Self {
         Self { name, sessions: Sessions::new(sdk, clock) }
     }
 
@@ -42,12 +42,12 @@ impl Connection {
         self.sessions.use_client(client);
     }
 
-    pub(super) fn name(&self) -> &str {
+    pub fn name(&self) -> &str {
         &self.name
     }
 
     /// The VPC that EKS says it is in.
-    pub(super) async fn vpc(&self) -> Result<Option<VpcId>, ClusterError> {
+    pub async fn vpc(&self) -> Result<Option<VpcId>, ClusterError> {
         Ok(self.session().await?.vpc)
     }
 
@@ -59,7 +59,7 @@ impl Connection {
     }
 
     /// Makes a call that is safe to repeat, through load shedding and dead connections.
-    pub(super) async fn call<T, Sent>(
+    pub async fn call<T, Sent>(
         &self,
         attempt: &str,
         send: impl FnOnce(Client) -> Sent + Clone,
@@ -112,7 +112,7 @@ impl Connection {
     }
 
     /// Hands each object of a paged listing to `each`.
-    pub(super) async fn list<K>(
+    pub async fn list<K>(
         &self,
         attempt: &str,
         api: impl Fn(Client) -> Api<K>,

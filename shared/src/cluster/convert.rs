@@ -2,12 +2,13 @@
 
 use jiff::SignedDuration;
 use k8s_openapi::api::core::v1 as api;
-use offramp_core::{
-    doctor::PodSpec,
+use offramp_model::{
     ids::InstanceId,
     node::{Node, Pod, PodId, PodKind, PodState, Taint, Toleration},
     stop_delay::{self, Container, StopDelay, StopDelays},
 };
+
+use crate::doctor::checks::PodSpec;
 
 /// The priority of `system-cluster-critical`. Users' classes stop at half of it.
 const CRITICAL_PRIORITY: i32 = 2_000_000_000;
@@ -19,7 +20,7 @@ const DO_NOT_DISRUPT: [(&str, &str); 3] = [
     ("cluster-autoscaler.kubernetes.io/safe-to-evict", "false"),
 ];
 
-pub(super) fn node(it: api::Node) -> Node {
+pub fn node(it: api::Node) -> Node {
     let (spec, status) = (it.spec.unwrap_or_default(), it.status.unwrap_or_default());
     let internal = status.addresses.iter().flatten().filter(|address| address.type_ == "InternalIP");
     let taint = |it: api::Taint| Taint {
@@ -52,7 +53,7 @@ fn quantity(text: &str) -> Option<u32> {
     }
 }
 
-pub(super) fn pod(it: api::Pod) -> Pod {
+pub fn pod(it: api::Pod) -> Pod {
     let stop_delays = stop_delays(&it);
     let (meta, spec, status) = (it.metadata, it.spec.unwrap_or_default(), it.status.unwrap_or_default());
     let name = meta.name.unwrap_or_default();

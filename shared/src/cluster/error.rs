@@ -43,7 +43,7 @@ impl ClusterError {
 }
 
 /// `None` if EKS says that the cluster is gone, which is not the same as failing to reach it.
-pub(crate) fn unless_gone<T>(result: Result<T, ClusterError>) -> Result<Option<T>, ClusterError> {
+pub fn unless_gone<T>(result: Result<T, ClusterError>) -> Result<Option<T>, ClusterError> {
     match result {
         Err(ClusterError::Gone(_)) => Ok(None),
         other => other.map(Some),

@@ -1,9 +1,7 @@
 //! The EKS cluster. Every deletion has a UID precondition.
 
-mod admission;
-pub(crate) mod cni;
 mod connection;
-mod convert;
+pub mod convert;
 mod error;
 mod patch;
 mod session;
@@ -27,16 +25,16 @@ use kube::{
         PostParams,
     },
 };
-use offramp_core::{
-    doctor::{PodSpec, Workload},
+use offramp_model::{
     ids::VpcId,
     node::{Labels, Node, Pod},
 };
 
-use self::connection::{Connection, no_answer};
-pub(crate) use self::{admission::Admission, error::unless_gone};
+use self::connection::no_answer;
+pub use self::{connection::Connection, error::unless_gone};
 pub use self::{error::ClusterError, workloads::Workloads};
 use crate::Clock;
+use crate::doctor::checks::{PodSpec, Workload};
 
 /// Kubelets and controllers write to Nodes too, so a patch can lose a race or two.
 const PATCH_ATTEMPTS: u32 = 5;
@@ -49,7 +47,7 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    pub(crate) fn new(name: String, sdk: &SdkConfig, clock: &Clock) -> Self {
+    pub fn new(name: String, sdk: &SdkConfig, clock: &Clock) -> Self {
         Self { connection: Connection::new(name, sdk, clock) }
     }
 
@@ -78,7 +76,7 @@ impl Cluster {
     }
 
     /// How EKS says that the control plane reaches a webhook, as it spells it.
-    pub(crate) async fn egress_mode(&self) -> Result<Option<String>, ClusterError> {
+    pub async fn egress_mode(&self) -> Result<Option<String>, ClusterError> {
         Ok(self.connection.session().await?.egress_mode)
     }
 
@@ -244,7 +242,7 @@ impl Cluster {
     }
 
     /// On every object, or on the one with this namespace and name.
-    pub(crate) async fn may(
+    pub async fn may(
         &self,
         (verb, group, resource): Permission,
         object: Option<(&str, &str)>,
@@ -272,7 +270,7 @@ impl Cluster {
     }
 
     /// The spec of its pods. `None` in a cluster that does not run the VPC CNI.
-    pub(crate) async fn aws_node(&self) -> Result<Option<api::PodSpec>, ClusterError> {
+    pub async fn aws_node(&self) -> Result<Option<api::PodSpec>, ClusterError> {
         let get = |client| async move {
             Api::<DaemonSet>::namespaced(client, "kube-system").get_opt("aws-node").await
         };

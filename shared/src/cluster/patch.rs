@@ -1,6 +1,6 @@
 //! From two states of a Node to the patch between them.
 
-use offramp_core::node::{Labels, Node};
+use offramp_model::node::{Labels, Node};
 use serde_json::{Map, Value, json};
 
 /// A JSON merge patch that holds only while the Node is at `from`'s version.

@@ -6,7 +6,7 @@ use aws_config::SdkConfig;
 use base64::{Engine, engine::general_purpose::STANDARD};
 use jiff::{SignedDuration, Timestamp};
 use kube::Client;
-use offramp_core::ids::VpcId;
+use offramp_model::ids::VpcId;
 use tokio::sync::OnceCell;
 
 use super::{ClusterError, token, transport};

@@ -10,8 +10,8 @@ use kube::{
     Api,
     api::{ApiResource, DynamicObject, EvictParams, GroupVersionKind, ListParams, ObjectMeta, PostParams},
 };
-use offramp_core::{
-    drain::model::{Answer, DisruptionBudget, NodeEvent, NodeIndex, NodeView, Refusal, Service},
+use offramp_model::{
+    drain::{Answer, DisruptionBudget, NodeEvent, NodeIndex, NodeView, Refusal, Service},
     node::{Pod, PodKind, PodState},
     selector::Requirement,
     text::clip,

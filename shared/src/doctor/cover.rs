@@ -2,17 +2,20 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use offramp_core::{
+use offramp_model::{
     caps::Caps,
-    doctor::cover::{self, Autoscaler},
-    drain::model::{Balancer, TargetType},
+    drain::{Balancer, TargetType},
     finding::Finding,
     node::Node,
     rate::Urgency,
     scaling::Group,
 };
 
-use crate::{Error, Offramp, cluster::Cluster};
+use crate::{
+    Error, Offramp,
+    cluster::Cluster,
+    doctor::checks::cover::{self, Autoscaler},
+};
 
 /// The names of those in our VPC. A group is in one VPC, so one instance of each tells which.
 pub(super) async fn in_our_vpc<'a>(offramp: &Offramp, groups: &[&'a Group]) -> Result<Vec<&'a str>, Error> {

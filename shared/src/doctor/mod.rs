@@ -1,5 +1,6 @@
 //! The doctor. It tests the rights and the network of whoever runs it, and looks for what would defeat a drain.
 
+pub mod checks;
 mod cover;
 mod probes;
 pub(crate) mod rights;
@@ -8,12 +9,11 @@ mod set_up;
 use std::collections::HashSet;
 
 use jiff::Timestamp;
-use offramp_core::{
+use offramp_model::{
     caps::Caps,
-    command::with_flags,
-    doctor,
     finding::Finding,
     settings::{Mode, Settings},
+    shell::with_flags,
 };
 pub use probes::NotProved;
 use probes::Probes;
@@ -87,11 +87,11 @@ async fn conclude(
         |failure: &str| findings.iter().any(|it| it.check == "iam" && failure.contains(&it.subject));
     failures.retain(|failure| !is_denial(failure) && told.insert(cause(failure)));
     failures.truncate(MOST_FAILURES);
-    Ok(Examination { findings: doctor::condense(findings), not_proved, failures })
+    Ok(Examination { findings: checks::condense(findings), not_proved, failures })
 }
 
 /// The rights and routes that any drain needs, one by hand included.
-pub(crate) async fn access(offramp: &Offramp) -> Result<Vec<Finding>, Error> {
+pub async fn access(offramp: &Offramp) -> Result<Vec<Finding>, Error> {
     let mut probes = Probes::new(offramp);
     probes.any_drain().await?;
     probes.cluster(&rights::TO_DRAIN.map(|permission| (permission, None))).await;

@@ -6,9 +6,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::SignedDuration;
-use offramp_core::{
-    doctor,
-    drain::model::{Api, BalancerId, HookAction, Removal, Target},
+use offramp_model::{
+    drain::{Api, BalancerId, HookAction, Removal, Target},
     ec2::{Eni, EniStatus, KEEP_TAG, MARK_TAG},
     finding::{Finding, Severity},
     ids::InstanceId,
@@ -24,6 +23,7 @@ use crate::{
     aws::{AwsError, Fault},
     cluster::ClusterError,
     deadline::within,
+    doctor::checks,
 };
 
 const NOTHING: &str = "offramp-doctor-probe";
@@ -98,7 +98,7 @@ impl<'a> Probes<'a> {
         if let Err(wrong) =
             check_vpc(format!("the cluster {name}"), actual.as_ref(), self.offramp.settings.vpc()?)
         {
-            self.found(doctor::wrong_vpc(name, &wrong));
+            self.found(checks::wrong_vpc(name, &wrong));
         }
         self.cluster(permissions).await;
         Ok(())

@@ -6,10 +6,9 @@ use std::{
 };
 
 use jiff::SignedDuration;
-use offramp_core::{
+use offramp_model::{
     caps::Caps,
-    doctor::{self, IpTarget, PodSurvey},
-    drain::model::{Api, Balancer, TargetType},
+    drain::{Api, Balancer, TargetType},
     finding::Finding,
     ids::InstanceId,
     node::{Labels, Node, Pod},
@@ -19,7 +18,14 @@ use offramp_core::{
 };
 
 use super::cover;
-use crate::{Error, Offramp, aws::Listed, cluster::Cluster, error::note, hooks};
+use crate::{
+    Error, Offramp,
+    aws::Listed,
+    cluster::Cluster,
+    doctor::checks::{self, IpTarget, PodSurvey},
+    error::note,
+    hooks,
+};
 
 pub(super) async fn check(
     offramp: &Offramp,
@@ -36,21 +42,21 @@ pub(super) async fn check(
     for (listed, hook) in groups.iter().flatten() {
         match &listed.operator {
             Some(operator) if hook.is_none() => {
-                findings.push(doctor::operated_group(&listed.group, operator))
+                findings.push(checks::operated_group(&listed.group, operator))
             }
-            _ => findings.extend(doctor::group(&listed.group, *hook, settings)),
+            _ => findings.extend(checks::group(&listed.group, *hook, settings)),
         }
         hooked.extend(hook.filter(|it| it.on_terminate).map(|_| &listed.group));
     }
-    findings.extend(hooked.iter().filter_map(|group| doctor::group_cluster(group, settings)));
+    findings.extend(hooked.iter().filter_map(|group| checks::group_cluster(group, settings)));
     findings.extend(note(failures, groups_elsewhere(offramp, &hooked).await).unwrap_or_default());
     if let Some(others) = others {
         let others = Vec::from_iter(others.iter().map(|(it, _)| &it.group));
         let others = note(failures, cover::in_our_vpc(offramp, &others).await).unwrap_or_default();
-        findings.extend(doctor::cover::groups(&hooked, &others, gate, settings));
+        findings.extend(checks::cover::groups(&hooked, &others, gate, settings));
     }
     let mut delays = Vec::new();
-    let deadlines = groups.iter().flatten().map(|(listed, _)| doctor::deadline(&listed.group, settings));
+    let deadlines = groups.iter().flatten().map(|(listed, _)| checks::deadline(&listed.group, settings));
     let balanced =
         balancers(offramp, deadlines.min().unwrap_or(settings.max_drain), &mut delays, findings, failures)
             .await?;
@@ -58,12 +64,12 @@ pub(super) async fn check(
     let reachable = !findings.iter().any(|finding| finding.check == "cluster-access");
     let Some(cluster) = offramp.cluster.as_ref().filter(|_| reachable) else { return Ok(()) };
     let deadlines: HashMap<&InstanceId, SignedDuration> = (hooked.iter())
-        .flat_map(|group| group.instances.iter().map(|id| (id, doctor::deadline(group, settings))))
+        .flat_map(|group| group.instances.iter().map(|id| (id, checks::deadline(group, settings))))
         .collect();
     let nodes = note(failures, cluster.nodes(None).await).unwrap_or_default();
     if groups.is_some() {
         let covered = BTreeSet::from_iter(deadlines.keys().copied().cloned());
-        findings.extend(doctor::cover::nodes(&nodes, &covered, gate));
+        findings.extend(checks::cover::nodes(&nodes, &covered, gate));
     }
     if let Some(caps) = gate {
         let found = cover::caps(offramp, cluster, (&nodes, &hooked), &delays, caps).await;
@@ -88,7 +94,7 @@ async fn groups_elsewhere(offramp: &Offramp, groups: &[&Group]) -> Result<Vec<Fi
     for instance in offramp.ec2.instances_by_id(&Vec::from_iter(samples.keys().cloned())).await? {
         let wrong = check_vpc(format!("its instance {}", instance.id), instance.vpc.as_ref(), vpc).err();
         findings.extend(
-            samples.get(&instance.id).zip(wrong).map(|(group, wrong)| doctor::wrong_vpc(group, &wrong)),
+            samples.get(&instance.id).zip(wrong).map(|(group, wrong)| checks::wrong_vpc(group, &wrong)),
         );
     }
     Ok(findings)
@@ -115,7 +121,7 @@ async fn pods(
         if targets.is_empty() && is_balanced(pod) {
             survey.check_pre_stop(pod, workload, &spec.containers);
         }
-        doctor::ip_target(pod, spec, workload, &targets, minor)
+        checks::ip_target(pod, spec, workload, &targets, minor)
             .into_iter()
             .for_each(|it| survey.add(workload, it));
     });
@@ -136,7 +142,7 @@ async fn balancers(
     for api in Api::BOTH {
         for balancer in note(failures, elb.list(api, settings.vpc()?, urgency).await).unwrap_or_default() {
             let delay = note(failures, elb.delay(&balancer.id, urgency).await);
-            findings.extend(delay.and_then(|delay| doctor::balancer(&balancer, delay, deadline, settings)));
+            findings.extend(delay.and_then(|delay| checks::balancer(&balancer, delay, deadline, settings)));
             delays.extend(delay.map(|delay| (balancer.clone(), delay)));
             if balancer.targets == TargetType::Ip && offramp.cluster.is_some() {
                 let sightings = note(failures, elb.read(&balancer.id, &[], urgency).await).flatten();

@@ -1,6 +1,6 @@
 //! `make demo`: the real function binaries on the simulated AWS and a real control plane, with real HTTP traffic.
 
-use offramp_core::drain::model::Record;
+use offramp_model::drain::Record;
 use offramp_tests::{
     gate::{LiveCluster, Party},
     ip_app::{IpApp, STOP_DELAY, install_stop_delay_policy},

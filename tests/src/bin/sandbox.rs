@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use offramp_core::seconds;
+use offramp_model::seconds;
 use offramp_tests::{
     kubernetes::Kubernetes,
     process::{repository, tool},
@@ -25,7 +25,7 @@ async fn main() -> std::io::Result<()> {
         _ = interrupted.recv() => return Ok(()),
     };
     // As drain's first run would, so that `--stack` is enough.
-    offramp_shared::drain::store_settings(&stack.offramp("drain")).await.map_err(std::io::Error::other)?;
+    offramp_drain::store_settings(&stack.offramp("drain")).await.map_err(std::io::Error::other)?;
     let file = repository().join(ENV_FILE);
     let exports: String =
         stack.env("operator").iter().map(|(name, value)| format!("export {name}={value}\n")).collect();

@@ -8,7 +8,7 @@ use std::{
 use fastrand::Rng;
 use futures::future::join_all;
 use jiff::Timestamp;
-use offramp_core::{drain::model::HoldState, seconds};
+use offramp_model::{drain::HoldState, seconds};
 use serde_json::{Value, json};
 
 use super::{dice, disturb};

@@ -1,7 +1,7 @@
 //! Sweep's storm.
 
 use fastrand::Rng;
-use offramp_core::seconds;
+use offramp_model::seconds;
 use serde_json::json;
 
 use super::disturb;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use http::{Method, Request, Response};
 use kube::{Client, client::Body};
-use offramp_core::marks::{EXCLUDE_LABEL, KARPENTERS_EXCLUSION};
+use offramp_model::marks::{EXCLUDE_LABEL, KARPENTERS_EXCLUSION};
 use serde_json::{Value, json};
 
 use super::{Gate, eviction, update};

@@ -1,8 +1,8 @@
 //! A real control plane with the gate's real binary, whose nodes can be drained under live traffic.
 
 use base64::{Engine, engine::general_purpose::STANDARD};
-use offramp_core::{finding::Finding, settings::Mode};
-use offramp_shared::{gate, manifests};
+use offramp_cli_rules::manifests;
+use offramp_model::{finding::Finding, settings::Mode};
 use serde_json::Value;
 
 use super::{Drainer, Gate, Party, Sequence, TOKEN};
@@ -76,7 +76,7 @@ impl LiveCluster {
 
     /// What `offramp doctor` finds of the gate.
     pub async fn doctor(&self, mode: Option<Mode>) -> Vec<Finding> {
-        gate::examine(&self.stack.offramp("operator"), mode).await.expect("an examination").0
+        offramp_gate::examine(&self.stack.offramp("operator"), mode).await.expect("an examination").0
     }
 
     pub fn drainer(&self, party: Party, node: usize) -> Drainer {

@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 pub use admission::ungated_client;
 pub use flood::{Flood, flood};
 pub use live::LiveCluster;
-use offramp_core::drain::model::{Hold, stored};
+use offramp_model::drain::{Hold, stored};
 pub use parties::{Drainer, Party, Sequence};
 use serde_json::{Value, json};
 

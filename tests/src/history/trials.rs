@@ -3,9 +3,9 @@
 use std::ops::Range;
 
 use jiff::{SignedDuration, Timestamp};
-use offramp_core::command::{
-    When, Window,
+use offramp_cli_rules::{
     errors::{Comparison, Departure, ErrorCounts, Period, Source, Sources, Verdict},
+    times::{When, Window},
 };
 
 use super::{Fortnight, fortnight::between};

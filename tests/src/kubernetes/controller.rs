@@ -8,7 +8,7 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use jiff::{SignedDuration, Timestamp};
-use offramp_core::marks::EXCLUDE_LABEL;
+use offramp_model::marks::EXCLUDE_LABEL;
 use serde_json::Value;
 
 use super::objects::{AUTOSCALERS_TAINT, KARPENTERS_TAINT, has_taint, instance_of, is_ready};

@@ -1,6 +1,6 @@
 //! Short ways to make the objects that tests need. Pods are in the namespace `default`.
 
-use offramp_core::marks::EXCLUDE_LABEL;
+use offramp_model::marks::EXCLUDE_LABEL;
 use serde_json::{Value, json};
 
 use super::Kubernetes;

@@ -1,7 +1,7 @@
 //! `offramp errors`.
 
-use offramp_core::{
-    drain::model::{Cause, Notice, Outcome, Record, Step},
+use offramp_model::{
+    drain::{Cause, Notice, Outcome, Record, Step},
     seconds,
 };
 use offramp_tests::{history::Trial, sim::OTHER_VPC};

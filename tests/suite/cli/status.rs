@@ -131,7 +131,7 @@ async fn status_shows_the_node_its_pods_and_when_a_blocked_one_will_be_deleted()
 
 #[tokio::test]
 async fn status_shows_the_gates_hold_before_and_after_drain_takes_it_on() {
-    use offramp_core::{drain::model::Hold, node::Sign, seconds};
+    use offramp_model::{drain::Hold, node::Sign, seconds};
     let (stack, cluster) = stack_with_cluster().await;
     let ((instance, node), (other, _)) = (cluster.add_node().await, cluster.add_node().await);
     cluster.patch_node(&node, json!({"spec": {"unschedulable": true}})).await;

@@ -1,6 +1,6 @@
 //! Finding, leaving and waiting for load balancers.
 
-use offramp_core::drain::model::Step;
+use offramp_model::drain::Step;
 use offramp_tests::{
     sim::{Fault, Kind},
     sleep,
@@ -77,7 +77,7 @@ async fn awaits_a_target_that_is_already_draining_without_a_second_call() {
 async fn does_not_wait_for_an_alb_target_that_is_already_gone() {
     let (stack, node, other) = two_nodes();
     stack.world().add_balancer("web", Kind::Alb, 300).with(&[&node, &other]);
-    let (leaving, long_ago) = (node.clone(), stack.world().now - offramp_core::seconds(300));
+    let (leaving, long_ago) = (node.clone(), stack.world().now - offramp_model::seconds(300));
     stack.world().intercept(move |world, request| {
         (request.operation == "DeregisterTargets")
             .then(|| world.balancer("web").deregister(&leaving, long_ago))

@@ -1,6 +1,6 @@
 //! Long grace periods, and overriding a PodDisruptionBudget.
 
-use offramp_core::drain::model::Outcome;
+use offramp_model::drain::Outcome;
 use offramp_tests::{
     kubernetes::paused::{Budget, How, Pod},
     sim::{Fault, Hook, Kind},

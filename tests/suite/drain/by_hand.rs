@@ -1,7 +1,7 @@
 //! `offramp drain` and `offramp restore`.
 
-use offramp_core::drain::model::Outcome;
-use offramp_shared::drain::by_hand;
+use offramp_drain::by_hand;
+use offramp_model::drain::Outcome;
 use offramp_tests::{
     kubernetes::paused::{ApiServer, Budget, Pod, Webhook},
     sim::{Fault, Kind},

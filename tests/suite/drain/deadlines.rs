@@ -1,6 +1,6 @@
 //! Deadlines, handovers, crashes and damaged records.
 
-use offramp_core::drain::model::{Outcome, Trigger};
+use offramp_model::drain::{Outcome, Trigger};
 use offramp_tests::{
     sim::{Fault, Hook, Kind, STACK},
     sleep,
@@ -59,7 +59,7 @@ fn another_invocation_finishes_the_drain_whichever_call_it_is_killed_at() {
     let run = |kill_at: usize, fault| {
         offramp_tests::on_paused_clock(async {
             let (stack, node, other) = two_nodes();
-            stack.set("NLB_SETTLE_SECONDS", 8).world().nlb_lag = offramp_core::seconds(8);
+            stack.set("NLB_SETTLE_SECONDS", 8).world().nlb_lag = offramp_model::seconds(8);
             for (name, kind, delay) in
                 [("web", Kind::Alb, 4), ("tcp", Kind::Nlb, 0), ("legacy", Kind::Classic, 4)]
             {

@@ -1,6 +1,6 @@
 //! Events that are repeated, late, lost or not ours; hooks; observe mode.
 
-use offramp_core::drain::model::{Outcome, Trigger};
+use offramp_model::drain::{Outcome, Trigger};
 use offramp_tests::{
     sim::{Fault, Hook, Kind, STACK},
     sleep,

@@ -109,7 +109,7 @@ async fn an_nlb_group_that_could_not_be_read_before_the_label_still_gets_its_set
     let (stack, node, other) = two_nodes();
     stack.world().add_balancer("mqtt", Kind::Nlb, 0).tagged().with(&[&node, &other]);
     ApiServer::serve(&stack).start_controller();
-    let mended = stack.world().now + offramp_core::seconds(90);
+    let mended = stack.world().now + offramp_model::seconds(90);
     stack.world().intercept(move |world, request| {
         (request.operation == "DescribeTargetHealth" && world.now < mended).then_some(Fault::ServerError)
     });

@@ -1,6 +1,6 @@
 //! No failure ends as success.
 
-use offramp_core::seconds;
+use offramp_model::seconds;
 use offramp_tests::{
     sim::{Fault, Kind},
     sleep,

@@ -1,10 +1,8 @@
 //! `offramp drain` at a pace.
 
-use offramp_core::{
-    drain::model::{Outcome, Reason, Step},
-    fleet::Absence,
-};
-use offramp_shared::drain::by_hand;
+use offramp_drain::by_hand;
+use offramp_engine::fleet::Absence;
+use offramp_model::drain::{Outcome, Reason, Step};
 use offramp_tests::{
     kubernetes::paused::{Budget, Pod},
     pool::{Pool, Run},

@@ -1,6 +1,6 @@
 //! Many nodes and many groups. All times are the paused clock's; `make bench` has the larger cases.
 
-use offramp_core::drain::model::{Outcome, Step};
+use offramp_model::drain::{Outcome, Step};
 use offramp_tests::{
     load::{Cluster, Load},
     sim::Kind,

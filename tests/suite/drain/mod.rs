@@ -25,7 +25,7 @@ mod upgrade;
 mod workloads;
 mod zones;
 
-use offramp_core::drain::model::{Outcome, Reason, Record};
+use offramp_model::drain::{Outcome, Reason, Record};
 use offramp_tests::{sim::Release, stack::Stack};
 
 /// A running stack on the paused clock, an instance that will leave, and one that stays.

@@ -1,7 +1,7 @@
 //! Finding the Node, and a cluster that fails.
 
 use futures::{StreamExt, stream};
-use offramp_core::drain::model::Step;
+use offramp_model::drain::Step;
 use offramp_tests::{
     kubernetes::{certificates, is_excluded, node_object},
     sim::{CLUSTER, EksCluster, Kind},
@@ -93,14 +93,14 @@ async fn renews_its_token_before_it_expires_and_only_a_true_signature_passes() {
     let offramp = stack.offramp("drain");
     let tokens = || stack.world().cluster.clone().unwrap().tokens_accepted;
     for (minutes, expected) in [(0, 1), (5, 1), (9, 2)] {
-        stack.world().origin += offramp_core::seconds(minutes * 60);
-        offramp.cluster.as_ref().unwrap().nodes().await.unwrap();
+        stack.world().origin += offramp_model::seconds(minutes * 60);
+        offramp.cluster.as_ref().unwrap().nodes(None).await.unwrap();
         assert_eq!(tokens().len(), expected);
     }
     let passes = |token: &str| {
         stack.world().review_token(&json!({"spec": {"token": token}}))["status"]["authenticated"] == true
     };
-    stack.world().origin += offramp_core::seconds(120);
+    stack.world().origin += offramp_model::seconds(120);
     let (good, expired): (Vec<_>, Vec<_>) = tokens().into_iter().partition(|token| passes(token));
     assert_eq!((good.len(), expired.len()), (1, 1));
 

@@ -1,7 +1,7 @@
 //! What a departure is called: its one record, its reason, and a stack that is set up wrong.
 
-use offramp_core::{
-    drain::model::{Outcome, Trigger},
+use offramp_model::{
+    drain::{Outcome, Trigger},
     marks::MARKS_ANNOTATION,
 };
 use offramp_tests::{

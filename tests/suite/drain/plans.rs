@@ -1,7 +1,7 @@
 //! `offramp plan` follows the rules of a real drain.
 
-use offramp_core::drain::model::Plan;
-use offramp_shared::drain::{by_hand, plans};
+use offramp_drain::{by_hand, plans};
+use offramp_model::drain::Plan;
 use offramp_tests::{
     kubernetes::paused::{Budget, Pod},
     sim::Kind,

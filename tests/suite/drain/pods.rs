@@ -1,6 +1,6 @@
 //! Evicting and retiring pods, on the real control plane.
 
-use offramp_core::drain::model::{Outcome, Step};
+use offramp_model::drain::{Outcome, Step};
 use offramp_tests::{sim::Kind, sleep, until};
 use serde_json::{Value, json};
 
@@ -73,7 +73,7 @@ async fn evicts_before_the_node_has_left_only_for_the_deadline_the_guard_or_spot
     until("the slow pod is evicted", async || !cluster.is_live("slow").await).await;
     assert!(cluster.is_live("quick").await);
     let (_, record) = stack.departed(&late.0).await;
-    assert!(record.at(Step::Evicting).unwrap() + offramp_core::seconds(9) <= record.deadline);
+    assert!(record.at(Step::Evicting).unwrap() + offramp_model::seconds(9) <= record.deadline);
     assert!(record.outcome == Some(Outcome::Forced) && !cluster.is_live("quick").await);
     assert_has(record.warnings, "evicted before the node left");
 }

@@ -1,6 +1,6 @@
 //! Webhooks that refuse, and answers that only look like refusals.
 
-use offramp_core::drain::model::Outcome;
+use offramp_model::drain::Outcome;
 use offramp_tests::{
     kubernetes::paused::{Budget, How, Pod, Webhook},
     sim::{Fault, Kind},

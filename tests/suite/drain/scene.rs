@@ -1,6 +1,6 @@
 //! What the tests with pods on the paused clock share.
 
-use offramp_core::drain::model::{Outcome, Record};
+use offramp_model::drain::{Outcome, Record};
 use offramp_tests::{
     kubernetes::paused::{ApiServer, Stop},
     stack::Stack,

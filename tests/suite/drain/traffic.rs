@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use offramp_core::drain::model::Outcome;
+use offramp_model::drain::Outcome;
 use offramp_tests::{
     sim::{Kind, Selects},
     sleep,

@@ -1,6 +1,6 @@
 //! A drain that an earlier release began.
 
-use offramp_core::drain::model::Step;
+use offramp_model::drain::Step;
 use offramp_tests::{
     kubernetes::paused::{ApiServer, Pod},
     sim::Kind,

@@ -1,6 +1,6 @@
 //! Pods that come back, pods on dead Nodes, and DaemonSets.
 
-use offramp_core::drain::model::Outcome;
+use offramp_model::drain::Outcome;
 use offramp_tests::{
     kubernetes::paused::{Budget, How, Owner, Pod},
     sim::{Fault, Kind},

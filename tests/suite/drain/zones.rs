@@ -1,6 +1,6 @@
 //! Load balancers that do not cross zones.
 
-use offramp_core::drain::model::Outcome;
+use offramp_model::drain::Outcome;
 use offramp_tests::sim::{Kind, ZONES};
 
 use super::{drains_clean, scene::assert_ended, two_nodes};

@@ -1,7 +1,7 @@
 //! Drain's side of a hold.
 
 use futures::future::join_all;
-use offramp_core::marks::{EXCLUDE_LABEL, MARKS_ANNOTATION};
+use offramp_model::marks::{EXCLUDE_LABEL, MARKS_ANNOTATION};
 use offramp_tests::{
     gate::{
         Flood,

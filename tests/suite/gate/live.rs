@@ -2,7 +2,7 @@
 
 use futures::future::join_all;
 use jiff::Timestamp;
-use offramp_core::{marks::EXCLUDE_LABEL, seconds};
+use offramp_model::{marks::EXCLUDE_LABEL, seconds};
 use offramp_tests::{
     gate::{
         LiveCluster,

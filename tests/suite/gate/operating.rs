@@ -1,6 +1,6 @@
 //! Changing the gate's token, its mode, and a hold from outside.
 
-use offramp_core::settings::Mode;
+use offramp_model::settings::Mode;
 use offramp_tests::{
     gate::{
         LiveCluster,
@@ -57,8 +57,7 @@ async fn a_released_hold_is_not_made_again_whoever_is_draining() {
         let scene = Scene::new(3, 300);
         let release = async {
             sleep(25.0).await;
-            offramp_shared::gate::release(&scene.stack.offramp("operator"), &scene.nodes[0].parse().unwrap())
-                .await
+            offramp_gate::release(&scene.stack.offramp("operator"), &scene.nodes[0].parse().unwrap()).await
         };
         let (_, was_held) = tokio::join!(scene.drain(party, 0), release);
         assert!(

@@ -1,6 +1,7 @@
 //! Single requests to the gate's binary, through a real API server and straight to its URL.
 
-use offramp_core::{gate::MOST_BYTES, marks::EXCLUDE_LABEL, settings::Mode};
+use offramp_gate_rules::MOST_BYTES;
+use offramp_model::{marks::EXCLUDE_LABEL, settings::Mode};
 use offramp_tests::{
     gate::{Gate, LiveCluster, Party::Kubectl, TOKEN, eviction, update},
     kubernetes::merge,
@@ -148,7 +149,7 @@ async fn doctor_says_whether_the_webhook_is_installed_is_called_and_works() {
     it.install_webhook().await;
     let other = it.stack.set("TABLE", "staging").offramp("operator");
     it.stack.set("TABLE", "offramp");
-    assert_has(offramp_shared::gate::examine(&other, on).await.unwrap(), "points at the stack offramp");
+    assert_has(offramp_gate::examine(&other, on).await.unwrap(), "points at the stack offramp");
     it.stack.world().fail("GetItem", "", Fault::Denied);
     finds(on, "dynamodb:GetItem").await;
     it.stack.world().heal();

@@ -1,6 +1,6 @@
 //! What release 0.3.0 stored opens whole. Its own code wrote these fixtures: never edit one.
 
-use offramp_core::drain::model::stored;
+use offramp_model::drain::stored;
 use offramp_tests::{kubernetes::paused::ApiServer, sleep, stack::Stack};
 use serde_json::{Value, json};
 

@@ -222,7 +222,7 @@ fn the_runbook_gives_each_alarm_a_command_to_run() {
 
 #[test]
 fn the_alarm_on_forced_drains_names_every_reason_that_raises_it() {
-    use offramp_core::drain::model::{Outcome, Reason};
+    use offramp_model::drain::{Outcome, Reason};
     // The error for an unknown reason lists them all.
     let all = serde_json::from_value::<Reason>(json!("?")).unwrap_err().to_string();
     let is_forced = |name: &&str| {

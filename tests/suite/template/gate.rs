@@ -148,7 +148,7 @@ fn the_webhook_is_the_first_thing_to_be_uninstalled() {
     let page =
         std::fs::read_to_string(offramp_tests::process::repository().join("docs/deploying.md")).unwrap();
     let steps = page.split_once("## Uninstalling").unwrap().1.split_once("```sh\n").unwrap().1;
-    let webhook = offramp_core::gate::probe::WEBHOOK;
+    let webhook = offramp_gate_rules::probe::WEBHOOK;
     assert!(
         steps.starts_with(&format!("kubectl delete validatingwebhookconfiguration {webhook} ")),
         "{steps}"

@@ -6,7 +6,7 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use offramp_core::ec2::{KEEP_TAG, MARK_TAG};
+use offramp_model::ec2::{KEEP_TAG, MARK_TAG};
 use offramp_tests::{
     gate::{Gate, eviction},
     process::{command, tool},

@@ -9,8 +9,9 @@ mod upgrade;
 
 use std::{collections::BTreeSet, path::Path};
 
-use offramp_core::settings::Settings;
-use offramp_shared::{doctor::Job, reap::MOST_AT_ONCE};
+use offramp_model::settings::Settings;
+use offramp_reap::MOST_AT_ONCE;
+use offramp_shared::doctor::Job;
 use offramp_tests::{
     kubernetes::{merge, rbac},
     process::repository,
@@ -106,8 +107,7 @@ fn every_variable_is_one_that_the_code_names() {
             Err(_) => std::fs::read_to_string(path).unwrap(),
         }
     }
-    let code =
-        ["core/src", "shared/src", "functions"].map(|folder| source(&repository().join(folder))).concat();
+    let code = ["shared", "functions"].map(|folder| source(&repository().join(folder))).concat();
     let unread =
         template::with_the_gate().flat_map(|function| variables(function).as_object().cloned().unwrap());
     let unread = unread.map(|(name, _)| name).filter(|name| !code.contains(&format!("{name:?}")));

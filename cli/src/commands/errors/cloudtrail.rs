@@ -6,10 +6,8 @@ use aws_sdk_cloudtrail::{
     primitives::DateTime,
     types::{Event, LookupAttribute, LookupAttributeKey},
 };
-use offramp_core::{
-    command::errors::{Departure, Period, TRAIL_EVENTS, departures_in},
-    rate::{Budget, Call, Quota, Urgency},
-};
+use offramp_cli_rules::errors::{Departure, Period, TRAIL_EVENTS, departures_in};
+use offramp_model::rate::{Budget, Call, Quota, Urgency};
 use offramp_shared::{
     Clock,
     aws::{AwsError, Limiter, Request},

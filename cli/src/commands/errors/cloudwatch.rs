@@ -9,10 +9,8 @@ use aws_sdk_cloudwatch::{
     types::{Dimension, Metric, MetricDataQuery, MetricStat, StatusCode},
 };
 use jiff::Timestamp;
-use offramp_core::{
-    command::errors::{ErrorCounts, LoadBalancer, Metrics, Period},
-    rate::{Budget, Call, Quota, Urgency},
-};
+use offramp_cli_rules::errors::{ErrorCounts, LoadBalancer, Metrics, Period};
+use offramp_model::rate::{Budget, Call, Quota, Urgency};
 use offramp_shared::{
     Clock,
     aws::{AwsError, Limiter, Request},

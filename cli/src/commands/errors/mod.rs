@@ -2,22 +2,21 @@
 
 mod cloudtrail;
 mod cloudwatch;
+mod history;
 mod report;
 mod view;
 
 use std::{cell::Cell, time::Duration};
 
 use futures::{StreamExt, stream};
-use offramp_core::{
-    command::{
-        Window,
-        errors::{Comparison, Departure, LoadBalancer, Period, Sources},
-    },
-    drain::model::Previous,
+use offramp_cli_rules::{
+    errors::{Comparison, Departure, LoadBalancer, Period, Sources},
+    times::Window,
 };
+use offramp_model::drain::Previous;
 use offramp_shared::{
     Error,
-    aws::{AwsError, Fault, History, configure},
+    aws::{AwsError, Fault, configure},
 };
 
 use self::{
@@ -25,7 +24,7 @@ use self::{
     cloudwatch::CloudWatch,
     report::{Judged, Report},
 };
-use crate::{Failure, args::ErrorsQuery, output::note, session::Session};
+use crate::{Failure, args::ErrorsQuery, commands::errors::history::History, output::note, session::Session};
 
 /// For a page of 100,800 points.
 const TIMEOUT: Duration = Duration::from_secs(30);

@@ -1,6 +1,6 @@
 //! The results, one for each load balancer and source, as both people and programs get them.
 
-use offramp_core::command::errors::{Comparison, Doubt, ErrorCounts, Finding, LoadBalancer, Verdict};
+use offramp_cli_rules::errors::{Comparison, Doubt, ErrorCounts, Finding, LoadBalancer, Verdict};
 use serde::Serialize;
 
 pub(super) struct Judged<'a> {

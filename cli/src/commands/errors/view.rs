@@ -2,10 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use offramp_core::{
-    command::errors::{Chart, Finding, Period, Source, Sources, Verdict, excess_per_departure},
-    drain::model::TargetType,
-};
+use offramp_cli_rules::errors::{Chart, Finding, Period, Source, Sources, Verdict, excess_per_departure};
+use offramp_model::drain::TargetType;
 
 use super::report::{Judged, Row};
 use crate::{

@@ -1,7 +1,7 @@
 //! From the SDK's types to the little that decisions need.
 
 use aws_sdk_ec2::types::{self, InstanceTypeInfo, NetworkInterface, SubnetCidrReservation, Tag};
-use offramp_core::ec2::{
+use offramp_model::ec2::{
     Attachment, Eni, EniStatus, Instance, InstanceState, InstanceType, Reservation, Subnet, Tags,
 };
 

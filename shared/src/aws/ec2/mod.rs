@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 
 use aws_config::SdkConfig;
 use aws_sdk_ec2::types::{Filter, Tag};
-use offramp_core::{
+use offramp_model::{
     ec2::{Eni, Instance, InstanceType, MARK_TAG, Reservation, Subnet, Tags},
     ids::{EniId, InstanceId, SubnetId, VpcId},
     node::Node,
@@ -39,7 +39,7 @@ impl Ec2 {
     /// The most values in one request's filters.
     pub const MOST_VALUES: usize = 200;
 
-    pub(crate) fn new(sdk: &SdkConfig, share_percent: u32, clock: &Clock) -> Self {
+    pub fn new(sdk: &SdkConfig, share_percent: u32, clock: &Clock) -> Self {
         let sdk = configure(sdk, SLOW);
         Self::of(aws_sdk_ec2::Client::new(&sdk), aws_sdk_sts::Client::new(&sdk), share_percent, clock)
     }
@@ -57,7 +57,7 @@ impl Ec2 {
     }
 
     /// The same clients, with limiters of their own.
-    pub(crate) fn with_share(&self, share_percent: u32, clock: &Clock) -> Self {
+    pub fn with_share(&self, share_percent: u32, clock: &Clock) -> Self {
         Self::of(self.client.clone(), self.sts.clone(), share_percent, clock)
     }
 
@@ -153,7 +153,7 @@ impl Ec2 {
     }
 
     /// The zone of each instance in the VPC.
-    pub(crate) async fn zones(&self, vpc: &VpcId) -> Result<BTreeMap<InstanceId, String>, AwsError> {
+    pub async fn zones(&self, vpc: &VpcId) -> Result<BTreeMap<InstanceId, String>, AwsError> {
         let placed = |it: &aws_sdk_ec2::types::Instance| {
             Some((it.instance_id()?.parse().ok()?, it.placement()?.availability_zone()?.to_owned()))
         };
@@ -216,7 +216,7 @@ impl Ec2 {
         Ok(self.subnets_and_tags(vpc).await?.0)
     }
 
-    pub(crate) async fn subnets_and_tags(
+    pub async fn subnets_and_tags(
         &self,
         vpc: &VpcId,
     ) -> Result<(Vec<Subnet>, BTreeMap<SubnetId, Tags>), AwsError> {

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use offramp_core::drain::model::Outcome;
+use offramp_model::drain::Outcome;
 use offramp_tests::{
     kubernetes::{Kubernetes, node_object},
     process::built,

@@ -1,6 +1,6 @@
 //! A pool that is drained at a pace, against what rate limits, delays and the pods' grace allow.
 
-use offramp_core::drain::model::Outcome;
+use offramp_model::drain::Outcome;
 use offramp_tests::{
     on_paused_clock,
     pool::{GRACE, Pool},

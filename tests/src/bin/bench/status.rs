@@ -5,8 +5,8 @@ use std::{
     time::Instant,
 };
 
-use offramp_core::{
-    drain::model::{Cause, HookAction, Membership, Notice, Outcome, Record, Step},
+use offramp_model::{
+    drain::{Cause, HookAction, Membership, Notice, Outcome, Record, Step},
     seconds,
 };
 use offramp_tests::{process, sim::dummy_env, sleep, stack::Stack};

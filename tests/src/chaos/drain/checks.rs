@@ -1,7 +1,7 @@
 //! What must hold after any storm. Each check has a name, which a failure prints.
 
 use jiff::Timestamp;
-use offramp_core::drain::model::{Outcome, Reason, Record, Step, Warning};
+use offramp_model::drain::{Outcome, Reason, Record, Step, Warning};
 
 use super::{Scene, Way, Weather, scene::Leaver, weather::Outage};
 use crate::{

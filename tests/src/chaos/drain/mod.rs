@@ -6,7 +6,7 @@ mod weather;
 
 use fastrand::Rng;
 use jiff::Timestamp;
-use offramp_core::seconds;
+use offramp_model::seconds;
 
 use self::{
     scene::{Scene, Way},

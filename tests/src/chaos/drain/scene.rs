@@ -1,7 +1,7 @@
 //! The account and the cluster that a storm passes over.
 
 use fastrand::Rng;
-use offramp_core::seconds;
+use offramp_model::seconds;
 
 use super::{SPOT_NOTICE, Weather, weather::Outage};
 use crate::{

@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 use jiff::Timestamp;
-use offramp_core::seconds;
+use offramp_model::seconds;
 use serde_json::Value;
 
 use super::{Scene, scene::NOTICES_BEFORE_OUTAGE};

@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 use futures::future::join_all;
-use offramp_core::seconds;
+use offramp_model::seconds;
 
 use super::{
     plot::{App, Leaver, Plot, Route, Trouble, Way},

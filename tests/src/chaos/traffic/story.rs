@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use offramp_core::marks::EXCLUDE_LABEL;
+use offramp_model::marks::EXCLUDE_LABEL;
 use serde_json::Value;
 
 use super::{Run, stage::Stage};

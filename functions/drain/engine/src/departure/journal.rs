@@ -1,0 +1,347 @@
+//! A departure's record, and how much of it the table has. Every change to it is one of these.
+
+use std::{collections::BTreeSet, net::IpAddr};
+
+use ipnet::IpNet;
+use jiff::{SignedDuration, Timestamp};
+use offramp_model::{
+    drain::{
+        BalancerId, MOST_REMARKS, Membership, Notice, PodEntry, PodProgress, PodTarget, Reason, Record, Step,
+        Terms, Warning,
+    },
+    ids::InstanceId,
+    rate::Urgency,
+    seconds,
+    settings::Settings,
+};
+
+use crate::{
+    action::{Action, Failure},
+    inventory::Arrival,
+    policy::Policy,
+    recurring::{Recurring, Timing},
+    rules::{
+        deadline::{self, Timetable, patience},
+        outcome,
+    },
+};
+
+/// Progress that nothing waits for is stored this often. A store is also how we learn of `offramp extend`.
+const CHECKPOINT: SignedDuration = seconds(15);
+/// And of `offramp restore`, which someone is waiting for.
+const CHECKPOINT_BY_HAND: SignedDuration = seconds(4);
+
+#[derive(Debug)]
+pub(crate) struct Journal {
+    record: Record,
+    keep_last: bool,
+    policy: Policy,
+    /// The revision in the table when it was loaded.
+    loaded: u64,
+    /// Counts changes to the record; `saved` is the count that the table has.
+    version: u32,
+    saved: u32,
+    /// The version that a step is waiting to see stored, and the one that cannot wait for others to gather.
+    awaited: u32,
+    pressing: u32,
+    /// The version that lists the latest `ip` target, and since when an eviction has waited for it.
+    targeted: u32,
+    targets_awaited: Option<Timestamp>,
+    save: Recurring,
+    /// When this invocation took the departure on. Earlier reads say nothing of it.
+    joined: Timestamp,
+    /// Another invocation or hold may have worked on it, and this one has yet to see what became of its pods.
+    unwatched: bool,
+    checkpoint: Timestamp,
+    decided_at: Option<Timestamp>,
+    /// The overrides in the record whose DELETE has yet to be sent.
+    intended: BTreeSet<String>,
+}
+
+impl Journal {
+    pub(crate) fn new(record: Record, loaded: u64, keep_last: bool, now: Timestamp) -> Self {
+        Self {
+            keep_last,
+            policy: Policy::of(&record.notices, record.deadline, keep_last),
+            loaded,
+            version: 1,
+            saved: 0,
+            awaited: 1,
+            pressing: 0,
+            targeted: 0,
+            targets_awaited: None,
+            save: Recurring::default(),
+            joined: now,
+            unwatched: !record.pods.is_empty(),
+            checkpoint: now,
+            decided_at: record.outcome.map(|_| now),
+            intended: BTreeSet::new(),
+            record,
+        }
+    }
+
+    pub(crate) fn record(&self) -> &Record {
+        &self.record
+    }
+
+    /// What was done, without what was only intended.
+    pub(crate) fn into_record(self) -> Record {
+        Record { overridden: &self.record.overridden - &self.intended, ..self.record }
+    }
+
+    pub(crate) fn instance(&self) -> &InstanceId {
+        &self.record.instance
+    }
+
+    pub(crate) fn policy(&self) -> &Policy {
+        &self.policy
+    }
+
+    pub(crate) fn times(&self) -> Timetable {
+        Timetable::of(&self.record)
+    }
+
+    pub(crate) fn joined(&self) -> Timestamp {
+        self.joined
+    }
+
+    /// Orders departures: those of spot warnings first, and then those that have waited longest.
+    pub(crate) fn turn(&self) -> (Urgency, Timestamp) {
+        (self.policy.urgency, self.record.noticed())
+    }
+
+    pub(crate) fn arrival(&self) -> Arrival {
+        (self.record.noticed(), self.instance().clone())
+    }
+
+    pub(crate) fn is_working(&self) -> bool {
+        self.record.outcome.is_none()
+    }
+
+    /// The change will be stored before long.
+    fn edit(&mut self) -> &mut Record {
+        self.version += 1;
+        &mut self.record
+    }
+
+    /// Has the changes so far stored soon. Gives the version to look for with [`Self::has_stored`].
+    pub(crate) fn store_soon(&mut self) -> u32 {
+        self.awaited = self.version;
+        self.version
+    }
+
+    pub(crate) fn has_stored(&self, version: u32) -> bool {
+        self.saved >= version
+    }
+
+    pub(crate) fn is_stored(&self) -> bool {
+        self.has_stored(self.version)
+    }
+
+    pub(crate) fn saving(&self) -> &Recurring {
+        &self.save
+    }
+
+    pub(crate) fn reach(&mut self, step: Step, now: Timestamp) {
+        if !self.record.reached(step) {
+            self.edit().steps.insert(step, now);
+        }
+    }
+
+    pub(crate) fn warn(&mut self, warning: Warning) {
+        self.version += u32::from(self.record.warn(warning));
+    }
+
+    /// Another invocation may have worked on it, and stopped pods that it had no time to list.
+    pub(crate) fn inherit(&mut self, now: Timestamp) {
+        self.unwatched = true;
+        if self.record.pods.is_empty() && !self.record.is_hold_only() {
+            self.record.pods_unlisted_until = Some(now);
+        }
+    }
+
+    /// For a pod that is found stopping: the earliest that it may have begun, if nobody was watching.
+    pub(crate) fn unwatched_since(&self) -> Option<Timestamp> {
+        self.unwatched.then(|| self.record.at(Step::Evicting).unwrap_or(self.record.began()))
+    }
+
+    pub(crate) fn note_watched(&mut self) {
+        self.unwatched = false;
+    }
+
+    pub(crate) fn name_node(&mut self, name: &str) {
+        self.edit().node = Some(name.to_owned());
+    }
+
+    pub(crate) fn note_blockers(&mut self, blockers: Vec<String>) {
+        self.edit().blockers = blockers;
+    }
+
+    /// Says whether that is news.
+    pub(crate) fn note_absence(&mut self, from: &BalancerId) -> bool {
+        self.edit().absent_from.insert(from.fingerprint())
+    }
+
+    pub(crate) fn keep_absences(&mut self, keeps: impl Fn(&u64) -> bool) {
+        self.edit().absent_from.retain(keeps);
+    }
+
+    /// It may have left an NLB just now, unseen.
+    pub(crate) fn note_blindness(&mut self, now: Timestamp) {
+        self.edit().blind_since = Some(now);
+    }
+
+    pub(crate) fn add_membership(&mut self, id: BalancerId, membership: Membership) {
+        self.edit().balancers.insert(id, membership);
+    }
+
+    pub(crate) fn membership(&mut self, id: &BalancerId) -> Option<&mut Membership> {
+        self.edit().balancers.get_mut(id)
+    }
+
+    /// The pods behind it have been picked to go first.
+    pub(crate) fn explain(&mut self, id: BalancerId) {
+        self.edit().explained.insert(id);
+        self.store_soon();
+    }
+
+    pub(crate) fn claim_addresses(&mut self, addresses: BTreeSet<IpNet>) {
+        self.edit().addresses = addresses;
+    }
+
+    pub(crate) fn retire_address(&mut self, address: IpAddr, now: Timestamp) {
+        self.edit().retired_addresses.insert(address, now);
+        self.store_soon();
+    }
+
+    pub(crate) fn pod(&mut self, uid: &str) -> &mut PodEntry {
+        self.edit().pods.entry(uid.to_owned()).or_default()
+    }
+
+    /// What a pod was tied to when it stopped stays.
+    pub(crate) fn tie(&mut self, uid: &str, mut ids: BTreeSet<BalancerId>) {
+        let Some(entry) = self.record.pods.get(uid) else { return };
+        ids.extend(
+            entry.tied_to.iter().flatten().filter(|_| entry.progress != PodProgress::Running).cloned(),
+        );
+        if entry.tied_to.as_ref() != Some(&ids) {
+            let entry = self.pod(uid);
+            entry.tied_to = Some(ids);
+            entry.stopped_early &= entry.may_be_tied();
+        }
+    }
+
+    pub(crate) fn list_target(&mut self, uid: &str, target: PodTarget) {
+        let entry = self.pod(uid);
+        let is_new = entry.target(&target.balancer, &target.target).is_none();
+        entry.targets.retain(|it| (&it.balancer, &it.target) != (&target.balancer, &target.target));
+        entry.targets.push(target);
+        if is_new {
+            self.targeted = self.version;
+        }
+    }
+
+    /// Says whether the pod may be evicted. Its `ip` targets go with it, so the table must have them first.
+    pub(crate) fn secure_targets(&mut self, uid: &str, now: Timestamp) -> bool {
+        if self.record.pods.get(uid).is_none_or(|it| it.targets.iter().all(|it| it.is_out)) {
+            return true;
+        }
+        self.pressing = self.pressing.max(self.targeted);
+        self.targets_awaited = (!self.has_stored(self.targeted)).then(|| self.targets_awaited.unwrap_or(now));
+        self.targets_awaited.is_none_or(|since| now >= since + self.times().patience(patience::TABLE))
+    }
+
+    pub(crate) fn note_stop(&mut self, uid: &str, at: Timestamp) {
+        self.pod(uid).stopped_at = Some(at);
+        self.store_soon();
+    }
+
+    /// Gives the version to look for with [`Self::has_stored`].
+    pub(crate) fn intend_override(&mut self, line: &str) -> u32 {
+        if self.record.overridden.len() < MOST_REMARKS && self.edit().overridden.insert(line.to_owned()) {
+            self.intended.insert(line.to_owned());
+        }
+        self.pressing = self.version;
+        self.version
+    }
+
+    pub(crate) fn settle_override(&mut self, line: &str, made: bool) {
+        if self.intended.remove(line) && !made {
+            self.edit().overridden.remove(line);
+        }
+    }
+
+    /// An outcome that was already decided stands.
+    pub(crate) fn decide(&mut self, reason: Reason, now: Timestamp) {
+        if self.is_working() {
+            let reason = outcome::judged(reason, &self.record);
+            self.edit().decide(reason);
+            self.decided_at = Some(now);
+        }
+    }
+
+    /// Whether the outcome is decided, and safe from a crash. A table that is down must not hold a hook.
+    pub(crate) fn is_settled(&self, now: Timestamp) -> bool {
+        self.decided_at
+            .is_some_and(|at| self.is_stored() || now >= at + self.times().patience(patience::TABLE))
+    }
+
+    pub(crate) fn decided_at(&self) -> Option<Timestamp> {
+        self.decided_at
+    }
+
+    pub(crate) fn on_notice(&mut self, notice: Notice, settings: &Settings) {
+        let was_hold_only = self.record.is_hold_only();
+        let record = self.edit();
+        let (reclaim_at, has_group) = (notice.reclaim_at(), notice.group().is_some());
+        record.notices.push(notice);
+        if was_hold_only {
+            record.deadline = deadline::of(&record.notices, &Terms::default(), settings);
+            record.terms_pending = has_group;
+        }
+        record.deadline = record.deadline.min(reclaim_at.unwrap_or(Timestamp::MAX));
+        self.replan();
+    }
+
+    pub(crate) fn on_terms(&mut self, terms: &Terms, settings: &Settings) {
+        if self.record.terms_pending {
+            let record = self.edit();
+            (record.deadline, record.terms_pending) = (deadline::of(&record.notices, terms, settings), false);
+            deadline::bad_tag(terms).into_iter().for_each(|line| self.warn(Warning::Other(line)));
+            self.replan();
+        }
+    }
+
+    fn replan(&mut self) {
+        self.store_soon();
+        self.policy = Policy::of(&self.record.notices, self.record.deadline, self.keep_last);
+    }
+
+    /// Says whether it is time for a checkpoint, and if so has one made. `gap` is the board's least.
+    pub(crate) fn pass_checkpoint(&mut self, gap: SignedDuration, now: Timestamp) -> bool {
+        let every = if self.policy.doomed { CHECKPOINT } else { CHECKPOINT_BY_HAND };
+        let due = self.is_working() && now >= self.checkpoint + gap.max(self.times().patience(every));
+        if due {
+            self.checkpoint = now;
+            self.edit();
+            self.store_soon();
+        }
+        due
+    }
+
+    /// `gap` is the least time between two stores of a record on this board.
+    pub(crate) fn store(&mut self, gap: SignedDuration, closing: bool, now: Timestamp) -> Option<Action> {
+        let gap = if self.policy.is_urgent() { gap.min(seconds(1)) } else { gap };
+        let is_awaited = !self.has_stored(self.awaited) && self.save.is_older_than(gap, now);
+        let is_last = closing || !self.is_working();
+        let due = if is_last { !self.is_stored() } else { is_awaited || !self.has_stored(self.pressing) };
+        let record = self.save.start(due, now).then(|| Box::new(self.record.clone()))?;
+        Some(Action::Save { record, loaded: self.loaded, version: self.version })
+    }
+
+    pub(crate) fn on_save(&mut self, version: u32, result: Result<(), Failure>, timing: Timing) {
+        if self.save.finish(result, timing).is_some() {
+            self.saved = version;
+        }
+    }
+}

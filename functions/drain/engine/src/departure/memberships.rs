@@ -1,0 +1,305 @@
+//! The instance's way out of the load balancers that it was found in.
+//!
+//! The memberships are in the record. This indexes them by what each waits for, so that a decision need not walk
+//! them all: a large board has over a million. Every change to one goes through here.
+
+use std::collections::BTreeSet;
+
+use jiff::{SignedDuration, Timestamp};
+use offramp_model::{
+    drain::{Api, BalancerId, Health, Membership, Record, Stage, Step, Target, USUAL_DELAY, Warning},
+    node::Pod,
+    seconds,
+};
+
+use super::{Context, Journal, Pods};
+use crate::{
+    inventory::BalancerState,
+    recurring::Timing,
+    rules::{deregister::CONTROLLER_QUIET, routes::Route},
+};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Slot {
+    Registered { last_healthy: bool },
+    Leaving { due: Timestamp },
+    Left { read: Timestamp },
+    Deleted,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Memberships {
+    settle: SignedDuration,
+    /// The first delay that we learned, which the other target groups are expected to have too. A read that shows
+    /// the target gone ends the wait whatever the delay, so most are never asked for.
+    expected_delay: Option<u32>,
+    registered: BTreeSet<BalancerId>,
+    last_healthy: BTreeSet<BalancerId>,
+    by_address: BTreeSet<BalancerId>,
+    /// By when each should be over.
+    leaving: BTreeSet<(Timestamp, BalancerId)>,
+    /// By the latest read.
+    left: BTreeSet<(Timestamp, BalancerId)>,
+    /// The end of the last wait among those that were left or deleted.
+    last_due: Timestamp,
+    /// When we last saw a target that someone else had taken out.
+    taken_out: Option<Timestamp>,
+    registered_by_id: bool,
+    /// Those in which its targets were unhealthy from the first read on, while others were healthy.
+    idle: BTreeSet<BalancerId>,
+}
+
+impl Memberships {
+    pub(crate) fn new(record: &Record, settle: SignedDuration) -> Self {
+        let delays =
+            record.balancers.iter().filter(|(id, _)| id.api() == Api::V2).filter_map(|(_, it)| it.delay);
+        let mut memberships = Self { settle, expected_delay: delays.min(), ..Self::default() };
+        record.balancers.iter().for_each(|(id, membership)| memberships.index(id, None, membership));
+        memberships
+    }
+
+    pub(crate) fn registered(&self) -> &BTreeSet<BalancerId> {
+        &self.registered
+    }
+
+    pub(crate) fn last_healthy(&self) -> &BTreeSet<BalancerId> {
+        &self.last_healthy
+    }
+
+    pub(crate) fn by_address(&self) -> &BTreeSet<BalancerId> {
+        &self.by_address
+    }
+
+    /// The soonest due first.
+    pub(crate) fn leaving(&self) -> impl DoubleEndedIterator<Item = (Timestamp, &BalancerId)> + Clone {
+        self.leaving.iter().map(|(due, id)| (*due, id))
+    }
+
+    pub(crate) fn expects_a_delay(&self) -> bool {
+        self.expected_delay.is_some()
+    }
+
+    pub(crate) fn is_registered_by_id(&self) -> bool {
+        self.registered_by_id
+    }
+
+    /// A generous guess at how long it takes to read all of its groups.
+    pub(crate) fn lap(record: &Record) -> SignedDuration {
+        seconds(u32::try_from(record.balancers.len()).unwrap_or(u32::MAX))
+    }
+
+    /// When the last wait ends.
+    pub(crate) fn end(&self) -> Timestamp {
+        self.leaving.last().map_or(self.last_due, |(due, _)| self.last_due.max(*due))
+    }
+
+    /// Those that it left long before the last. A target may have come back since, so each is read once more.
+    pub(crate) fn left_long_ago(&self, record: &Record) -> impl Iterator<Item = &BalancerId> {
+        let since = self.end() - Self::lap(record);
+        self.left.iter().take_while(move |(read, _)| *read < since).map(|(_, id)| id)
+    }
+
+    /// Whether nothing is left to deregister. A departure that only labels, as it did at `labelled`, gives up on
+    /// the targets that no controller is going to take out.
+    pub(crate) fn are_out(&self, journal: &Journal, labelled: Option<Timestamp>) -> bool {
+        let quiet_since =
+            labelled.filter(|_| !journal.policy().deregisters).map(|at| at.max(self.taken_out.unwrap_or(at)));
+        let is_abandoned =
+            |id| quiet_since.is_some_and(|at| journal.record().balancers[id].read >= at + CONTROLLER_QUIET);
+        self.registered.iter().all(is_abandoned)
+    }
+
+    /// When a read last showed one of its addresses registered.
+    pub(crate) fn address_sighted(&self, record: &Record) -> Option<Timestamp> {
+        self.by_address.intersection(&self.registered).map(|id| record.balancers[id].read).max()
+    }
+
+    pub(crate) fn routes(id: &BalancerId, record: &Record, cx: &Context<'_>) -> Vec<Route> {
+        let ports = cx.inventory.balancers.get(id).map_or(&[][..], BalancerState::ports);
+        let targets = record.balancers.get(id).map_or(&[][..], |it| &it.targets);
+        // A target that was first seen draining is not listed.
+        let unlisted = (targets.is_empty()
+            && !ports.is_empty()
+            && !cx.inventory.balancers.get(id).is_some_and(BalancerState::is_by_address))
+        .then(Target::default);
+        targets.iter().chain(&unlisted).flat_map(|target| Route::of(target, ports)).collect()
+    }
+
+    /// Those that have this very pod as a target.
+    pub(crate) fn of_pod(&self, pod: &Pod, record: &Record, cx: &Context<'_>) -> Vec<BalancerId> {
+        let has = |id: &&BalancerId| Self::routes(id, record, cx).iter().any(|route| route.is(pod));
+        self.by_address.iter().filter(has).cloned().collect()
+    }
+
+    /// A controller registers a pod again for as long as it lives, so such a pod must stop first.
+    pub(crate) fn pick_pods(&self, pods: &mut Pods, journal: &mut Journal, cx: &Context<'_>) {
+        for id in self.by_address.intersection(&self.registered) {
+            if journal.record().balancers[id].removals > 0 {
+                let routes = Self::routes(id, journal.record(), cx);
+                pods.go_first(id, journal, |it| routes.iter().any(|route| route.is(it)));
+            }
+        }
+    }
+
+    /// Whether every wait that has begun is over. A dead Node waits for no target that took no request.
+    pub(crate) fn has_waited(&self, is_dead: bool, record: &Record, now: Timestamp) -> bool {
+        let is_moot =
+            is_dead && !self.leaving.is_empty() && self.leaving().all(|(_, id)| self.idle.contains(id));
+        let is_over = self.leaving.is_empty() && self.left_long_ago(record).next().is_none();
+        (is_moot || is_over) && now >= self.last_due
+    }
+
+    /// Whether a read showed a target of its registered there, and not as one that took no request.
+    pub(crate) fn was_serving(&self, id: &BalancerId, record: &Record) -> bool {
+        !record.balancers[id].targets.is_empty() && !self.idle.contains(id)
+    }
+
+    /// Those that could still send it a request, and had been.
+    pub(crate) fn serving(&self) -> impl Iterator<Item = &BalancerId> {
+        self.registered.iter().chain(self.leaving().map(|(_, id)| id)).filter(|id| !self.idle.contains(id))
+    }
+
+    fn slot(&self, id: &BalancerId, it: &Membership) -> Slot {
+        let Some(due) = it.due(self.settle) else {
+            return Slot::Registered { last_healthy: it.last_healthy };
+        };
+        match (it.stage, self.expected_delay) {
+            (Stage::Deleted, _) => Slot::Deleted,
+            _ if it.is_over(self.settle, Timestamp::MIN) => Slot::Left { read: it.read },
+            (Stage::Draining, Some(delay)) if it.delay.is_none() && id.api() == Api::V2 => {
+                Slot::Leaving { due: it.since + seconds(delay.min(USUAL_DELAY)).max(it.settle(self.settle)) }
+            }
+            _ => Slot::Leaving { due },
+        }
+    }
+
+    fn index(&mut self, id: &BalancerId, before: Option<Slot>, membership: &Membership) {
+        let after = self.slot(id, membership);
+        if membership.is_by_address() {
+            self.by_address.insert(id.clone());
+        } else {
+            self.registered_by_id |= !membership.targets.is_empty();
+        }
+        if matches!(after, Slot::Left { .. } | Slot::Deleted) {
+            self.last_due = membership.due(self.settle).map_or(self.last_due, |due| due.max(self.last_due));
+        }
+        if before == Some(after) {
+            return;
+        }
+        match before {
+            Some(Slot::Registered { .. }) => _ = (self.registered.remove(id), self.last_healthy.remove(id)),
+            Some(Slot::Leaving { due }) => _ = self.leaving.remove(&(due, id.clone())),
+            Some(Slot::Left { read }) => _ = self.left.remove(&(read, id.clone())),
+            Some(Slot::Deleted) | None => {}
+        }
+        match after {
+            Slot::Registered { last_healthy } => {
+                self.registered.insert(id.clone());
+                self.last_healthy.extend(last_healthy.then(|| id.clone()));
+            }
+            Slot::Leaving { due } => _ = self.leaving.insert((due, id.clone())),
+            Slot::Left { read } => _ = self.left.insert((read, id.clone())),
+            Slot::Deleted => {}
+        }
+    }
+
+    fn update<T>(
+        &mut self,
+        id: &BalancerId,
+        journal: &mut Journal,
+        change: impl FnOnce(&mut Membership) -> T,
+    ) -> Option<T> {
+        let membership = journal.membership(id)?;
+        let before = self.slot(id, membership);
+        let answer = change(membership);
+        self.index(id, Some(before), membership);
+        Some(answer)
+    }
+
+    fn add(&mut self, known: &BalancerState, journal: &mut Journal, now: Timestamp) {
+        let (id, new) = (known.id(), Membership::new(known.settles(), None, now));
+        self.index(id, None, &new);
+        journal.add_membership(id.clone(), new);
+        known.delay().into_iter().for_each(|delay| self.on_delay(id, delay, journal));
+    }
+
+    /// A controller took it out before our first read, perhaps just now.
+    pub(crate) fn on_vacancy(&mut self, known: &BalancerState, journal: &mut Journal, now: Timestamp) {
+        if !journal.record().balancers.contains_key(known.id()) {
+            self.add(known, journal, now);
+            self.update(known.id(), journal, |it| it.enter(Stage::Draining, now));
+            self.taken_out = Some(now);
+        }
+    }
+
+    /// Takes in the instance's targets from a read. Says whether someone else has just taken them out.
+    pub(crate) fn on_read(
+        &mut self,
+        known: &BalancerState,
+        targets: &[(Target, Health)],
+        covered: bool,
+        journal: &mut Journal,
+        Timing { began, now, .. }: Timing,
+    ) -> bool {
+        let id = known.id();
+        if !journal.record().balancers.contains_key(id) {
+            if targets.is_empty() {
+                return false;
+            }
+            self.idle.extend(
+                (covered && targets.iter().all(|(_, it)| *it == Health::Registered)).then(|| id.clone()),
+            );
+            self.add(known, journal, now);
+        }
+        if targets.iter().any(|(_, it)| *it == Health::Healthy) {
+            self.idle.remove(id);
+        }
+        let read = |it: &mut Membership| (it.stage, it.sighted(targets, covered, began, now), it.stage);
+        let Some((before, has_new_targets, after)) = self.update(id, journal, read) else { return false };
+        if has_new_targets {
+            let version = journal.store_soon();
+            self.update(id, journal, |it| it.stored_by = version);
+        }
+        if before == Stage::Gone && after != Stage::Gone && journal.record().reached(Step::Evicting) {
+            journal.warn(Warning::Returned(id.clone()));
+        }
+        let taken_out = before == Stage::Registered && after != Stage::Registered;
+        self.taken_out = self.taken_out.max(taken_out.then_some(now));
+        taken_out
+    }
+
+    pub(crate) fn on_removal(&mut self, id: &BalancerId, journal: &mut Journal, now: Timestamp) {
+        if self.update(id, journal, |it| it.removed(now)).is_some() {
+            journal.reach(Step::Deregistered, now);
+        }
+    }
+
+    pub(crate) fn on_delay(&mut self, id: &BalancerId, delay: u32, journal: &mut Journal) {
+        if self.update(id, journal, |it| it.delay = Some(delay)).is_none() {
+            return;
+        }
+        if id.api() == Api::Classic && delay == 0 {
+            journal.warn(Warning::NoDraining(id.clone()));
+        } else if id.api() == Api::V2 && self.expected_delay.is_none() {
+            *self = Self {
+                taken_out: self.taken_out,
+                idle: std::mem::take(&mut self.idle),
+                ..Self::new(journal.record(), self.settle)
+            };
+        }
+    }
+
+    pub(crate) fn on_deletion(&mut self, id: &BalancerId, journal: &mut Journal, now: Timestamp) {
+        // A Classic ELB can be made again under the same name.
+        journal.keep_absences(|it| *it != id.fingerprint());
+        self.update(id, journal, |it| it.enter(Stage::Deleted, now));
+    }
+
+    /// Removals that a controller undid for a reason that is now gone do not count against the next.
+    pub(crate) fn reset_removals(picks: impl Fn(&BalancerId, &Membership) -> bool, journal: &mut Journal) {
+        let picked = journal.record().balancers.iter().filter(|(id, it)| it.removals > 0 && picks(id, it));
+        for id in Vec::from_iter(picked.map(|(id, _)| id.clone())) {
+            _ = journal.membership(&id).map(|it| it.removals = 0);
+        }
+    }
+}

@@ -1,0 +1,300 @@
+//! Every load balancer in the VPC, and what hints at the nodes that each may have.
+
+use std::collections::BTreeSet;
+
+use jiff::Timestamp;
+use offramp_model::{
+    drain::{Api, Balancer, BalancerId, ByBalancer, Leaving, Removal, Reserves, Sighting, TargetType},
+    ec2::Tags,
+};
+
+use super::{BalancerState, Lookup};
+use crate::{
+    action::{Action, Failure},
+    recurring::{Recurring, Timing},
+    rules::label::{self, TagSample},
+};
+
+/// How likely a departing node is to be in a load balancer. It orders the search, and never shortens it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Likelihood {
+    Likely,
+    Unknown,
+    Unlikely,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Balancers {
+    known: ByBalancer<BalancerState>,
+    /// Indexed by [`Api`].
+    listings: [Recurring; 2],
+    /// Target groups of instances whose tags have not been asked for.
+    untagged: BTreeSet<BalancerId>,
+    tags: TagSample,
+    /// Those that may have something to deregister.
+    with_pending: BTreeSet<BalancerId>,
+    kinds: Kinds,
+    /// The ARNs and names in the cluster's TargetGroupBindings.
+    pub(super) bindings: Lookup<BTreeSet<String>>,
+    /// The fingerprints of those in which earlier drains found a node.
+    pub(super) hints: Lookup<BTreeSet<u64>>,
+    /// The same, for the drains on this board.
+    found: BTreeSet<u64>,
+    has_new_hints: bool,
+    pub reserves: Reserves,
+    controller_seen: Option<Timestamp>,
+}
+
+/// What kinds there are, which every decision asks.
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct Kinds {
+    pub settling: bool,
+    pub by_address: bool,
+    pub classic: bool,
+}
+
+impl Kinds {
+    fn and(self, it: &BalancerState) -> Self {
+        Self {
+            settling: self.settling || it.settles(),
+            by_address: self.by_address || it.is_by_address(),
+            classic: self.classic || it.id().api() == Api::Classic,
+        }
+    }
+}
+
+impl Balancers {
+    pub(crate) fn get(&self, id: &BalancerId) -> Option<&BalancerState> {
+        self.known.get(id)
+    }
+
+    pub(crate) fn get_mut(&mut self, id: &BalancerId) -> Option<&mut BalancerState> {
+        self.known.get_mut(id)
+    }
+
+    pub(crate) fn all(&self) -> impl ExactSizeIterator<Item = &BalancerState> {
+        self.known.values()
+    }
+
+    pub(crate) fn listing(&self, api: Api) -> &Recurring {
+        &self.listings[api as usize]
+    }
+
+    pub(crate) fn is_listed_since(&self, time: Timestamp) -> bool {
+        self.listings.iter().all(|listing| listing.succeeded_since(time))
+    }
+
+    pub(crate) fn bindings(&self) -> &Recurring {
+        self.bindings.call()
+    }
+
+    pub(crate) fn hints(&self) -> &Recurring {
+        self.hints.call()
+    }
+
+    pub(crate) fn untagged(&self) -> impl Iterator<Item = &BalancerId> {
+        self.untagged.iter()
+    }
+
+    pub(crate) fn tags(&self) -> TagSample {
+        self.tags
+    }
+
+    pub(crate) fn with_pending(&self) -> impl Iterator<Item = &BalancerState> {
+        self.with_pending.iter().filter_map(|id| self.get(id))
+    }
+
+    pub(crate) fn leaving(&self) -> &Leaving {
+        self.reserves.leaving()
+    }
+
+    pub(crate) fn kinds(&self) -> Kinds {
+        self.kinds
+    }
+
+    pub(crate) fn controller_seen(&self) -> Option<Timestamp> {
+        self.controller_seen
+    }
+
+    fn is_bound(&self, it: &BalancerState) -> bool {
+        let bindings = self.bindings.answer();
+        !bindings.is_empty() && (bindings.contains(it.id().as_str()) || bindings.contains(it.id().name()))
+    }
+
+    /// Whether one of the cluster's controllers is known to manage it.
+    pub(crate) fn is_managed(&self, it: &BalancerState) -> bool {
+        it.tagged() == Some(true) || self.is_bound(it)
+    }
+
+    /// Whether the label could take out a Node that began to leave at `since`.
+    pub(crate) fn is_within_labels_reach(&self, it: &BalancerState, since: Timestamp) -> bool {
+        label::acts_on(it.targets(), it.tagged(), self.bindings.since(since).map(|_| self.is_bound(it)))
+    }
+
+    /// Whether a recent read showed more healthy instances than have begun to leave since.
+    pub(crate) fn vouches_for(&self, it: &BalancerState, now: Timestamp) -> bool {
+        self.reserves.vouch_for(it.id(), now - label::pass(self.known.len()))
+    }
+
+    pub(crate) fn likelihood(&self, it: &BalancerState) -> Likelihood {
+        let hinted =
+            [self.hints.answer(), &self.found].iter().any(|seen| seen.contains(&it.id().fingerprint()));
+        match it.tagged() {
+            _ if hinted || (self.is_managed(it) && !it.is_by_address()) => Likelihood::Likely,
+            None if self.hints.answer().is_empty() => Likelihood::Unknown,
+            _ => Likelihood::Unlikely,
+        }
+    }
+
+    /// The hints to store, if there is a new one. Those of load balancers that are gone are dropped.
+    pub(crate) fn new_hints(&self) -> Option<BTreeSet<u64>> {
+        let is_hint = |it: &u64| self.found.contains(it) || self.hints.answer().contains(it);
+        (self.has_new_hints && self.hints.call().fresh().is_some())
+            .then(|| self.known.keys().map(BalancerId::fingerprint).filter(is_hint).collect())
+    }
+
+    pub(crate) fn begin(&mut self, action: &Action, now: Timestamp) {
+        match action {
+            Action::List { api, .. } => _ = self.listings[*api as usize].start(true, now),
+            Action::ListBindings => self.bindings.begin(now),
+            Action::ReadHints => self.hints.begin(now),
+            Action::SaveHints(_) => self.has_new_hints = false,
+            Action::ReadTags { balancers } => {
+                self.tags.asked += balancers.iter().filter(|id| self.untagged.remove(id)).count();
+            }
+            Action::Read { balancer: id, .. }
+            | Action::ReadDelay { balancer: id, .. }
+            | Action::ReadCrossing { balancer: id }
+            | Action::DeregisterPods { balancer: id, .. }
+            | Action::Deregister { balancer: id, .. } => _ = self.get_mut(id).map(|it| it.begin(action, now)),
+            _ => {}
+        }
+    }
+
+    /// Gives those that are new.
+    pub(crate) fn on_listing(
+        &mut self,
+        api: Api,
+        result: Result<Vec<Balancer>, Failure>,
+        timing: Timing,
+    ) -> Vec<BalancerId> {
+        let mut new = Vec::new();
+        for listed in self.listings[api as usize].finish(result, timing).unwrap_or_default() {
+            let id = listed.id.clone();
+            let known = self.known.entry(id.clone()).or_insert_with(|| {
+                new.push(id.clone());
+                BalancerState::new(id, listed.settles)
+            });
+            if api == Api::V2 && known.targets().is_none() && listed.targets == TargetType::Instance {
+                self.untagged.insert(known.id().clone());
+            }
+            known.on_listing(listed);
+            self.kinds = self.kinds.and(known);
+        }
+        new
+    }
+
+    /// For one that a record names. Paging can skip a group, so only its own answer shows that it is gone. Gives
+    /// the copy of its id that all departures share, and whether it is new.
+    pub(crate) fn recall(&mut self, id: BalancerId, settles: bool) -> (BalancerId, bool) {
+        if let Some(known) = self.known.get(&id) {
+            return (known.id().clone(), false);
+        }
+        let known = self.known.entry(id.clone()).or_insert(BalancerState::new(id.clone(), settles));
+        self.kinds = self.kinds.and(known);
+        (id, true)
+    }
+
+    pub(crate) fn forget(&mut self, id: &BalancerId) {
+        self.known.remove(id);
+        self.untagged.remove(id);
+        self.kinds = self.all().fold(Kinds::default(), Kinds::and);
+    }
+
+    pub(crate) fn on_tags(&mut self, tags: Vec<(BalancerId, Tags)>, cluster: &str) {
+        for (id, tags) in tags {
+            let tagged = label::is_tagged_for(cluster, &tags);
+            self.tags.read += 1;
+            self.tags.unmanaged += usize::from(!tagged);
+            _ = self.get_mut(&id).map(|it| it.on_tags(tagged));
+        }
+    }
+
+    pub(crate) fn on_read(
+        &mut self,
+        id: &BalancerId,
+        result: Result<Vec<Sighting>, Failure>,
+        timing: Timing,
+    ) -> Option<Vec<Sighting>> {
+        let known = self.known.get_mut(id)?;
+        let sightings = known.on_read(result, &mut self.reserves, timing);
+        self.kinds = self.kinds.and(known);
+        sightings
+    }
+
+    /// `pending` is what the read just taken left to deregister.
+    pub(crate) fn on_pending(&mut self, id: &BalancerId, pending: Vec<Removal>, now: Timestamp) {
+        if !pending.is_empty() && self.found.insert(id.fingerprint()) {
+            self.has_new_hints |= !self.hints.answer().contains(&id.fingerprint());
+        }
+        _ = self.get_mut(id).map(|it| it.set_pending(pending));
+        self.with_pending.insert(id.clone());
+        let stale = |id: &BalancerId| self.known.get(id).is_none_or(|it| it.pending(now).is_empty());
+        for id in Vec::from_iter(self.with_pending.extract_if(.., stale)) {
+            _ = self.get_mut(&id).map(|it| it.set_pending(Vec::new()));
+        }
+    }
+
+    /// A labelled Node's target was taken out, and not by us.
+    pub(crate) fn note_controller(&mut self, now: Timestamp) {
+        self.controller_seen = Some(now);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use offramp_model::drain::{Health, Sighting, Target};
+
+    use super::*;
+    use crate::{
+        cases::{at, instance},
+        departure::fixture::{Shared, id, timing},
+    };
+
+    #[test]
+    fn a_read_vouches_only_while_it_is_recent_and_shows_more_healthy_instances_than_have_begun_to_leave() {
+        let balancers = &mut Shared::new(&["web"]).inventory.balancers;
+        let healthy = |it| Sighting {
+            instance: Some(instance(it)),
+            target: Target::default(),
+            health: Health::Healthy,
+            starting: false,
+        };
+        balancers.on_read(&id("web"), Ok([1, 2].map(healthy).into_iter().collect()), timing(10));
+        let vouches = |it: &Balancers, second| it.vouches_for(it.get(&id("web")).unwrap(), at(second));
+        balancers.reserves.note_leaving(&instance(1));
+        assert_eq!([10, 11].map(|second| vouches(balancers, second)), [true, false]);
+        balancers.reserves.note_leaving(&instance(2));
+        assert!(!vouches(balancers, 10));
+    }
+
+    #[test]
+    fn only_its_own_answer_shows_that_a_load_balancer_is_gone() {
+        let mut shared = Shared::new(&["web", "nlb"]);
+        shared.list(&["web"], 5);
+        assert!(shared.inventory.balancers.kinds().settling);
+        shared.inventory.balancers.forget(&id("nlb"));
+        assert!(!shared.inventory.balancers.kinds().settling && shared.inventory.balancers.all().len() == 1);
+    }
+
+    #[test]
+    fn what_is_pending_goes_stale_and_a_failed_call_needs_a_new_read() {
+        let balancers = &mut Shared::new(&["web"]).inventory.balancers;
+        balancers.on_read(&id("web"), Ok(Vec::new()), timing(0));
+        balancers.on_pending(&id("web"), vec![Removal { instance: instance(1), targets: Vec::new() }], at(0));
+        let web = balancers.get_mut(&id("web")).unwrap();
+        assert_eq!([19, 20].map(|second| web.pending(at(second)).len()), [1, 0]);
+        web.on_removal(&[], Some("no answer".into()), timing(1));
+        assert_eq!(web.pending(at(1)), []);
+    }
+}

@@ -1,0 +1,86 @@
+//! What survives a new beginning. A field that is added to the record does not compile until it is placed here.
+
+use offramp_model::drain::{Membership, PodEntry, PodProgress, Reason, Record, Stage, Step, Warning};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Beginning {
+    /// A hook, a spot warning or another hold takes up a hold's record. History stays, and evidence does not:
+    /// the node may have served again since.
+    AfterHold,
+    /// Another departure follows a drain by hand that nobody has undone.
+    AfterDrainByHand,
+    /// Another writer stored the record first, as `offramp extend` does. What we did is added to its copy.
+    Outvoted,
+}
+
+/// `new`, with what it may keep of `old`.
+pub(crate) fn carry(old: Record, mut new: Record, beginning: Beginning) -> Record {
+    let has_left = old.reached(Step::LeftBalancers);
+    let Record {
+        id,
+        notices,
+        steps,
+        node,
+        balancers,
+        blind_since,
+        overridden,
+        warnings,
+        noted,
+        reason,
+        pods,
+        pods_unlisted_until,
+        explained,
+        retired_addresses,
+        counted,
+        // Each beginning has its own.
+        instance: _,
+        deadline: _,
+        terms_pending: _,
+        outcome: _,
+        blockers: _,
+        // Where the instance is not is only ever known from the search that is under way.
+        absent_from: _,
+        addresses: _,
+    } = old;
+    let unjudged = |(id, it)| (id, Membership { last_healthy: false, removals: 0, ..it });
+    match beginning {
+        Beginning::AfterDrainByHand => {
+            // An NLB that it left may still be settling.
+            new.balancers = balancers.into_iter().map(unjudged).collect();
+            for membership in new.balancers.values_mut().filter(|it| it.stage == Stage::Gone) {
+                (membership.stage, membership.ours) = (Stage::Draining, false);
+            }
+            return new;
+        }
+        Beginning::AfterHold => {
+            (new.id, new.node, new.counted) = (id, node, counted || steps.contains_key(&Step::Completed));
+            // The first and the latest: a node can be held again and again.
+            new.notices.extend(notices.into_iter().skip(1).next_back());
+            new.balancers = balancers.into_iter().map(unjudged).collect();
+            // Those that it let go in good order are no longer this departure's concern.
+            let is_open =
+                |it: &PodEntry| it.stopped_early || !has_left || it.targets.iter().any(|it| !it.is_out);
+            new.pods = pods.into_iter().filter(|(_, it)| is_open(it)).collect();
+            reason
+                .filter(|it| !matches!(it, Reason::Finished | Reason::TrafficAtRisk))
+                .map(|it| new.warn(Warning::EarlierHold(it)));
+        }
+        Beginning::Outvoted if !notices.iter().any(|notice| new.holds(notice)) => return new,
+        Beginning::Outvoted => {
+            let steps = steps.into_iter().filter(|(step, _)| *step != Step::Completed);
+            new.steps = steps.chain(new.steps).collect();
+            new.balancers = balancers.into_iter().chain(new.balancers).collect();
+            new.pods.retain(|uid, it| it.progress != PodProgress::Running || !pods.contains_key(uid));
+            new.pods = pods.into_iter().chain(new.pods).collect();
+            new.explained.extend(explained);
+        }
+    }
+    // Harm that was done, and waits that may still be running.
+    new.overridden.extend(overridden);
+    new.warnings.extend(warnings);
+    new.noted.extend(noted);
+    new.retired_addresses.extend(retired_addresses);
+    new.blind_since = new.blind_since.max(blind_since);
+    new.pods_unlisted_until = new.pods_unlisted_until.max(pods_unlisted_until);
+    new
+}

@@ -1,0 +1,130 @@
+//! What does undoing a drain by hand take?
+
+use offramp_model::{
+    drain::{Addresses, BalancerId, NodeView, Previous, Record, Target},
+    node::PodState,
+};
+
+use super::addresses::{Host, witness};
+
+/// Whether there is a drain by hand to undo. Undoing one again does no harm.
+pub fn applies(record: &Record) -> bool {
+    record.by_hand().is_some()
+}
+
+/// The record to undo, of an instance's, newest first. The holds that its cordon has brought since change nothing.
+pub fn latest(records: Vec<Previous>) -> Option<Record> {
+    let readable = |it| if let Previous::Record { record, .. } = it { Some(*record) } else { None };
+    records.into_iter().map_while(readable).find(|it| !it.is_hold_only()).filter(applies)
+}
+
+/// The targets to register again, and a note for each load balancer in which one is left out: a retired pod's
+/// address may be another node's by now.
+pub fn registrations<'a>(
+    record: &'a Record,
+    addresses: &Addresses,
+    view: Option<&NodeView>,
+) -> (Vec<(&'a BalancerId, Vec<Target>)>, Vec<String>) {
+    let host = if record.node.is_some() { Host::Unknown } else { Host::Plain };
+    let live = || view.iter().flat_map(|it| &it.pods).map(|it| it).filter(|it| it.state == PodState::Live);
+    let obstacle = |id: &BalancerId, target: &Target| {
+        let Some(address) = target.address else {
+            let is_refused = view.is_some_and(|it| it.node.deleted || it.node.is_taken_out());
+            return is_refused.then_some("an autoscaler is removing the Node");
+        };
+        let mut tied = record
+            .pods
+            .iter()
+            .filter(|(_, it)| it.is_on_host && it.tied_to.iter().any(|ids| ids.contains(id)))
+            .peekable();
+        let is_served = match witness(address, addresses, host) {
+            Some(_) => {
+                view.is_none()
+                    || tied.peek().is_none()
+                    || tied.any(|(uid, _)| live().any(|it| it.id.uid == *uid))
+            }
+            None => live().any(|it| it.addresses.contains(&address) && record.pods.contains_key(&it.id.uid)),
+        };
+        (!is_served).then_some("the pod that was its target is gone")
+    };
+    let (mut registrations, mut notes) = (Vec::new(), Vec::new());
+    for (id, membership) in &record.balancers {
+        let targets =
+            Vec::from_iter(membership.targets.iter().filter(|it| obstacle(id, it).is_none()).cloned());
+        registrations.extend((!targets.is_empty()).then_some((id, targets)));
+        let why = membership.targets.iter().find_map(|it| obstacle(id, it));
+        notes.extend(why.map(|why| format!("{} was left out of {id}: {why}", record.instance)));
+    }
+    (registrations, notes)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{collections::BTreeSet, net::IpAddr};
+
+    use offramp_model::{
+        drain::{Membership, Outcome, PodEntry},
+        node::{Node, Pod, PodId},
+    };
+
+    use super::*;
+    use crate::cases::{at, by_hand, hook, record};
+
+    #[test]
+    fn ends_only_a_drain_by_hand_that_is_running() {
+        assert_eq!([by_hand(0), hook("a", 0)].map(|notice| applies(&record(notice))), [true, false]);
+        let closed = record(by_hand(0)).called_off(at(9)).unwrap();
+        assert_eq!((closed.outcome, closed.called_off(at(10))), (Some(Outcome::Interrupted), None));
+    }
+
+    #[test]
+    fn registers_a_target_again_only_if_what_was_behind_it_is_still_there() {
+        let (own, pods) = (IpAddr::from([10, 0, 0, 1]), IpAddr::from([10, 0, 0, 9]));
+        let mut record = Record { node: Some("a".into()), ..record(by_hand(0)) };
+        for (name, address) in [("by-id", None), ("host", Some(own)), ("daemon", Some(pods))] {
+            let (id, targets) =
+                (BalancerId::from(name.to_owned()), [Target { address, ..Target::default() }].into());
+            record
+                .balancers
+                .insert(id.clone(), Membership { targets, ..Membership::new(false, None, at(0)) });
+            record.pods.insert(
+                name.into(),
+                PodEntry { is_on_host: name == "host", tied_to: Some([id].into()), ..PodEntry::default() },
+            );
+        }
+        let pod = |uid: &str, address| {
+            let id = PodId { uid: uid.into(), ..PodId::default() };
+            Pod { id, addresses: vec![address], ready: true, ..Pod::default() }
+        };
+        for (running, deleted, expected) in [
+            (vec![pod("host", own), pod("daemon", pods)], false, "by-id daemon host"),
+            (vec![pod("another", pods)], false, "by-id"),
+            (vec![pod("daemon", pods)], true, "daemon"),
+        ] {
+            let view =
+                NodeView { pods: running, node: Node { deleted, ..Node::default() }, ..NodeView::default() };
+            let (registered, notes) = registrations(&record, &Addresses::of_own(own), Some(&view));
+            let names = BTreeSet::from_iter(registered.iter().map(|(id, _)| id.name()));
+            assert_eq!(
+                (Vec::from_iter(names).join(" "), notes.len()),
+                (expected.into(), 3 - registered.len())
+            );
+        }
+    }
+
+    #[test]
+    fn registers_no_address_that_the_instance_has_lost() {
+        let mut record = record(by_hand(0));
+        for (name, address) in [("by-id", None), ("moved", Some([10, 0, 0, 9].into()))] {
+            let targets = [Target { address, ..Target::default() }].into();
+            record.balancers.insert(
+                name.to_owned().into(),
+                Membership { targets, ..Membership::new(false, None, at(0)) },
+            );
+        }
+        let names = Vec::from_iter(
+            registrations(&record, &Addresses::default(), None).0.into_iter().map(|(id, _)| id.name()),
+        );
+        assert_eq!(names, ["by-id"]);
+    }
+}

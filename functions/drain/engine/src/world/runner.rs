@@ -1,0 +1,337 @@
+//! The table, and the answer to each of a board's actions.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use jiff::{SignedDuration, Timestamp};
+use offramp_model::{
+    drain::{Answer, Api, Hold, Leaving, Notice, Plan, Previous, Record, Terms},
+    ec2::{Instance, InstanceState, Tags},
+    ids::InstanceId,
+    rate::Budget,
+    scaling::Lifecycle,
+    seconds,
+};
+
+use super::{
+    World,
+    cluster::{Host, ZONE},
+};
+use crate::{
+    action::{Action, Checked, Observation, Proof, Report},
+    board::Board,
+};
+
+/// A board decides again this soon after an answer, so many times a second.
+const ROUND_TRIP: SignedDuration = SignedDuration::from_millis(50);
+const ROUNDS: usize = 8;
+
+#[derive(Debug, Default)]
+pub(crate) struct Table {
+    pub notices: Vec<Notice>,
+    pub holds: BTreeMap<InstanceId, Hold>,
+    /// Oldest first, each with its revision.
+    pub records: BTreeMap<InstanceId, Vec<(Record, Revision)>>,
+}
+
+/// With when its writer began.
+type Revision = (u64, Option<Timestamp>);
+
+impl Table {
+    pub(crate) fn inbox(&self) -> Vec<Notice> {
+        self.notices.iter().cloned().chain(self.holds.values().filter_map(Hold::notice)).collect()
+    }
+
+    /// A change from outside, which a running drain finds at its next store.
+    pub(crate) fn amend(&mut self, instance: &InstanceId, change: impl FnOnce(&Record) -> Option<Record>) {
+        if let Some((record, stamp)) = self.records.get_mut(instance).and_then(|all| all.last_mut())
+            && let Some(changed) = change(record)
+        {
+            (*record, *stamp) = (changed, (stamp.0 + 1, None));
+        }
+    }
+
+    fn save(&mut self, record: Record, loaded: u64, version: u32, writer: Timestamp) -> bool {
+        let all = self.records.entry(record.instance.clone()).or_default();
+        let is_ours = |(revision, last): &(u64, _)| *revision == loaded || *last == Some(writer);
+        if all.iter().any(|(it, stamp)| it.id == record.id && !is_ours(stamp)) {
+            return false;
+        }
+        all.retain(|(it, _)| it.id != record.id);
+        all.push((record, (loaded + u64::from(version), Some(writer))));
+        all.sort_by(|(a, _), (b, _)| a.id.cmp(&b.id));
+        true
+    }
+
+    fn release(&mut self, notice: &Notice) {
+        let released = self.holds.get(&notice.instance).and_then(|hold| hold.released_by(notice));
+        self.holds.extend(released.map(|hold| (notice.instance.clone(), hold)));
+    }
+}
+
+/// One invocation, or one command.
+pub(crate) struct Run {
+    board: Board,
+    is_cancelled: bool,
+    /// A drain by hand's own notice, until it has been discarded.
+    by_hand: Option<Notice>,
+    /// Tells its stores from another's.
+    began: Timestamp,
+}
+
+impl Run {
+    pub(crate) fn new(board: Board, by_hand: Option<Notice>, now: Timestamp) -> Self {
+        Self { board, is_cancelled: false, began: now - seconds(u32::from(by_hand.is_some())), by_hand }
+    }
+
+    pub(crate) fn wind_down(&mut self, now: Timestamp) {
+        self.board.wind_down(now);
+    }
+
+    pub(crate) fn cancel(&mut self, now: Timestamp) {
+        self.board.cancel(now);
+        self.is_cancelled = true;
+    }
+}
+
+impl World {
+    /// `offramp plan`, or observe mode's look at a notice.
+    pub(crate) fn plan(&mut self, notice: Notice) -> Plan {
+        let mut run = Run::new(Board::new(self.settings.clone()), None, self.now);
+        run.board.suppose(notice, self.now);
+        for _ in 0..100 {
+            let Some(actions) = run.board.survey([Budget::elb(50); 2], self.now) else {
+                return run.board.previews(self.now).remove(0);
+            };
+            self.perform(&mut run, actions);
+        }
+        panic!("the survey never ends");
+    }
+
+    pub(crate) fn run_boards(&mut self) {
+        let by_hand = self.command.as_ref().and_then(|it| it.by_hand.clone());
+        let is_the_commands =
+            |it: &Notice| it.is_hold() && by_hand.iter().any(|own| own.instance == it.instance);
+        let (holds, notices): (Vec<_>, Vec<_>) = self.table.inbox().into_iter().partition(is_the_commands);
+        let mut leaving = Leaving::from_iter(by_hand.iter().map(|it| (it.instance.clone(), Some(1))));
+        leaving.extend(notices.iter().map(|it| (it.instance.clone(), None)));
+
+        if self.function.is_none() && !notices.is_empty() && self.now >= self.lease_free {
+            self.function = Some(Run::new(Board::new(self.settings.clone()), None, self.now));
+        }
+        if let Some(run) = self.function.take() {
+            self.function = self.work(run, Observation::Inbox(notices, leaving.clone()));
+        }
+        if let Some(run) = self.command.take() {
+            self.command =
+                self.work(run, Observation::Inbox(holds.into_iter().chain(by_hand).collect(), leaving));
+        }
+    }
+
+    /// Gives the run back unless it has ended.
+    fn work(&mut self, mut run: Run, inbox: Observation) -> Option<Run> {
+        run.board.observe(inbox, self.now, self.now);
+        for _ in 0..ROUNDS {
+            let actions = run.board.decide([Budget::elb(50); 2], self.now).actions;
+            if actions.is_empty() {
+                let is_over =
+                    run.board.is_empty() || (run.is_cancelled && run.board.blockers(self.now).is_empty());
+                return Some(run).filter(|_| !is_over);
+            }
+            let is_killed = self.kills.take_if(|kills| actions.iter().any(kills)).is_some();
+            self.perform(&mut run, actions);
+            if is_killed {
+                self.lease_free = self.now + seconds(20);
+                return None;
+            }
+        }
+        Some(run)
+    }
+
+    fn perform(&mut self, run: &mut Run, actions: Vec<Action>) {
+        let began = self.now;
+        self.now += ROUND_TRIP;
+        for action in actions {
+            let fails = self.fails.as_ref().is_some_and(|fails| fails(&action));
+            if !matches!(action, Action::Save { .. } | Action::Report(_)) {
+                self.calls.push(action.clone());
+            }
+            let answer = if fails { Some(failure(action)) } else { self.answer(action, run) };
+            answer.into_iter().for_each(|answer| run.board.observe(answer, began, self.now));
+        }
+    }
+
+    fn answer(&mut self, action: Action, run: &mut Run) -> Option<Observation> {
+        use Observation as Seen;
+        let now = self.now;
+        Some(match action {
+            Action::Check { instance, notices, .. } => {
+                let latest = self.table.records.get(&instance).and_then(|all| all.last().cloned());
+                let previous = latest.map_or(Previous::None, |(record, (revision, _))| Previous::Record {
+                    record: Box::new(record),
+                    revision,
+                });
+                let live = &self.cluster.hosts[&self.cluster.name_of(&instance)].action;
+                let proof = |it: &Notice| match it.action() {
+                    None => Proof::NotNeeded,
+                    action if action == live.as_ref() => Proof::Beats(Ok(Some(Lifecycle::Waiting))),
+                    Some(_) => Proof::Ended,
+                };
+                let proofs = notices.iter().map(|it| (it.clone(), proof(it))).collect();
+                Seen::Checked(instance, Box::new(Checked::new(Ok(previous), proofs)))
+            }
+            Action::Discard { instance, notices } => {
+                run.by_hand.take_if(|own| notices.contains(own));
+                notices.iter().for_each(|it| self.table.release(it));
+                self.table.notices.retain(|it| !notices.contains(it));
+                Seen::Discarded(instance)
+            }
+            Action::Save { record, loaded, version } => Seen::Saved(
+                record.instance.clone(),
+                version,
+                Ok(self.table.save(*record, loaded, version, run.began)),
+            ),
+            Action::ReadHints => Seen::Hints(Ok(BTreeSet::new())),
+            Action::ReadTerms { group } => Seen::Terms(group, Ok(Terms::default())),
+            Action::Heartbeat { instance, .. } => {
+                let is_live = self.cluster.hosts[&self.cluster.name_of(&instance)].action.is_some();
+                Seen::Heartbeat(instance, Ok(is_live))
+            }
+            Action::Complete { instance, .. } => {
+                let node = self.cluster.name_of(&instance);
+                let (reaching, host) = (self.reaching(&node), self.cluster.host(&node));
+                if host.action.take().is_some() {
+                    (host.released, host.ends_at) = (Some((now, reaching)), Some(now));
+                }
+                Seen::Completed(instance, Ok(()))
+            }
+            Action::RenewHold { instance } => {
+                let renewed = self.table.holds.get(&instance).and_then(|hold| hold.renewed(now));
+                self.table.holds.extend(renewed.clone().map(|hold| (instance.clone(), hold)));
+                Seen::HoldRenewed(instance, Ok(renewed.is_some()))
+            }
+            Action::ReleaseHold { notice } => {
+                self.table.release(&notice);
+                Seen::HoldReleased(notice.instance, Ok(()))
+            }
+
+            Action::List { api, .. } => {
+                let groups = self.groups.values().filter(|_| api == Api::V2);
+                Seen::Listed(api, Ok(groups.map(|it| it.listed()).collect()))
+            }
+            Action::ReadTags { balancers } => {
+                let ours = |managed: bool| managed.then(|| ("elbv2.k8s.aws/cluster".into(), "prod".into()));
+                let tags = |name: &str| Tags::from_iter(ours(self.groups[name].managed));
+                Seen::Tags(balancers.iter().map(|id| (id.clone(), tags(id.name()))).collect())
+            }
+            Action::Read { balancer, .. } => {
+                let sightings = self.groups.get(balancer.name()).map(|it| it.read(&self.cluster, now));
+                Seen::Read(balancer, Ok(sightings))
+            }
+            Action::ReadDelay { balancer, .. } => {
+                Seen::Delay(balancer.clone(), Ok(self.groups[balancer.name()].delay))
+            }
+            Action::Deregister { balancer, removals, .. } => {
+                let group = self.groups.get_mut(balancer.name())?;
+                for (it, target) in
+                    removals.iter().flat_map(|it| it.targets.iter().map(move |target| (it, target)))
+                {
+                    group.deregister(
+                        &target.address.map_or(self.cluster.name_of(&it.instance), |it| it.to_string()),
+                        now,
+                    );
+                }
+                Seen::Deregistered(balancer, removals.into_iter().map(|it| it.instance).collect(), None)
+            }
+            Action::ReadInstances { instances } => {
+                let (state, vpc) = (InstanceState::Alive, self.settings.vpc().ok());
+                let shown = |id| Instance {
+                    id,
+                    state,
+                    vpc: vpc.cloned(),
+                    address: None,
+                    dns_name: None,
+                    tags: Tags::new(),
+                };
+                Seen::Instances(Ok(instances.into_iter().map(shown).collect()))
+            }
+            Action::ReadAddresses { instances } => {
+                let of = |it: InstanceId| (it.clone(), self.cluster.addresses(&self.cluster.name_of(&it)));
+                Seen::Addresses(Ok(instances.into_iter().map(of).collect()))
+            }
+
+            Action::ListNodes => Seen::Nodes(Ok(Some(self.cluster.index()))),
+            Action::ListBindings => Seen::Bindings(Ok(BTreeSet::new())),
+            Action::ListServices => Seen::Services(Ok(self.cluster.services.clone())),
+            Action::ListBudgets => Seen::Budgets(Ok(self.cluster.disruption_budgets())),
+            Action::ListAttachments => Seen::Attachments(Ok(BTreeMap::new())),
+            Action::Inspect { instance, node } => Seen::Inspected(instance, Ok(self.cluster.view(&node))),
+            Action::Mark { instance, node, marks, why } => {
+                self.cluster.host(&node.name).node = self.node(&node.name).marked(&marks, why, now);
+                Seen::Marked(instance, Ok(()))
+            }
+            Action::Evict { instance, pod } => {
+                // A webhook turns the first of these into a dry run.
+                let asked = self.count(|it| matches!(it, Action::Evict { pod: its, .. } if its.id == pod.id));
+                let is_dry = pod.id.name.starts_with("dry") && asked == 1;
+                Seen::Evicted(
+                    instance,
+                    pod.id.clone(),
+                    Ok(if is_dry { Answer::Accepted } else { self.evict_past_the_gate(&pod.id.name) }),
+                )
+            }
+            Action::Delete { instance, pod, .. } => {
+                self.delete_pod(&pod.id.name);
+                Seen::Deleted(instance, pod.id, Ok(()))
+            }
+
+            Action::ReadCrossing { balancer } => {
+                Seen::Crossing(balancer.clone(), Ok(self.groups[balancer.name()].crosses_zones))
+            }
+            Action::DeregisterPods { balancer, removals, .. } => {
+                let (group, targets) =
+                    (self.groups.get_mut(balancer.name())?, removals.iter().flat_map(|it| &it.targets));
+                targets.filter_map(|it| it.address).for_each(|it| group.deregister(&it.to_string(), now));
+                Seen::PodsDeregistered(balancer, None)
+            }
+            Action::ListZones => {
+                let zone = |it: &Host| Some((it.instance.clone(), it.node.labels.get(ZONE)?.clone()));
+                Seen::Zones(Ok(self.cluster.hosts.values().filter_map(zone).collect()))
+            }
+            Action::ListPods { namespace } => Seen::Pods(namespace, Ok(self.cluster.pods.clone())),
+            Action::FindAddresses(all) => {
+                let is_held = |address| self.cluster.pod_at(address).is_some_and(|it| it.holds_own_address());
+                Seen::AddressesFound(Ok(all.into_iter().map(|it| (it, is_held(it))).collect()))
+            }
+            Action::Unmark { node, .. } => {
+                self.cluster.host(&node).node = self.node(&node).unmarked();
+                return None;
+            }
+
+            Action::Report(Report::Finished(finished)) => {
+                self.finished.extend(Some(finished).filter(|it| it.counts));
+                return None;
+            }
+            Action::Report(_) | Action::SaveHints(_) => return None,
+        })
+    }
+}
+
+fn failure(action: Action) -> Observation {
+    use Observation as Seen;
+    let why = || "it is down".to_owned();
+    match action {
+        Action::Save { record, version, .. } => Seen::Saved(record.instance, version, Err(why())),
+        Action::Read { balancer, .. } => Seen::Read(balancer, Err(why())),
+        Action::ReadAddresses { .. } => Seen::Addresses(Err(why())),
+        Action::FindAddresses(_) => Seen::AddressesFound(Err(why())),
+        Action::ListNodes => Seen::Nodes(Err(why())),
+        Action::ListZones => Seen::Zones(Err(why())),
+        Action::DeregisterPods { balancer, .. } => Seen::PodsDeregistered(balancer, Some(why())),
+        Action::Evict { instance, pod } => Seen::Evicted(instance, pod.id, Err(why())),
+        Action::ListServices => Seen::Services(Err(why())),
+        Action::ListBudgets => Seen::Budgets(Err(why())),
+        Action::Inspect { instance, .. } => Seen::Inspected(instance, Err(why())),
+        Action::Mark { instance, .. } => Seen::Marked(instance, Err(why())),
+        other => panic!("no story has made this fail yet: {other:?}"),
+    }
+}

@@ -1,0 +1,17 @@
+//! Takes a leaving instance out of every load balancer, evicts its pods and lets it go.
+//!
+//! The `engine` crate decides. This one makes the calls.
+
+pub mod by_hand;
+pub mod fleet;
+mod handler;
+mod inbox;
+mod lease;
+mod node_events;
+pub mod plans;
+mod runner;
+mod upkeep;
+mod worker;
+
+pub use handler::handle;
+pub use upkeep::store_settings;

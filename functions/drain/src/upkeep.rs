@@ -1,0 +1,170 @@
+//! The minute's chores: our hook on the Auto Scaling groups, our marks on the Nodes, and the gate's spent holds.
+
+use std::collections::BTreeMap;
+
+use offramp_engine::rules::upkeep::{self, Question};
+use offramp_model::{
+    deployment::Deployment,
+    drain::{Hold, HoldState, Previous, Record},
+    ids::InstanceId,
+    marks::{self, Fate, MARKED_LABEL},
+    node::Node,
+    rate::Urgency,
+    settings::Mode,
+};
+use offramp_reap::rule::successor;
+use offramp_shared::{
+    Error, Offramp, VERSION,
+    cluster::{Cluster, Workloads, unless_gone},
+    error::note,
+    hooks,
+};
+use tracing::info;
+
+use crate::{inbox::Inbox, runner::counted};
+
+const CALLED_OFF: &str = "undoing our label: its departure was called off";
+const MISSED: &str = "undoing our label: a load balancer that it could serve has no healthy target";
+/// Of the load balancers that each parked node has left, and of all such together.
+const MOST_READS: [usize; 2] = [20, 100];
+
+pub(super) async fn run(offramp: &Offramp, failures: &mut Vec<String>) {
+    let settings = &offramp.settings;
+    if settings.install_hooks {
+        hooks::install(offramp, failures).await;
+    }
+    let Some(cluster) = &offramp.cluster else { return };
+    let listed = cluster.nodes((!settings.exclude_cordoned).then_some(MARKED_LABEL)).await;
+    // An unreachable cluster has an alarm of its own.
+    let Ok(Some(nodes)) = counted(offramp, unless_gone(listed)) else { return };
+
+    let following = marks::exclude_cordoned(&nodes, settings.exclude_cordoned, offramp.clock.now());
+    let outlived = note(failures, outlived(offramp, &nodes).await).unwrap_or_default();
+    let missed = note(failures, missed(offramp, cluster, &nodes).await).unwrap_or_default();
+    let changes = (following.into_iter().map(|(node, wanted)| (node, wanted, "following its cordon")))
+        .chain(outlived)
+        .chain(missed);
+    for (node, wanted, reason) in changes {
+        info!(node = node.name, instance = node.instance.as_ref().map(|it| it.as_str()), mode = %settings.mode, "{reason}");
+        // Taking a hold's label off only undoes our own work.
+        if settings.mode == Mode::Act || [CALLED_OFF, MISSED].contains(&reason) {
+            note(failures, apply(cluster, node, &wanted).await);
+        }
+    }
+    if let Some(holds) = note(failures, async { Ok::<_, Error>(offramp.store()?.holds().all().await?) }.await)
+    {
+        for (hold, revision) in holds.items.iter().filter(|(hold, _)| hold.state() == HoldState::Released) {
+            note(failures, forget_if_spent(offramp, cluster, hold, *revision).await);
+        }
+    }
+}
+
+/// A Node that has changed since it was judged is left for the next minute.
+async fn apply(cluster: &Cluster, node: &Node, wanted: &Node) -> Result<(), Error> {
+    let change = |now: &Node| if now == node { wanted.clone() } else { now.clone() };
+    Ok(cluster.change_node(node, change).await?)
+}
+
+/// The Nodes were read first, so a mark seen there is older than the notices and states that are read here.
+async fn outlived<'a>(
+    offramp: &Offramp,
+    nodes: &'a [Node],
+) -> Result<Vec<(&'a Node, Node, &'static str)>, Error> {
+    let mut marked: Vec<_> = nodes.iter().filter_map(|node| Some((node, node.marks()?))).collect();
+    marked.retain(|(.., marks)| upkeep::question(marks, &[]) != Question::None);
+    if marked.is_empty() {
+        return Ok(Vec::new());
+    }
+    let inbox = Inbox::read(offramp.store()?).await?;
+    let asks_fate =
+        marked.iter().filter(|(.., marks)| upkeep::question(marks, inbox.all()) == Question::Fate);
+    let members = offramp
+        .scaling
+        .members(&Vec::from_iter(asks_fate.filter_map(|(.., marks)| marks.instance.clone())))
+        .await?;
+
+    let mut outlived = Vec::new();
+    for (node, marks) in marked {
+        let now = offramp.clock.now();
+        match (upkeep::question(&marks, inbox.all()), &marks.instance) {
+            (Question::Sign, _) if upkeep::has_lost_its_sign(node, &marks, now) => {
+                outlived.push((node, node.unmarked(), CALLED_OFF));
+            }
+            (Question::Fate, Some(instance)) => {
+                let fate =
+                    match upkeep::fate(members.iter().find(|it| it.instance == *instance).map(|it| it.state))
+                    {
+                        Some(fate) => fate,
+                        None => {
+                            let others = offramp.ec2.instances_at(node, offramp.settings.vpc()?).await?;
+                            successor(node, instance, &others).map_or(Fate::Other, |_| Fate::Replaced)
+                        }
+                    };
+                if marks::outlived(node, &marks, fate, now) {
+                    outlived.push((node, node.unmarked(), "undoing our marks: it is in service"));
+                } else if let Some(guarded) = upkeep::guarded_again(node, inbox.is_by_hand(instance), now) {
+                    outlived.push((
+                        node,
+                        guarded,
+                        "its drain by hand has ended, so the gate guards it again",
+                    ));
+                }
+            }
+            _ => {}
+        }
+    }
+    Ok(outlived)
+}
+
+/// The cordoned Nodes that our label keeps out of a load balancer which has nothing else.
+async fn missed<'a>(
+    offramp: &Offramp,
+    cluster: &Cluster,
+    nodes: &'a [Node],
+) -> Result<Vec<(&'a Node, Node, &'static str)>, Error> {
+    let mut missed = Vec::new();
+    if !nodes.iter().any(|node| upkeep::is_parked(node, false)) {
+        return Ok(missed);
+    }
+    let (store, workloads, mut is_dark) = (offramp.store()?, Workloads(cluster), BTreeMap::new());
+    let (inbox, services) = (Inbox::read(store).await?, workloads.services().await?);
+    for node in nodes {
+        let is_parked = |it: &&InstanceId| upkeep::is_parked(node, inbox.is_leaving(it));
+        let Some(instance) = node.instance.as_ref().filter(is_parked) else { continue };
+        let Previous::Record { record, .. } = store.records().latest(instance).await? else { continue };
+        let Some(view) = workloads.inspect(&node.name).await? else { continue };
+        for id in upkeep::could_serve(&record, &view, &services).into_iter().take(MOST_READS[0]) {
+            if !is_dark.contains_key(id) && is_dark.len() < MOST_READS[1] {
+                let read = offramp.elb.read(id, &[], Urgency::Ordinary).await?;
+                is_dark.insert(id.clone(), read.is_some_and(|it| upkeep::is_dark(&it)));
+            }
+            if is_dark.get(id) == Some(&true) {
+                missed.push((node, node.spared(), MISSED));
+                break;
+            }
+        }
+    }
+    Ok(missed)
+}
+
+async fn forget_if_spent(
+    offramp: &Offramp,
+    cluster: &Cluster,
+    hold: &Hold,
+    revision: u64,
+) -> Result<(), Error> {
+    let (store, seen) = (offramp.store()?, cluster.node(hold.node()).await?);
+    if upkeep::is_spent(hold, seen.as_ref()) {
+        let call_off = |record: &Record| Ok(upkeep::called_off(record, offramp.clock.now()));
+        store.records().amend(hold.instance(), call_off).await?;
+        store.holds().forget(hold, revision).await?;
+    }
+    Ok(())
+}
+
+/// Leaves the stack's settings in the table, for the command.
+pub async fn store_settings(offramp: &Offramp) -> Result<(), Error> {
+    let variable = |name: &str| std::env::var(name).ok();
+    let deployment = Deployment::new(&offramp.settings, variable, VERSION, offramp.clock.now());
+    Ok(offramp.store()?.settings().save(&deployment).await?)
+}
