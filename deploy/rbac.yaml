@@ -12,8 +12,10 @@ rules:
   # To wait for volumes to detach, except those of the pods that stay.
   - {apiGroups: [storage.k8s.io], resources: [volumeattachments], verbs: [list]}
   - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get]}
-  # For doctor, to find load-balanced pods.
+  # To find the pods that requests reach.
   - {apiGroups: [""], resources: [services], verbs: [list]}
+  - {apiGroups: [networking.k8s.io], resources: [ingresses], verbs: [list]}
+  - {apiGroups: [gateway.networking.k8s.io], resources: [httproutes], verbs: [list]}
   # To tell each step of a drain in `kubectl describe node`.
   - {apiGroups: [""], resources: [events], verbs: [create]}
   # To learn which target groups the load balancer controller manages.

@@ -13,6 +13,7 @@ mod golden;
 mod moto;
 mod never_worse;
 mod reap;
+mod routes;
 mod seeded;
 mod stop_delay;
 mod sweep;

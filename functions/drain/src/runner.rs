@@ -213,9 +213,12 @@ impl<'a> Runner<'a> {
                 Observation::Nodes(counted(self.offramp, unless_gone(workloads.index().await)))
             }
             Action::ListBindings => Observation::Bindings(
-                logged(unless_gone(workloads.bindings().await)).map(Option::unwrap_or_default),
+                logged(unless_gone(workloads.bindings().await))
+                    .map(|listed| listed.unwrap_or_default().into_target_groups()),
             ),
-            Action::ListServices => Observation::Services(logged(workloads.services().await)),
+            Action::ListServices => {
+                Observation::Services(logged(workloads.services().await.map(|listed| listed.all().to_vec())))
+            }
             Action::ListBudgets => Observation::Budgets(logged(workloads.budgets().await)),
             Action::ListAttachments => Observation::Attachments(logged(cluster.attachments().await)),
             Action::ListPods { namespace } => {

@@ -14,6 +14,7 @@ pub mod marks;
 pub mod node;
 pub mod observed;
 pub mod rate;
+pub mod routes;
 pub mod scaling;
 pub mod selector;
 pub mod settings;

@@ -161,6 +161,8 @@ pub struct Pod {
     pub local_data: bool,
     /// An annotation asks Karpenter or Cluster Autoscaler to leave it alone.
     pub do_not_disrupt: bool,
+    /// When that ends, if the annotation is a duration.
+    pub do_not_disrupt_until: Option<Timestamp>,
     pub stop_delays: StopDelays,
     /// Its deletion timestamp: when its grace period ends.
     pub due: Option<Timestamp>,
@@ -169,6 +171,10 @@ pub struct Pod {
 impl Pod {
     pub fn grace(&self) -> SignedDuration {
         crate::seconds(self.grace_seconds)
+    }
+
+    pub fn is_not_to_be_disrupted(&self, now: Timestamp) -> bool {
+        self.do_not_disrupt && self.do_not_disrupt_until.is_none_or(|until| now < until)
     }
 
     pub fn is_evictable(&self) -> bool {

@@ -39,7 +39,14 @@ impl Classic {
                 .listener_descriptions()
                 .iter()
                 .filter_map(|it| it.listener()?.instance_port().try_into().ok());
-            Some(Balancer { id, targets: TargetType::Instance, settles: false, ports: ports.collect() })
+            Some(Balancer {
+                id,
+                targets: TargetType::Instance,
+                settles: false,
+                ports: ports.collect(),
+                attached: true,
+                in_other_vpc: false,
+            })
         };
         Ok(ours.filter_map(listed).collect())
     }
@@ -170,5 +177,6 @@ fn sighting(state: &InstanceState) -> Option<Sighting> {
         target: Target::default(),
         health,
         starting: says("registration is still in progress"),
+        shifted: false,
     })
 }

@@ -45,6 +45,18 @@ impl Elb {
 
     /// Those in the VPC that an instance can be in, whoever made them.
     pub async fn list(&self, api: Api, vpc: &VpcId, urgency: Urgency) -> Result<Vec<Balancer>, AwsError> {
+        let mut balancers = self.list_with_other_vpcs(api, vpc, urgency).await?;
+        balancers.retain(|balancer| !balancer.in_other_vpc);
+        Ok(balancers)
+    }
+
+    /// And the `ip` target groups of other VPCs, which a TargetGroupBinding can name. It takes no more calls.
+    pub async fn list_with_other_vpcs(
+        &self,
+        api: Api,
+        vpc: &VpcId,
+        urgency: Urgency,
+    ) -> Result<Vec<Balancer>, AwsError> {
         if api == Api::Classic {
             return self.classic.list(vpc, urgency).await;
         }
@@ -55,7 +67,11 @@ impl Elb {
         let groups =
             request.pages(send, |page| page.next_marker(), |page| page.target_groups.unwrap_or_default());
         let mut balancers = Vec::new();
-        for group in groups.await?.iter().filter(|group| group.vpc_id() == Some(vpc.as_str())) {
+        for group in groups.await? {
+            let in_other_vpc = group.vpc_id() != Some(vpc.as_str());
+            if in_other_vpc && group.target_type().is_none_or(|kind| kind.as_str() != "ip") {
+                continue;
+            }
             let arn = group.target_group_arn().ok_or_else(|| request.incomplete("one has no ARN"))?;
             let id = BalancerId::from(arn.to_owned());
             let targets = match group.target_type().map(|kind| kind.as_str()) {
@@ -66,7 +82,8 @@ impl Elb {
             };
             let Some(targets) = targets else { continue };
             let settles = !matches!(group.protocol().map(|it| it.as_str()), Some("HTTP" | "HTTPS"));
-            balancers.push(Balancer { id, targets, settles, ports: Vec::new() });
+            let attached = !group.load_balancer_arns().is_empty();
+            balancers.push(Balancer { id, targets, settles, ports: Vec::new(), attached, in_other_vpc });
         }
         Ok(balancers)
     }
@@ -260,13 +277,15 @@ fn sighting(described: TargetHealthDescription) -> Option<Sighting> {
             (Some("unused"), Some(why)) if why.as_str() == "Target.NotRegistered" => return None,
             _ => Health::Registered,
         };
+    let moved_by = described.administrative_override.as_ref().and_then(|moved| moved.state());
+    let shifted = moved_by.is_some_and(|state| state.as_str().starts_with("zonal_shift_"));
     let TargetDescription { id, port, availability_zone: zone, quic_server_id, .. } = described.target?;
     let id = id?;
     let placement =
         (zone.is_some() || quic_server_id.is_some()).then(|| Box::new(Placement { zone, quic_server_id }));
     let target =
         Target { address: id.parse().ok(), port: port.and_then(|port| port.try_into().ok()), placement };
-    Some(Sighting { instance: id.parse().ok(), target, health, starting })
+    Some(Sighting { instance: id.parse().ok(), target, health, starting, shifted })
 }
 
 /// The target as it was read. With a field missing, a deregistration succeeds and does nothing.

@@ -5,7 +5,7 @@ use k8s_openapi::api::core::v1 as api;
 use offramp_model::{
     ids::InstanceId,
     node::{Node, Pod, PodId, PodKind, PodState, Taint, Toleration},
-    stop_delay::{self, Container, StopDelay, StopDelays},
+    stop_delay::{self, ContainerSpec, Hook, StopDelays},
 };
 
 use crate::doctor::checks::PodSpec;
@@ -13,9 +13,11 @@ use crate::doctor::checks::PodSpec;
 /// The priority of `system-cluster-critical`. Users' classes stop at half of it.
 const CRITICAL_PRIORITY: i32 = 2_000_000_000;
 const DEFAULT_GRACE_SECONDS: i64 = 30;
+/// Its value can also be a duration, which counts from the pod's start.
+const KARPENTERS_DO_NOT_DISRUPT: &str = "karpenter.sh/do-not-disrupt";
 /// The annotations that ask Karpenter or Cluster Autoscaler to leave a pod alone.
 const DO_NOT_DISRUPT: [(&str, &str); 3] = [
-    ("karpenter.sh/do-not-disrupt", "true"),
+    (KARPENTERS_DO_NOT_DISRUPT, "true"),
     ("karpenter.sh/do-not-evict", "true"),
     ("cluster-autoscaler.kubernetes.io/safe-to-evict", "false"),
 ];
@@ -77,13 +79,21 @@ pub fn pod(it: api::Pod) -> Pod {
     let is_annotated = |(key, value): &(&str, &str)| {
         annotations.get(*key).is_some_and(|text| text.eq_ignore_ascii_case(value))
     };
+    let for_good = DO_NOT_DISRUPT.iter().any(is_annotated);
+    let for_a_time = annotations.get(KARPENTERS_DO_NOT_DISRUPT).and_then(|text| text.parse().ok());
+    let for_a_time = for_a_time.filter(SignedDuration::is_positive);
+    let do_not_disrupt_until = match (for_a_time, &status.start_time) {
+        (Some(time), Some(started)) if !for_good => started.0.checked_add(time).ok(),
+        _ => None,
+    };
     Pod {
         ready: status.conditions.iter().flatten().any(|it| it.type_ == "Ready" && it.status == "True"),
         pending: status.phase.as_deref() == Some("Pending"),
         host_ports: host_ports(&spec),
         uncontrolled: controller.is_none(),
         local_data: spec.volumes.iter().flatten().any(|volume| volume.empty_dir.is_some()),
-        do_not_disrupt: DO_NOT_DISRUPT.iter().any(is_annotated),
+        do_not_disrupt: for_good || for_a_time.is_some(),
+        do_not_disrupt_until,
         stop_delays,
         due: meta.deletion_timestamp.as_ref().map(|time| time.0),
         node: spec.node_name,
@@ -138,27 +148,48 @@ pub(super) fn pod_spec(it: &api::Pod) -> PodSpec {
     }
 }
 
-fn stop_delays(it: &api::Pod) -> StopDelays {
-    let Some(spec) = &it.spec else { return StopDelays::default() };
-    let container = |it: &api::Container, sidecar| Container {
-        name: it.name.clone(),
-        ports: it.ports.iter().flatten().filter_map(|port| port.container_port.try_into().ok()).collect(),
-        pre_stop: it.lifecycle.as_ref().and_then(|it| it.pre_stop.as_ref()).map(pre_stop),
-        sidecar,
-    };
-    let sidecars =
-        spec.init_containers.iter().flatten().filter(|it| it.restart_policy.as_deref() == Some("Always"));
-    let containers =
-        spec.containers.iter().map(|it| container(it, false)).chain(sidecars.map(|it| container(it, true)));
-    let annotation = it.metadata.annotations.as_ref().and_then(|it| it.get(stop_delay::ANNOTATION));
+fn stop_delays(pod: &api::Pod) -> StopDelays {
+    let Some(spec) = &pod.spec else { return StopDelays::default() };
+    let mut containers = Vec::from_iter(spec.containers.iter().map(container));
+    for init in spec.init_containers.iter().flatten() {
+        if init.restart_policy.as_deref() == Some("Always") {
+            containers.push(ContainerSpec { sidecar: true, ..container(init) });
+        }
+    }
+    let annotations = pod.metadata.annotations.iter().flatten();
     let grace = spec.termination_grace_period_seconds.unwrap_or(DEFAULT_GRACE_SECONDS).max(0);
-    StopDelays::new(containers.collect(), annotation.map(String::as_str), SignedDuration::from_secs(grace))
+    StopDelays::of(&stop_delay::PodSpec {
+        containers,
+        annotations: annotations.map(|(key, value)| (key.as_str(), value.as_str())).collect(),
+        grace: SignedDuration::from_secs(grace),
+    })
 }
 
-fn pre_stop(hook: &api::LifecycleHandler) -> StopDelay {
-    match (&hook.sleep, hook.exec.as_ref().and_then(|it| it.command.as_ref())) {
-        (Some(sleep), _) => StopDelay::of_sleep(sleep.seconds),
-        (None, Some(command)) => StopDelay::of_command(&Vec::from_iter(command.iter().map(String::as_str))),
-        (None, None) => StopDelay::Unknown,
+fn container(container: &api::Container) -> ContainerSpec<'_> {
+    let (variables, ports) = (container.env.iter().flatten(), container.ports.iter().flatten());
+    ContainerSpec {
+        name: &container.name,
+        image: container.image.as_deref().unwrap_or_default(),
+        command: container.command.iter().chain(&container.args).flatten().map(String::as_str).collect(),
+        variables: variables.filter_map(|set| Some((set.name.as_str(), set.value.as_deref()?))).collect(),
+        ports: ports
+            .filter_map(|port| {
+                Some((port.container_port.try_into().ok()?, port.name.as_deref().unwrap_or("")))
+            })
+            .collect(),
+        pre_stop: container.lifecycle.as_ref().and_then(|hooks| hooks.pre_stop.as_ref()).map(pre_stop),
+        sidecar: false,
+    }
+}
+
+fn pre_stop(hook: &api::LifecycleHandler) -> Hook<'_> {
+    if let Some(sleep) = &hook.sleep {
+        Hook::Sleep(sleep.seconds)
+    } else if let Some(command) = hook.exec.as_ref().and_then(|exec| exec.command.as_ref()) {
+        Hook::Exec(command.iter().map(String::as_str).collect())
+    } else if let Some(get) = &hook.http_get {
+        Hook::Get(get.path.as_deref().unwrap_or("/"))
+    } else {
+        Hook::Other
     }
 }

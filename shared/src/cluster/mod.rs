@@ -4,6 +4,7 @@ mod connection;
 pub mod convert;
 mod error;
 mod patch;
+mod services;
 mod session;
 mod token;
 mod transport;

@@ -11,11 +11,13 @@ use kube::{
     api::{ApiResource, DynamicObject, EvictParams, GroupVersionKind, ListParams, ObjectMeta, PostParams},
 };
 use offramp_model::{
-    drain::{Answer, DisruptionBudget, NodeEvent, NodeIndex, NodeView, Refusal, Service},
+    drain::{Answer, DisruptionBudget, NodeEvent, NodeIndex, NodeView, Refusal},
     node::{Pod, PodKind, PodState},
+    routes::{Binding, Bindings, Services},
     selector::Requirement,
     text::clip,
 };
+use serde_json::Value;
 
 use super::{Cluster, ClusterError, convert, no_answer, only};
 
@@ -63,37 +65,15 @@ impl Workloads<'_> {
         Ok(has)
     }
 
-    /// Those that have a node port.
-    pub async fn services(self) -> Result<Vec<Service>, ClusterError> {
-        let service = |it: api::Service| {
-            let (mut service, spec) = (Service::default(), it.spec?);
-            service.forwards = spec.external_traffic_policy.as_deref() != Some("Local");
-            service.node_ports =
-                spec.ports?.iter().filter_map(|port| u16::try_from(port.node_port?).ok()).collect();
-            (service.namespace, service.selector) =
-                (it.metadata.namespace?, spec.selector.unwrap_or_default());
-            (!service.node_ports.is_empty()).then_some(service)
-        };
-        let mut services = Vec::new();
-        self.0
-            .connection
-            .list("list Services", Api::all, ListParams::default(), |it| services.extend(service(it)))
-            .await?;
-        Ok(services)
+    pub async fn services(self) -> Result<Services, ClusterError> {
+        super::services::list(&self.0.connection).await
     }
 
-    /// The ARNs and names of the target groups that TargetGroupBindings name.
-    pub async fn bindings(self) -> Result<BTreeSet<String>, ClusterError> {
+    pub async fn bindings(self) -> Result<Bindings, ClusterError> {
         let resource =
             ApiResource::from_gvk(&GroupVersionKind::gvk("elbv2.k8s.aws", "v1beta1", "TargetGroupBinding"));
-        let mut groups = BTreeSet::new();
-        let each = |it: DynamicObject| {
-            groups.extend(
-                ["targetGroupARN", "targetGroupName"]
-                    .iter()
-                    .filter_map(|field| it.data["spec"][field].as_str().map(clip)),
-            );
-        };
+        let mut bindings = Bindings::default();
+        let each = |object: DynamicObject| bindings.add(binding(&object));
         match self
             .0
             .connection
@@ -107,7 +87,7 @@ impl Workloads<'_> {
         {
             // With no such resource defined, there are none.
             Err(error) if error.code() != Some(404) => Err(error),
-            _ => Ok(groups),
+            _ => Ok(bindings),
         }
     }
 
@@ -173,6 +153,17 @@ impl Workloads<'_> {
             .await?
             .map(drop)
             .map_err(|status| ClusterError::answered(&attempt, &status))
+    }
+}
+
+fn binding(object: &DynamicObject) -> Binding {
+    let spec = &object.data["spec"];
+    let text = |value: &Value| value.as_str().filter(|text| !text.is_empty()).map(clip);
+    Binding {
+        target_group: text(&spec["targetGroupARN"]).or(text(&spec["targetGroupName"])).unwrap_or_default(),
+        namespace: object.metadata.namespace.clone().unwrap_or_default(),
+        service: text(&spec["serviceRef"]["name"]).unwrap_or_default(),
+        by_another_role: text(&spec["iamRoleArnToAssume"]).is_some(),
     }
 }
 

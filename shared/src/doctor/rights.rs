@@ -17,8 +17,12 @@ pub(crate) const TO_DRAIN: [Permission; 10] = [
 ];
 
 /// A drain goes on without these.
-const TO_DRAIN_WELL: [Permission; 2] =
-    [("create", "", "events"), ("list", "elbv2.k8s.aws", "targetgroupbindings")];
+const TO_DRAIN_WELL: [Permission; 4] = [
+    ("create", "", "events"),
+    ("list", "networking.k8s.io", "ingresses"),
+    ("list", "gateway.networking.k8s.io", "httproutes"),
+    ("list", "elbv2.k8s.aws", "targetgroupbindings"),
+];
 const TO_REAP: [Permission; 6] = [
     ("get", "", "nodes"),
     ("list", "", "nodes"),

@@ -40,6 +40,8 @@ pub struct Balancer {
     /// Whether its `ip` targets are described with their zones. An instance never is.
     pub tells_zones: bool,
     pub selects: Selects,
+    /// A load balancer uses the target group.
+    pub attached: bool,
     /// By id and port. Those that have left stay here, as history.
     pub targets: BTreeMap<(String, u16), Target>,
 }
@@ -62,6 +64,8 @@ pub struct Target {
     pub deregistered: Option<Timestamp>,
     /// How many calls to the API have deregistered it.
     pub removals: u8,
+    /// A zonal shift has moved traffic away from it.
+    pub shifted: bool,
 }
 
 impl Target {
@@ -94,6 +98,7 @@ impl Balancer {
             initial_until: Timestamp::UNIX_EPOCH,
             deregistered: None,
             removals: 0,
+            shifted: false,
         });
         target.deregistered = None;
         self.by_ip |= !id.starts_with("i-");
@@ -145,6 +150,12 @@ impl Balancer {
         self.of(id).for_each(|target| _ = target.deregistered.get_or_insert(now));
     }
 
+    /// As a zonal shift does to each target in its zone.
+    pub fn shift_away_from(&mut self, id: &str) -> &mut Self {
+        self.of(id).for_each(|target| target.shifted = true);
+        self
+    }
+
     pub fn removals(&mut self, id: &str) -> u8 {
         self.of(id).map(|target| target.removals).sum()
     }
@@ -165,7 +176,7 @@ impl Balancer {
             Kind::Alb => SignedDuration::from_secs(self.alb_lag.min(self.delay)),
             Kind::Classic => SignedDuration::ZERO,
         };
-        target.deregistered.is_none_or(|since| now < since + lag)
+        self.attached && !target.shifted && target.deregistered.is_none_or(|since| now < since + lag)
     }
 
     /// Whether it could send traffic to the instance or address, or has some in flight. `None` is any port.
@@ -173,6 +184,7 @@ impl Balancer {
         let reached = |keyed: u16| if self.kind == Kind::Classic { self.instance_port } else { keyed };
         self.targets.range((id.to_owned(), 0)..=(id.to_owned(), u16::MAX)).any(|((_, keyed), it)| {
             port.is_none_or(|port| port == reached(*keyed))
+                && self.attached
                 && (self.holds(it, now) || self.sends_to(it, nlb_lag, now))
         })
     }
@@ -221,6 +233,7 @@ impl World {
             balancer_cross_zone: kind == Kind::Alb,
             tells_zones: true,
             selects: Selects::ItsNodes,
+            attached: true,
             targets: BTreeMap::new(),
         };
         self.balancers.entry(name.into()).insert_entry(balancer).into_mut()
@@ -313,7 +326,7 @@ impl World {
                     + &text("VpcId", it.vpc)
                     + &text("Protocol", if it.kind == Kind::Alb { "HTTP" } else { "TCP" })
                     + &text("TargetType", if it.by_ip { "ip" } else { "instance" })
-                    + &each("LoadBalancerArns", "member", [it.balancer_arn()])
+                    + &each("LoadBalancerArns", "member", it.attached.then(|| it.balancer_arn()))
             });
         }
         if request.operation == "DescribeLoadBalancerAttributes" {
@@ -340,8 +353,12 @@ impl World {
             "DescribeTargetHealth" => {
                 let items = group.targets.iter().filter(|(_, it)| group.holds(it, now)).map(|((id, port), it)| {
                     let zone = maybe("AvailabilityZone", (group.by_ip && group.tells_zones).then(|| self.zone_of(id)));
-                    let state = it.state(now);
-                    format!("<Target><Id>{id}</Id><Port>{port}</Port>{zone}</Target><TargetHealth><State>{state}</State></TargetHealth>")
+                    let health = match it.state(now) {
+                        state if group.attached || state == "draining" => text("State", state),
+                        _ => text("State", "unused") + &text("Reason", "Target.NotInUse"),
+                    };
+                    let shift = if it.shifted { node("AdministrativeOverride", text("State", "zonal_shift_active")) } else { String::new() };
+                    format!("<Target><Id>{id}</Id><Port>{port}</Port>{zone}</Target><TargetHealth>{health}</TargetHealth>{shift}")
                 });
                 Ok(each("TargetHealthDescriptions", "member", items))
             }

@@ -100,6 +100,10 @@ pub struct Balancer {
     pub settles: bool,
     /// The instance ports of a Classic ELB's listeners, since its targets name none.
     pub ports: Vec<u16>,
+    /// A load balancer uses it. A target group that none does gets no requests.
+    pub attached: bool,
+    /// It is in another VPC, and can hold our pods by their addresses. Only a TargetGroupBinding says that it does.
+    pub in_other_vpc: bool,
 }
 
 /// One instance's targets in one load balancer.
@@ -145,6 +149,8 @@ pub struct Sighting {
     pub health: Health,
     /// It has yet to pass or fail its first health checks.
     pub starting: bool,
+    /// A zonal shift has moved traffic away from it, whatever its health.
+    pub shifted: bool,
 }
 
 /// What is left of our share of the two load balancer APIs, indexed by [`Api`].

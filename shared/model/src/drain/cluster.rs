@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use crate::{
     ids::InstanceId,
     marks::Mark,
-    node::{Labels, Node, Pod, Sign},
+    node::{Node, Pod, Sign},
 };
 
 const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
@@ -105,24 +105,6 @@ pub struct NodeView {
 impl NodeView {
     pub fn sign(&self) -> Option<Sign> {
         Sign::on(&self.node)
-    }
-}
-
-/// A Service that a load balancer can reach through a node port.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct Service {
-    pub namespace: String,
-    /// Empty if someone else lists its endpoints.
-    pub selector: Labels,
-    pub node_ports: Vec<u16>,
-    /// Its `externalTrafficPolicy` is `Cluster`, so every node forwards to all of its pods.
-    pub forwards: bool,
-}
-
-impl Service {
-    pub fn selects(&self, pod: &Pod) -> bool {
-        let has = |(key, value)| pod.labels.get::<String>(key) == Some(value);
-        pod.id.namespace == self.namespace && !self.selector.is_empty() && self.selector.iter().all(has)
     }
 }
 

@@ -16,12 +16,13 @@ mod state;
 pub mod stored;
 mod warning;
 
+pub use crate::routes::Service;
 pub use addresses::Addresses;
 pub use balancer::ByBalancer;
 pub use balancer::{
     Api, Balancer, BalancerId, Health, Placement, RateLimits, Removal, Sighting, Target, TargetType,
 };
-pub use cluster::{Answer, NodeEvent, NodeIndex, NodeView, Refusal, Service};
+pub use cluster::{Answer, NodeEvent, NodeIndex, NodeView, Refusal};
 pub use disruption::DisruptionBudget;
 pub use hold::{Hold, HoldState};
 pub use membership::USUAL_DELAY;

@@ -206,6 +206,8 @@ mod tests {
                 targets: TargetType::Instance,
                 settles,
                 ports: Vec::new(),
+                attached: true,
+                in_other_vpc: false,
             };
             let found = wait_past_a_cap(&balancer, delay, caps, &settings)
                 .map(|wait| cap(&balancer, wait, tied, autoscaler, caps));

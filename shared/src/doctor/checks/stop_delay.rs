@@ -86,7 +86,7 @@ pub fn ip_target(
 
 fn fix(pod: &Pod, spec: &PodSpec, workload: &Workload, target: &IpTarget, minor: Option<u32>) -> String {
     let needs = u32::try_from(target.needs.as_secs()).unwrap_or(u32::MAX);
-    let serving = || spec.stop_delays.serving(target.port);
+    let serving = || spec.stop_delays.passed(Some(target.port)).map(|(container, _)| container);
     let names = Vec::from_iter(serving().map(|it| it.name.clone()));
     let by_hand = format!(
         "give the container {} a preStop that sleeps for {needs} s first, and the pod a grace period longer than that",
@@ -111,21 +111,22 @@ fn fix(pod: &Pod, spec: &PodSpec, workload: &Workload, target: &IpTarget, minor:
 
 #[cfg(test)]
 mod tests {
-    use offramp_model::{node::PodId, seconds, stop_delay::Container};
+    use offramp_model::{
+        node::PodId,
+        seconds,
+        stop_delay::{self, ContainerSpec, Hook},
+    };
 
     use super::*;
 
     /// The checks and fixes for a Deployment's pod whose container `app` serves the port, beside a `proxy`.
-    fn found(app: Option<StopDelay>, needs: u32, minor: Option<u32>, gated: bool) -> String {
-        let container = |name: &str, ports: &[u16], pre_stop| Container {
-            name: name.into(),
-            ports: ports.to_vec(),
-            pre_stop,
-            sidecar: false,
-        };
+    fn found(app: Option<Hook<'static>>, needs: u32, minor: Option<u32>, gated: bool) -> String {
+        let container =
+            |name, ports, pre_stop| ContainerSpec { name, ports, pre_stop, ..ContainerSpec::default() };
         let containers =
-            vec![container("app", &[80], app), container("proxy", &[], Some(StopDelay::of_sleep(30)))];
-        let stop_delays = StopDelays::new(containers, None, seconds(30));
+            vec![container("app", vec![(80, "")], app), container("proxy", vec![], Some(Hook::Sleep(30)))];
+        let stop_delays =
+            StopDelays::of(&stop_delay::PodSpec { containers, annotations: vec![], grace: seconds(30) });
         let spec =
             PodSpec { stop_delays, has_readiness_gate: gated, always_restarts: true, ..PodSpec::default() };
         let id = PodId { namespace: "shop".into(), ..PodId::default() };
@@ -138,7 +139,7 @@ mod tests {
 
     #[test]
     fn names_a_delay_that_is_too_short_with_the_fix_for_the_clusters_version() {
-        let sleep = |count| Some(StopDelay::of_sleep(count));
+        let sleep = |count| Some(Hook::Sleep(count));
         for (app, needs, minor, expected) in [
             (None, 15, Some(36), "Problem no-prestop-delay: run `offramp manifests --stop-delay-policy"),
             (None, 120, Some(40), "namespace shop offramp/stop-delay=120`"),
@@ -146,9 +147,9 @@ mod tests {
             (None, 120, None, r#""terminationGracePeriodSeconds":150"#),
             (None, 15, Some(29), r#"{"exec":{"command":["sleep","15"]}}"#),
             (sleep(1), 15, Some(36), "Problem no-prestop-delay: give the container app a preStop"),
-            (Some(StopDelay::of_command(&["/bin/true"])), 15, Some(34), "give the container app a preStop"),
+            (Some(Hook::Exec(vec!["/bin/true"])), 15, Some(34), "give the container app a preStop"),
             (sleep(120), 120, Some(34), "a grace period longer"),
-            (Some(StopDelay::Unknown), 15, Some(34), "Note unknown-prestop-delay"),
+            (Some(Hook::Other), 15, Some(34), "Note unknown-prestop-delay"),
         ] {
             let found = found(app, needs, minor, true);
             assert!(

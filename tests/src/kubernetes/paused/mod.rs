@@ -8,6 +8,7 @@ mod controllers;
 mod eviction;
 mod pod;
 mod routes;
+mod services;
 mod state;
 mod status;
 

@@ -49,6 +49,8 @@ pub struct Pod {
     pub detaches_in: Option<f64>,
     /// Sees its evictions.
     pub webhook: Option<Webhook>,
+    /// Merged into its object last, for what no field here says.
+    pub overlay: Option<Value>,
     /// Empty for a new one.
     pub address: String,
 
@@ -138,8 +140,7 @@ impl Pod {
         }
         let spec = &mut pod["spec"];
         if self.scripted_pre_stop {
-            spec["containers"][0]["lifecycle"] =
-                json!({"preStop": {"exec": {"command": ["/wait-shutdown"]}}});
+            spec["containers"][0]["lifecycle"] = json!({"preStop": {"exec": {"command": ["/drain.sh"]}}});
         } else if self.pre_stop > 0 {
             spec["containers"][0]["lifecycle"] = json!({"preStop": {"sleep": {"seconds": self.pre_stop}}});
         }
@@ -164,6 +165,9 @@ impl Pod {
         }
         if self.detaches_in.is_some() {
             spec["volumes"] = json!([{"name": "data", "persistentVolumeClaim": {"claimName": self.name}}]);
+        }
+        if let Some(overlay) = &self.overlay {
+            pod = crate::kubernetes::merge(pod, overlay.clone());
         }
         pod
     }

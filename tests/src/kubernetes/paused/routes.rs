@@ -6,7 +6,7 @@ use kube::client::Body;
 use serde_json::{Value, json};
 
 use super::{
-    How, State, Webhook, eviction,
+    How, State, Webhook, eviction, services,
     status::{self, Answer},
 };
 use crate::sim::World;
@@ -100,11 +100,12 @@ pub(super) fn route(state: &mut State, world: &mut World, request: &Request) -> 
         }
         ("GET" | "DELETE", "pods", _) | ("POST", "pods/eviction", _) => pod(state, world, request),
         ("GET", "poddisruptionbudgets", "") => list(request, state.budgets.iter().map(|it| it.object(state))),
-        ("GET", "services", "") => list(request, state.services.iter().map(|it| {
-            let ports = json!([{"port": 80, "targetPort": 8080, "nodePort": it.node_port}]);
-            let spec = json!({"type": "LoadBalancer", "externalTrafficPolicy": if it.local { "Local" } else { "Cluster" }, "selector": {"app": it.app}, "ports": ports});
-            json!({"metadata": {"name": it.app, "namespace": "default"}, "spec": spec})
-        })),
+        ("GET", "services", "") => list(request, services::services(state)),
+        ("GET", "ingresses", "") => list(request, state.ingresses.iter().map(|app| services::ingress(app))),
+        ("GET", "httproutes", "") => match &state.http_routes {
+            None => Answer::new(404, "404 page not found\n"),
+            Some(apps) => list(request, apps.iter().map(|app| services::http_route(app))),
+        },
         ("GET", "volumeattachments", "") => list(request, state.pods().iter().filter_map(|pod| {
             let detached = pod.detaches_in? + pod.ended.unwrap_or(f64::INFINITY);
             (now < detached).then(|| {
@@ -122,7 +123,12 @@ pub(super) fn route(state: &mut State, world: &mut World, request: &Request) -> 
             None => Answer::new(404, "404 page not found\n"),
             Some(arns) => list(request, arns.iter().map(|arn| {
                 let metadata = json!({"name": arn.split('/').nth(1), "namespace": "default"});
-                json!({"apiVersion": "elbv2.k8s.aws/v1beta1", "kind": "TargetGroupBinding", "metadata": metadata, "spec": {"targetGroupARN": arn}})
+                let mut spec = json!({"targetGroupARN": arn});
+                if let Some(app) = state.foreign_bindings.get(arn) {
+                    spec["iamRoleArnToAssume"] = json!("arn:aws:iam::210987654321:role/edge");
+                    spec["serviceRef"] = json!({"name": app, "port": 80});
+                }
+                json!({"apiVersion": "elbv2.k8s.aws/v1beta1", "kind": "TargetGroupBinding", "metadata": metadata, "spec": spec})
             })),
         },
         ("GET", "validatingwebhookconfigurations", "offramp-gate") if state.gate_webhook_removed => {

@@ -36,8 +36,15 @@ type Interceptor = Box<dyn FnMut(&mut State, &Request) -> Option<Fault> + Send>;
 pub struct State {
     pub budgets: Vec<Budget>,
     pub services: Vec<Service>,
+    /// The apps that have a Service of type `ClusterIP`, and those of them that an Ingress names.
+    pub inner_services: BTreeSet<String>,
+    pub ingresses: BTreeSet<String>,
+    /// Those that an HTTPRoute names. `None` if there is no such resource.
+    pub http_routes: Option<BTreeSet<String>>,
     /// The ARNs that TargetGroupBindings name. `None` if there is no such resource.
     pub bindings: Option<BTreeSet<String>>,
+    /// Those of them that are in another account, each with the app whose Service it binds.
+    pub foreign_bindings: BTreeMap<String, String>,
     /// Sees every update of a Node.
     pub node_webhook: Option<Webhook>,
     /// Someone has deleted the gate's webhook configuration.
@@ -107,6 +114,18 @@ impl State {
     /// With `externalTrafficPolicy: Cluster`.
     pub fn add_cluster_service(&mut self, app: &str, node_port: u16) {
         self.services.push(Service { app: app.into(), node_port, local: false });
+    }
+
+    /// A Service with no node port, and an Ingress that names it.
+    pub fn add_ingress(&mut self, app: &str) {
+        self.inner_services.insert(app.into());
+        self.ingresses.insert(app.into());
+    }
+
+    /// A Service with no node port, and an HTTPRoute that names it.
+    pub fn add_http_route(&mut self, app: &str) {
+        self.inner_services.insert(app.into());
+        self.http_routes.get_or_insert_default().insert(app.into());
     }
 
     /// Makes the Node Karpenter's. At `deadline`, Karpenter ends it whatever its pods are doing.

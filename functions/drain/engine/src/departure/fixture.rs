@@ -51,6 +51,8 @@ impl Shared {
             targets: TargetType::Instance,
             settles: name.starts_with("nlb"),
             ports: Vec::new(),
+            attached: true,
+            in_other_vpc: false,
         };
         self.inventory.balancers.on_listing(Api::V2, Ok(groups.iter().map(listed).collect()), timing(second));
         self.inventory.balancers.on_listing(Api::Classic, Ok(Vec::new()), timing(second));

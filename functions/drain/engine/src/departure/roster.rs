@@ -124,7 +124,8 @@ impl Roster {
         let zones = Vec::from_iter(sightings.iter().map(|it| it.target.placement.as_ref()?.zone.clone()));
         let mut cover = Cover::default();
         let mut theirs: HashMap<InstanceId, Vec<(Target, Health)>> = HashMap::with_capacity(self.len());
-        for (index, Sighting { instance, target, health, starting }) in sightings.into_iter().enumerate() {
+        for (index, Sighting { instance, target, health, starting, .. }) in sightings.into_iter().enumerate()
+        {
             let mut networks = std::iter::successors(target.address.map(IpNet::from), IpNet::supernet);
             let zone = instance.as_ref().and_then(|it| cx.inventory.zone(it));
             // An address from outside the VPC is in the zone `all`.

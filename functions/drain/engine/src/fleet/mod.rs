@@ -44,6 +44,7 @@ mod cases {
             target: Target::default(),
             health,
             starting: false,
+            shifted: false,
         };
         nodes(numbers).into_iter().map(target).collect()
     }

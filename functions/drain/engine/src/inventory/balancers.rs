@@ -269,6 +269,7 @@ mod tests {
             target: Target::default(),
             health: Health::Healthy,
             starting: false,
+            shifted: false,
         };
         balancers.on_read(&id("web"), Ok([1, 2].map(healthy).into_iter().collect()), timing(10));
         let vouches = |it: &Balancers, second| it.vouches_for(it.get(&id("web")).unwrap(), at(second));

@@ -179,8 +179,14 @@ impl BalancerState {
         self.hopefuls = if is_covered { Vec::new() } else { staying(Health::Registered).cloned().collect() };
         let shown = |it: &Sighting| if it.instance.is_some() { TargetType::Instance } else { TargetType::Ip };
         self.targets = self.targets.or(sightings.first().map(shown));
-        let balancer =
-            |targets| Balancer { id: self.id.clone(), targets, settles: self.settles, ports: Vec::new() };
+        let balancer = |targets| Balancer {
+            id: self.id.clone(),
+            targets,
+            settles: self.settles,
+            ports: Vec::new(),
+            attached: true,
+            in_other_vpc: false,
+        };
         let reserve = self.targets.map_or(0, |it| guard::reserve(&balancer(it), sightings, leaving));
         reserves.on_read(&self.id, reserve, timing.began);
         Some(targets)

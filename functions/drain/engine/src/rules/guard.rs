@@ -154,6 +154,7 @@ mod tests {
     fn only_an_http_group_of_instances_has_a_reserve_and_each_instance_counts_once() {
         let seen = |(number, health)| Sighting {
             starting: false,
+            shifted: false,
             instance: Some(instance(number)),
             target: Target::default(),
             health,
@@ -166,7 +167,14 @@ mod tests {
             ("arn:ip", TargetType::Ip, false, 0),
             ("classic", TargetType::Instance, false, 0),
         ] {
-            let balancer = Balancer { id: id.to_owned().into(), targets, settles, ports: Vec::new() };
+            let balancer = Balancer {
+                id: id.to_owned().into(),
+                targets,
+                settles,
+                ports: Vec::new(),
+                attached: true,
+                in_other_vpc: false,
+            };
             assert_eq!(reserve(&balancer, &sightings, &[(instance(1), None)].into()), expected, "{id}");
         }
     }

@@ -6,9 +6,9 @@
 //! that were made for others often do.
 
 use jiff::{SignedDuration, Timestamp};
+pub(crate) use offramp_model::routes::is_tagged_for;
 use offramp_model::{
     drain::{Reason, TargetType},
-    ec2::Tags,
     seconds,
 };
 
@@ -21,13 +21,6 @@ pub(crate) const LONGEST_PASS: SignedDuration = seconds(180);
 
 pub(crate) fn pass(groups: usize) -> SignedDuration {
     (PASS_PER_GROUP * i32::try_from(groups).unwrap_or(i32::MAX)).min(LONGEST_PASS)
-}
-
-/// As the load balancer controller, EKS Auto Mode and the in-tree provider tag their groups.
-pub(crate) fn is_tagged_for(cluster: &str, tags: &Tags) -> bool {
-    tags.get("elbv2.k8s.aws/cluster").is_some_and(|its| its == cluster)
-        || tags.get("eks:eks-cluster-name").is_some_and(|its| its == cluster)
-        || tags.contains_key(&format!("kubernetes.io/cluster/{cluster}"))
 }
 
 /// The most ARNs in one `DescribeTags`.

@@ -101,7 +101,7 @@ mod tests {
 
     fn service(port: u16, app: Option<&str>) -> Service {
         let selector = app.map(|app| ("app".into(), app.into())).into_iter().collect();
-        Service { namespace: "shop".into(), selector, node_ports: vec![port], forwards: false }
+        Service { namespace: "shop".into(), selector, node_ports: vec![port], ..Service::default() }
     }
 
     #[test]

@@ -61,7 +61,14 @@ impl Group {
 
     pub(crate) fn listed(&self) -> Balancer {
         let targets = if self.app.is_some() { TargetType::Ip } else { TargetType::Instance };
-        Balancer { id: self.id.clone(), targets, settles: self.settles, ports: Vec::new() }
+        Balancer {
+            id: self.id.clone(),
+            targets,
+            settles: self.settles,
+            ports: Vec::new(),
+            attached: true,
+            in_other_vpc: false,
+        }
     }
 
     pub(crate) fn register(&mut self, node: &str, now: Timestamp) {
@@ -98,7 +105,13 @@ impl Group {
             };
             let instance = cluster.hosts.get(key).map(|it| it.instance.clone());
             let target = Target { address, port: Some(self.port), placement: None };
-            Some(Sighting { instance, target, health, starting: now < it.since + HEALTH_CHECKS })
+            Some(Sighting {
+                instance,
+                target,
+                health,
+                starting: now < it.since + HEALTH_CHECKS,
+                shifted: false,
+            })
         };
         self.targets.iter().filter_map(sighting).collect()
     }
