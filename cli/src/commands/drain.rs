@@ -203,7 +203,7 @@ impl<'a> Narrator<'a> {
             }
         }
         if pods_are_known {
-            let cautions = board.previews(now).into_iter().flat_map(|it| it.cautions);
+            let cautions = board.plans(now).into_iter().flat_map(|it| it.cautions);
             cautions.filter(|it| self.cautioned.insert(it.clone())).for_each(|it| out.warn(it));
         }
         let first = board

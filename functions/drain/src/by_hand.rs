@@ -81,7 +81,9 @@ pub async fn drain(
     let before = Inbox::read(store).await?;
     instances.iter().try_for_each(|instance| refuse_if_leaving(&before, instance))?;
     // The function would wait out a missing permission. A person should hear of it now, before any change.
-    Error::if_any(offramp_shared::doctor::access(offramp).await?.into_iter().map(|it| it.detail).collect())?;
+    Error::if_any(
+        offramp_shared::doctor::access(offramp).await?.into_iter().map(|finding| finding.detail).collect(),
+    )?;
 
     let writer = format!("manual-{:016x}", fastrand::u64(..));
     let runner = &Runner::new(offramp, &writer)?;
@@ -128,7 +130,9 @@ pub(super) async fn work<'a>(
         let due = if count.is_multiple_of(RENEW_TURNS_EVERY) { ours() } else { Vec::new() };
         let renewals =
             join_all(due.iter().map(|(notice, turn)| store.turns().renew(&notice.instance, *turn))).await;
-        renewals.into_iter().filter_map(Result::err).for_each(|error| warn!(%error, "cannot renew a turn"));
+        for error in renewals.into_iter().filter_map(Result::err) {
+            warn!(%error, "cannot renew a turn");
+        }
         look().await.inspect_err(|error| warn!(%error, "cannot look for other drains")).ok()
     });
     let worker = Worker::new(runner, Timestamp::MAX).until(cancelled.boxed());
@@ -144,11 +148,14 @@ pub(super) async fn end_turns(runner: &Runner<'_>) {
 /// An earlier drain's record would tell of another outcome.
 pub(super) async fn record_of(offramp: &Offramp, notice: &Notice) -> Result<Option<Record>, Error> {
     let history = offramp.store()?.records().of(&notice.instance).await?;
-    Ok(history.into_iter().filter_map(by_hand).find(|it| it.holds(notice)))
+    Ok(history.into_iter().filter_map(by_hand).find(|record| record.holds(notice)))
 }
 
 fn by_hand(stored: Previous) -> Option<Record> {
-    if let Previous::Record { record, .. } = stored { Some(*record).filter(restore::applies) } else { None }
+    match stored {
+        Previous::Record { record, .. } if restore::applies(&record) => Some(*record),
+        _ => None,
+    }
 }
 
 #[derive(Debug, Default, Serialize)]
@@ -167,7 +174,7 @@ pub async fn restore(offramp: &Offramp, instance: &InstanceId) -> Result<Restore
     let (store, clock) = (offramp.store()?, &offramp.clock);
     let nothing = || Error::Refused(format!("{instance} has no drain by hand to undo"));
     let record = restore::latest(store.records().of(instance).await?).ok_or_else(nothing)?;
-    let is_terminated = |it: &Notice| it.instance == *instance && !it.is_hold();
+    let is_terminated = |notice: &Notice| notice.instance == *instance && !notice.is_hold();
     if Inbox::read(store).await?.all().iter().any(is_terminated) {
         return Err(Error::Refused(format!(
             "{instance} is being terminated, and the function is draining it"
@@ -175,9 +182,10 @@ pub async fn restore(offramp: &Offramp, instance: &InstanceId) -> Result<Restore
     }
     // The drain itself, or a hold that its cordon has brought since.
     let is_undone = |latest: &Record| latest.id == record.id || latest.is_hold_only();
-    let call_off = |it: &Record| if is_undone(it) { Ok(it.called_off(clock.now())) } else { Err(nothing()) };
+    let call_off =
+        |latest: &Record| if is_undone(latest) { Ok(latest.called_off(clock.now())) } else { Err(nothing()) };
     let latest = store.records().amend(instance, call_off).await?;
-    let record = latest.filter(|it| it.id == record.id).unwrap_or(record);
+    let record = latest.filter(|latest| latest.id == record.id).unwrap_or(record);
     await_end(offramp, instance).await?;
 
     let mut restored = Restored::default();
@@ -217,9 +225,12 @@ pub async fn restore(offramp: &Offramp, instance: &InstanceId) -> Result<Restore
     restored.balancers.sort();
     if restored.failures.is_empty() {
         let finish = |latest: &Record| {
-            let mut latest = Some(latest).filter(|it| !it.reached(Step::Restored)).cloned();
-            latest.iter_mut().for_each(|it| _ = it.steps.insert(Step::Restored, clock.now()));
-            Ok(latest)
+            if latest.reached(Step::Restored) {
+                return Ok(None);
+            }
+            let mut restored = latest.clone();
+            restored.steps.insert(Step::Restored, clock.now());
+            Ok(Some(restored))
         };
         note(&mut restored.failures, store.records().amend_one(instance, Some(&record.id), finish).await);
     }
@@ -256,7 +267,8 @@ pub async fn extend(
     let (records, turns) = (store.records(), store.turns().running().await?);
     let nothing = || Error::Refused(format!("{instance} has no drain to extend"));
     let Previous::Record { record, .. } = records.latest(instance).await? else { return Err(nothing()) };
-    if State::of(&record, &ByHand::seen(turns.into_iter().map(|(its, _)| its), now), now) == State::Unfinished
+    if State::of(&record, &ByHand::seen(turns.into_iter().map(|(instance, _)| instance), now), now)
+        == State::Unfinished
     {
         return Err(Error::Refused(format!(
             "cannot give {instance} more time: its drain is no longer running"

@@ -33,19 +33,23 @@ impl Inbox {
 
     /// A hold on a node that is being drained by hand is that drain's to serve.
     pub(super) fn for_the_function(&self) -> Vec<Notice> {
-        self.notices.iter().filter(|it| !(it.is_hold() && self.is_by_hand(&it.instance))).cloned().collect()
+        self.notices
+            .iter()
+            .filter(|notice| !(notice.is_hold() && self.is_by_hand(&notice.instance)))
+            .cloned()
+            .collect()
     }
 
     pub(super) fn is_by_hand(&self, instance: &InstanceId) -> bool {
-        self.turns.iter().any(|(its, _)| its == instance)
+        self.turns.iter().any(|(other, _)| other == instance)
     }
 
     pub(super) fn is_leaving(&self, instance: &InstanceId) -> bool {
-        self.is_by_hand(instance) || self.notices.iter().any(|it| it.instance == *instance)
+        self.is_by_hand(instance) || self.notices.iter().any(|notice| notice.instance == *instance)
     }
 
     pub(super) fn holds_on(&self, instance: &InstanceId) -> impl Iterator<Item = Notice> {
-        self.notices.iter().filter(move |it| it.is_hold() && it.instance == *instance).cloned()
+        self.notices.iter().filter(move |notice| notice.is_hold() && notice.instance == *instance).cloned()
     }
 
     pub(super) fn all(&self) -> &[Notice] {
@@ -63,7 +67,9 @@ impl Inbox {
         for notice in &self.notices {
             let turn = leaving.entry(notice.instance.clone()).or_default();
             // An instance that is being terminated waits for nobody's turn.
-            *turn = turn.filter(|_| notice.is_hold());
+            if !notice.is_hold() {
+                *turn = None;
+            }
         }
         leaving
     }

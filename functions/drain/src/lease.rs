@@ -99,9 +99,11 @@ async fn serve(
         Some(inbox.observation(inbox.for_the_function()))
     });
     let watch = |_: &Board, reports: Vec<Report>| {
-        finished.extend(
-            reports.into_iter().filter_map(|it| if let Report::Finished(it) = it { Some(it) } else { None }),
-        );
+        for report in reports {
+            if let Report::Finished(departure) = report {
+                finished.push(departure);
+            }
+        }
     };
     let runner = Runner::new(offramp, holder)?;
     Worker::new(&runner, closing).run(board, first.observation(first.for_the_function()), later, watch).await

@@ -24,9 +24,10 @@ impl<'a> NodeEvents<'a> {
     pub(super) fn push(&mut self, event: NodeEvent) {
         let (clock, now) = (&self.offramp.clock, self.offramp.clock.now());
         let turn = self.next_turn.max(now);
-        let Some(cluster) = self.offramp.cluster.as_ref().filter(|_| turn < now + LONGEST_QUEUE) else {
+        let Some(cluster) = &self.offramp.cluster else { return };
+        if turn >= now + LONGEST_QUEUE {
             return;
-        };
+        }
         self.next_turn = turn + GAP;
         let write = async move {
             clock.sleep_until(turn).await;

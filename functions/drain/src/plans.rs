@@ -25,7 +25,9 @@ pub async fn preview(
 ) -> Result<Vec<Plan>, Error> {
     let (runner, clock) = (Runner::new(offramp, "")?, &offramp.clock);
     let mut board = Board::new(offramp.settings.clone());
-    notices.iter().for_each(|notice| board.suppose(notice.clone(), clock.now()));
+    for notice in notices {
+        board.suppose(notice.clone(), clock.now());
+    }
     let mut running = Running::new();
     while let Some(actions) = board.survey(offramp.elb.budgets(), clock.now()) {
         runner.start(actions, clock.now(), &mut running);
@@ -36,14 +38,17 @@ pub async fn preview(
             () = sleep(PACE) => {}
         }
     }
-    let mut previews = board.previews(clock.now());
-    if let Some(cluster) = offramp.cluster.as_ref().filter(|_| previews.iter().any(|it| it.node.is_none()))
+    let mut plans = board.plans(clock.now());
+    if let Some(cluster) = &offramp.cluster
+        && plans.iter().any(|plan| plan.node.is_none())
         && let Err(gone @ ClusterError::Gone(_)) = cluster.reach().await
     {
         // To a drain this means "no Kubernetes steps". Someone who reads a plan may have mistyped the name.
-        previews.iter_mut().for_each(|it| it.failures.push(gone.to_string()));
+        for plan in &mut plans {
+            plan.failures.push(gone.to_string());
+        }
     }
-    Ok(previews)
+    Ok(plans)
 }
 
 /// Logs and stores what a drain would do for each notice. Their hooks are complete by then, so it races the instances.
@@ -62,21 +67,19 @@ pub(super) async fn observe(
     }
     let mut unstored = Vec::new();
     let late = || Error::Refused("ran out of time before every load balancer was read".into());
-    for preview in
-        offramp.clock.before(closing, preview(offramp, &notices, drop)).await.ok_or_else(late)??
-    {
-        if let Some(observed) = Observed::new(&preview, &notices) {
+    for plan in offramp.clock.before(closing, preview(offramp, &notices, drop)).await.ok_or_else(late)?? {
+        if let Some(observed) = Observed::new(&plan, &notices) {
             note(&mut unstored, offramp.store()?.observations().save(&observed).await);
         }
-        let Plan { instance, node, balancers, pods, estimated_seconds, warnings, failures, .. } = preview;
+        let Plan { instance, node, balancers, pods, estimated_seconds, warnings, failures, .. } = plan;
         if let Some(node) = node {
             info!(%instance, node, "would cordon, label and taint");
         }
-        for it in balancers {
-            info!(%instance, balancer = it.id, targets = %json!(it.targets), it.wait_seconds, it.last_healthy, "would deregister");
+        for balancer in balancers {
+            info!(%instance, balancer = balancer.id, targets = %json!(balancer.targets), wait_seconds = balancer.wait_seconds, last_healthy = balancer.last_healthy, "would deregister");
         }
-        for it in pods.iter().filter(|pod| pod.action != "stay") {
-            info!(%instance, pod = it.name, blocking_budgets = it.blocking_budgets.join(" "), "would {}", it.action);
+        for pod in pods.iter().filter(|pod| pod.action != "stay") {
+            info!(%instance, pod = pod.name, blocking_budgets = pod.blocking_budgets.join(" "), "would {}", pod.action);
         }
         info!(%instance, estimated_seconds, warnings = warnings.join("; "), failures = failures.join("; "), "observed");
     }

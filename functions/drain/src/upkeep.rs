@@ -133,7 +133,7 @@ async fn missed<'a>(
         let Some(instance) = node.instance.as_ref().filter(is_parked) else { continue };
         let Previous::Record { record, .. } = store.records().latest(instance).await? else { continue };
         let Some(view) = workloads.inspect(&node.name).await? else { continue };
-        for id in upkeep::could_serve(&record, &view, services.all()).into_iter().take(MOST_READS[0]) {
+        for id in upkeep::could_serve(&record, &view, &services).into_iter().take(MOST_READS[0]) {
             if !is_dark.contains_key(id) && is_dark.len() < MOST_READS[1] {
                 let read = offramp.elb.read(id, &[], Urgency::Ordinary).await?;
                 is_dark.insert(id.clone(), read.is_some_and(|it| upkeep::is_dark(&it)));

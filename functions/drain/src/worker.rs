@@ -67,7 +67,9 @@ impl<'a> Worker<'a> {
                 }
             }
             runner.start(calls, now, &mut running);
-            reports.iter().for_each(|report| log(report, now));
+            for report in &reports {
+                log(report, now);
+            }
             watch(board, reports);
 
             if running.is_empty() && events.is_empty() && (board.is_empty() || now >= closing) {
@@ -79,7 +81,9 @@ impl<'a> Worker<'a> {
                 tokio::select! {
                     biased;
                     Some(done) = running.next() => {
-                        done.into_iter().for_each(|(observation, began)| board.observe(observation, began, clock.now()));
+                        if let Some((observation, began)) = done {
+                            board.observe(observation, began, clock.now());
+                        }
                     }
                     Some(inbox) = later.next() => board.observe(inbox, now, clock.now()),
                     Some(()) = events.next() => if !events.is_empty() { continue },

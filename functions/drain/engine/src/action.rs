@@ -1,24 +1,22 @@
 //! What the board asks its runner for, and what the runner brings back.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    net::IpAddr,
-};
+use std::collections::BTreeSet;
 
 use jiff::{SignedDuration, Timestamp};
 use offramp_model::{
     drain::{
-        Addresses, Answer, Api, Balancer, BalancerId, DisruptionBudget, HookAction, Leaving, NodeEvent,
-        NodeIndex, NodeView, Notice, Outcome, Previous, Reason, Record, Removal, Service, Sighting, Step,
-        Terms, Trigger,
+        Answer, Api, Balancer, BalancerId, HookAction, Leaving, NodeEvent, NodeView, Notice, Outcome,
+        Previous, Reason, Record, Removal, Sighting, Step, Trigger,
     },
-    ec2::{Instance, Tags},
+    ec2::Tags,
     ids::InstanceId,
     marks::{Mark, Why},
     node::{Node, Pod, PodId},
     rate::Urgency,
     scaling::Lifecycle,
 };
+
+pub use crate::inventory::{Query, Reply};
 
 /// Why a call failed, in words for the operator.
 pub type Failure = String;
@@ -30,7 +28,7 @@ pub struct Decision {
     pub wake: Timestamp,
 }
 
-/// Each is safe to repeat. All but a report and [`Self::SaveHints`] are answered by one [`Observation`].
+/// Each is safe to repeat, and is answered by one [`Observation`] unless it says otherwise.
 #[derive(Debug, Clone)]
 pub enum Action {
     /// Load the instance's latest record, and then see whether the notices' lifecycle actions are live. The
@@ -51,13 +49,10 @@ pub enum Action {
         loaded: u64,
         version: u32,
     },
-    ReadHints,
-    /// The fingerprints of the load balancers that the next search should try first.
+    /// The fingerprints of the load balancers that the next search should try first. It gets no answer.
     SaveHints(BTreeSet<u64>),
+    Look(Query),
 
-    ReadTerms {
-        group: String,
-    },
     Heartbeat {
         instance: InstanceId,
         action: HookAction,
@@ -90,25 +85,22 @@ pub enum Action {
         balancer: BalancerId,
         urgency: Urgency,
     },
+    /// Whether the load balancer sends requests across zones.
+    ReadCrossing {
+        balancer: BalancerId,
+    },
     Deregister {
         balancer: BalancerId,
         removals: Vec<Removal>,
         urgency: Urgency,
     },
-
-    ReadInstances {
-        instances: Vec<InstanceId>,
+    /// As [`Self::Deregister`], for stopping pods whose controller has not done it.
+    DeregisterPods {
+        balancer: BalancerId,
+        removals: Vec<Removal>,
+        urgency: Urgency,
     },
-    ReadAddresses {
-        instances: Vec<InstanceId>,
-    },
 
-    ListNodes,
-    /// The cluster's TargetGroupBindings.
-    ListBindings,
-    ListServices,
-    ListBudgets,
-    ListAttachments,
     Inspect {
         instance: InstanceId,
         node: String,
@@ -118,6 +110,11 @@ pub enum Action {
         node: Box<Node>,
         marks: Vec<Mark>,
         why: Why,
+    },
+    /// Takes our marks off that Node, if it has no sign. It gets no answer: the minute's run makes up for a failure.
+    Unmark {
+        instance: InstanceId,
+        node: String,
     },
     Evict {
         instance: InstanceId,
@@ -130,30 +127,8 @@ pub enum Action {
         evidence: &'static str,
     },
 
+    /// It gets no answer.
     Report(Report),
-
-    /// Whether the load balancer sends requests across zones.
-    ReadCrossing {
-        balancer: BalancerId,
-    },
-    /// As [`Self::Deregister`], for pods whose controller has not done it.
-    DeregisterPods {
-        balancer: BalancerId,
-        removals: Vec<Removal>,
-        urgency: Urgency,
-    },
-    /// Of the VPC's instances.
-    ListZones,
-    ListPods {
-        namespace: String,
-    },
-    /// Which of these addresses a live pod has.
-    FindAddresses(BTreeSet<IpAddr>),
-    /// Takes our marks off that Node, if it has no sign. It gets no answer: the minute's run makes up for a failure.
-    Unmark {
-        instance: InstanceId,
-        node: String,
-    },
 }
 
 #[derive(Debug)]
@@ -162,17 +137,10 @@ pub enum Observation {
     Inbox(Vec<Notice>, Leaving),
     Checked(InstanceId, Box<Checked>),
     Discarded(InstanceId),
-    /// `false`: another writer got there first.
-    Saved(InstanceId, u32, Result<bool, Failure>),
-    Hints(Result<BTreeSet<u64>, Failure>),
-
-    Terms(String, Result<Terms, Failure>),
-    /// Whether the action is still live.
-    Heartbeat(InstanceId, Result<bool, Failure>),
-    Completed(InstanceId, Result<(), Failure>),
-    /// Whether the hold is still in force.
-    HoldRenewed(InstanceId, Result<bool, Failure>),
-    HoldReleased(InstanceId, Result<(), Failure>),
+    /// A record was not stored, since another writer got there first.
+    Outvoted(InstanceId),
+    Looked(Reply),
+    Own(InstanceId, OwnResult),
 
     Listed(Api, Result<Vec<Balancer>, Failure>),
     /// Of those that could be read.
@@ -180,33 +148,27 @@ pub enum Observation {
     /// `None`: the load balancer no longer exists.
     Read(BalancerId, Result<Option<Vec<Sighting>>, Failure>),
     Delay(BalancerId, Result<u32, Failure>),
-    /// The instances that were removed, and why any other was not.
-    Deregistered(BalancerId, Vec<InstanceId>, Option<Failure>),
-
-    /// Those that EC2 shows.
-    Instances(Result<Vec<Instance>, Failure>),
-    Addresses(Result<BTreeMap<InstanceId, Addresses>, Failure>),
-
-    /// `None`: EKS knows no such cluster.
-    Nodes(Result<Option<NodeIndex>, Failure>),
-    /// The ARNs or names of the target groups that they bind.
-    Bindings(Result<BTreeSet<String>, Failure>),
-    Services(Result<Vec<Service>, Failure>),
-    Budgets(Result<Vec<DisruptionBudget>, Failure>),
-    /// Attached volumes, by Node name.
-    Attachments(Result<BTreeMap<String, BTreeSet<String>>, Failure>),
-    /// `None`: the Node, or the cluster, is gone.
-    Inspected(InstanceId, Result<Option<Box<NodeView>>, Failure>),
-    Marked(InstanceId, Result<(), Failure>),
-    Evicted(InstanceId, PodId, Result<Answer, Failure>),
-    Deleted(InstanceId, PodId, Result<(), Failure>),
-
     Crossing(BalancerId, Result<bool, Failure>),
-    PodsDeregistered(BalancerId, Option<Failure>),
-    Zones(Result<BTreeMap<InstanceId, String>, Failure>),
-    Pods(String, Result<Vec<Pod>, Failure>),
-    /// For each address that was asked for, whether a live pod has it.
-    AddressesFound(Result<BTreeMap<IpAddr, bool>, Failure>),
+    /// The instances that were removed, and why any other target was not.
+    Deregistered(BalancerId, Vec<InstanceId>, Option<Failure>),
+}
+
+/// The answer to a call that was made for one departure alone.
+#[derive(Debug)]
+pub enum OwnResult {
+    /// Of that version of its record.
+    Saved(u32, Result<(), Failure>),
+    /// Whether the action is still live.
+    Heartbeat(Result<bool, Failure>),
+    Completed(Result<(), Failure>),
+    /// Whether the hold is still in force.
+    HoldRenewed(Result<bool, Failure>),
+    HoldReleased(Result<(), Failure>),
+    /// `None`: the Node, or the cluster, is gone.
+    Inspected(Result<Option<Box<NodeView>>, Failure>),
+    Marked(Result<(), Failure>),
+    Evicted(PodId, Result<Answer, Failure>),
+    Deleted(PodId, Result<(), Failure>),
 }
 
 /// The answer to [`Action::Check`].
@@ -214,12 +176,6 @@ pub enum Observation {
 pub struct Checked {
     pub previous: Result<Previous, Failure>,
     pub proofs: Vec<(Notice, Proof)>,
-}
-
-impl Checked {
-    pub fn new(previous: Result<Previous, Failure>, proofs: Vec<(Notice, Proof)>) -> Self {
-        Self { previous, proofs }
-    }
 }
 
 /// What Auto Scaling says of a notice's lifecycle action.

@@ -4,65 +4,75 @@ use jiff::Timestamp;
 use offramp_model::{
     drain::{Api, BalancerId, MOST_REMARKS},
     marks::Mark,
-    node::PodId,
 };
 
 use crate::action::Failure;
 
+/// A pod or a budget is named as `namespace/name`.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-pub(crate) enum Blocker<'a> {
-    #[error("the {api} are yet to be listed{}", because(*.failure))]
-    Unlisted { api: Api, failure: Option<&'a Failure> },
-    #[error("{balancer} is yet to be read{}", because(*.failure))]
-    Unread { balancer: &'a BalancerId, failure: Option<&'a Failure> },
+pub(crate) enum Blocker {
+    #[error("the gate's hold on it is yet to be confirmed{}", because(.0))]
+    Hold(Option<Failure>),
+    #[error("the {api} are yet to be listed{}", because(.failure))]
+    Unlisted { api: Api, failure: Option<Failure> },
+    #[error("{balancer} is yet to be read{}", because(.failure))]
+    Unread { balancer: BalancerId, failure: Option<Failure> },
     #[error("{balancer} has no other healthy target{}", suffix("; waiting for one until", *.until))]
-    LastHealthy { balancer: &'a BalancerId, until: Option<Timestamp> },
+    LastHealthy { balancer: BalancerId, until: Option<Timestamp> },
     #[error("a replacement is on its way in {balancer}; waiting for it until {until:.0}")]
-    Replacement { balancer: &'a BalancerId, until: Timestamp },
+    Replacement { balancer: BalancerId, until: Timestamp },
     #[error(
         "it waits for its turn: the budget {0} has no room for the pods that its load balancers reach through it"
     )]
-    Turn(&'a str),
-    #[error("pod {pod} is stopping, and is yet to be seen draining from {balancer}{}", because(*.failure))]
-    PodTarget { pod: &'a str, balancer: &'a BalancerId, failure: Option<&'a Failure> },
+    Turn(String),
+    #[error("it is yet to be known whether it must wait for its turn{}", because(.0))]
+    TurnUnknown(Option<Failure>),
+    #[error("pod {pod} is stopping, and is yet to be seen draining from {balancer}{}", because(.failure))]
+    PodTarget { pod: String, balancer: BalancerId, failure: Option<Failure> },
     #[error("{0} has no healthy target that stays, so its pods are evicted one at a time")]
-    Paced(&'a BalancerId),
+    Paced(BalancerId),
     #[error("the gate has let go; pod {0} may be an ip target, and is yet to be seen out")]
-    Watching(&'a str),
-    #[error("it is still registered with {balancer}{}", because(*.failure))]
-    Registered { balancer: &'a BalancerId, failure: Option<&'a Failure> },
+    Watching(String),
+    #[error("it is still registered with {balancer}{}", because(.failure))]
+    Registered { balancer: BalancerId, failure: Option<Failure> },
     #[error("something keeps registering it with {0} again")]
-    KeepsReturning(&'a BalancerId),
-    #[error("it is leaving {balancer}, due at {due:.0}{}", because(*.failure))]
-    Leaving { balancer: &'a BalancerId, due: Timestamp, failure: Option<&'a Failure> },
+    KeepsReturning(BalancerId),
+    #[error("it is leaving {balancer}, due at {due:.0}{}", because(.failure))]
+    Leaving { balancer: BalancerId, due: Timestamp, failure: Option<Failure> },
     #[error("it may have left an NLB group unseen, which settles at {0:.0}")]
     Settling(Timestamp),
-    #[error("EC2 has yet to show which VPC and cluster it is in{}", because(*.0))]
-    Unplaced(Option<&'a Failure>),
-    #[error("the cluster has yet to answer{}", because(*.0))]
-    Cluster(Option<&'a Failure>),
-    #[error("its Node is yet to be {}{}", participle(*.mark), because(*.failure))]
-    Unmarked { mark: Mark, failure: Option<&'a Failure> },
-    #[error("pod {pod} is yet to go{}", because(*.failure))]
-    Pod { pod: &'a PodId, failure: Option<&'a Failure> },
+    #[error("EC2 has yet to show which VPC and cluster it is in{}", because(.0))]
+    Unplaced(Option<Failure>),
+    #[error("the cluster has yet to answer{}", because(.0))]
+    Cluster(Option<Failure>),
+    #[error("its Node is yet to be {}{}", participle(*.mark), because(.failure))]
+    Unmarked { mark: Mark, failure: Option<Failure> },
+    #[error("pod {pod} is yet to go{}", because(.failure))]
+    Pod { pod: String, failure: Option<Failure> },
     #[error("pod {pod} cannot be evicted: {why}{}", suffix("; it will be deleted at", *.delete_at))]
-    Refused { pod: &'a PodId, why: String, delete_at: Option<Timestamp> },
+    Refused { pod: String, why: String, delete_at: Option<Timestamp> },
     #[error("its volumes are yet to detach")]
     Volumes,
+    #[error("a heartbeat has yet to show that the instance is still there{}", because(.0))]
+    Heartbeat(Option<Failure>),
+    #[error("and {0} more")]
+    More(usize),
 }
 
-impl<'a> Blocker<'a> {
-    /// The first few, and a count of the rest. Each kind is cut short apart, so that 3,000 target groups
+impl Blocker {
+    /// The first few of `count`, and a line for the rest. Each kind is cut short apart, so that 3,000 target groups
     /// cannot hide one PodDisruptionBudget.
-    pub(crate) fn lines(mut blockers: impl Iterator<Item = Self>) -> Vec<String> {
-        let mut lines: Vec<String> = blockers.by_ref().take(MOST_REMARKS).map(|it| it.to_string()).collect();
-        lines.extend(Some(blockers.count()).filter(|rest| *rest > 0).map(|rest| format!("and {rest} more")));
-        lines
+    pub(crate) fn first_of(blockers: impl Iterator<Item = Self>, count: usize) -> Vec<Self> {
+        let mut first: Vec<Self> = blockers.take(MOST_REMARKS).collect();
+        if count > first.len() {
+            first.push(Self::More(count - first.len()));
+        }
+        first
     }
 }
 
-fn because(failure: Option<&Failure>) -> String {
-    failure.map(|failure| format!(": {failure}")).unwrap_or_default()
+fn because(failure: &Option<Failure>) -> String {
+    failure.as_ref().map(|failure| format!(": {failure}")).unwrap_or_default()
 }
 
 fn suffix(words: &str, time: Option<Timestamp>) -> String {

@@ -5,8 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use jiff::{SignedDuration, Timestamp};
 use offramp_model::{
     drain::{
-        BalancerId, Leaving, Membership, Notice, Plan, Previous, RateLimits, Reason, Reserves, Sighting,
-        Stage,
+        BalancerId, Leaving, Notice, Plan, Previous, RateLimits, Reason, Record, Reserves, Sighting, Stage,
     },
     ids::InstanceId,
     seconds,
@@ -14,14 +13,14 @@ use offramp_model::{
 };
 
 use crate::{
-    action::{Action, Checked, Decision, Failure, Observation, Proof},
-    departure::{Context, Demand, Departure, Origin, Pace, Roster},
+    action::{Action, Checked, Decision, Failure, Observation, Proof, Reply},
+    departure::{Context, Departure, Origin, Roster, Throttle, observe},
     inbox::{Inbox, Intake},
     inventory::Inventory,
     plan,
     recurring::Timing,
-    rules::{deadline::patience, label::LONGEST_PASS},
-    schedule::Schedule,
+    rules::{deadline::patience, reach::LONGEST_PASS},
+    schedule::{Demand, Schedule},
 };
 
 /// If a notice waits longer than this for the board to begin, or than that to be taken on, another invocation may
@@ -32,6 +31,8 @@ const TAKEN_ON_WITHIN: SignedDuration = seconds(5);
 const TICK: SignedDuration = seconds(1);
 /// In a drain of a few seconds, or while calls to the API server are waiting for its rate limit.
 const QUICK_TICK: SignedDuration = SignedDuration::from_millis(100);
+/// Even the shortest drain gets this many ticks in each of its waits.
+const TICKS_IN_A_WAIT: i32 = 5;
 
 /// Drain's whole state. It can be lost at any moment: the table holds enough to build another.
 #[derive(Debug)]
@@ -43,7 +44,7 @@ pub struct Board {
     roster: Roster,
     inventory: Inventory,
     schedule: Schedule,
-    pace: Pace,
+    throttle: Throttle,
     longest_pause: SignedDuration,
     /// Set when the invocation is about to end.
     closing_since: Option<Timestamp>,
@@ -61,7 +62,7 @@ impl Board {
             roster: Roster::default(),
             inventory: Inventory::new(settings.cluster.is_some()),
             schedule: Schedule::new(&settings),
-            pace: Pace::new(&settings),
+            throttle: Throttle::new(&settings),
             longest_pause: TICK,
             closing_since: None,
             cancelled: false,
@@ -82,7 +83,10 @@ impl Board {
 
     /// What the next invocation could use beside the table's records. Losing it costs only time.
     pub fn hand_over(&self, now: Timestamp) -> Option<Reserves> {
-        (!self.is_empty()).then(|| self.inventory.balancers.reserves.clone().between(now - LONGEST_PASS, now))
+        if self.is_empty() {
+            return None;
+        }
+        Some(self.inventory.balancers.reserves.clone().between(now - LONGEST_PASS, now))
     }
 
     /// What to do now. `limits` is a copy of the rate limiter's state: no more is asked than it allows.
@@ -90,114 +94,136 @@ impl Board {
         let mut actions = self.advance(now);
         let cx = Context::new(&self.inventory, &self.settings, self.roster.len(), now);
         actions.extend(self.roster.stores(self.closing_since.is_some(), &cx));
-        for it in self.roster.remove_if(|it| it.is_over(now)) {
-            self.failures.extend(it.failure().filter(|_| !it.journal().is_stored()).cloned());
-            self.inbox(it.journal().instance()).close(it.journal().record(), now);
-        }
+        self.remove_finished(now);
         if self.closing_since.is_none() {
-            for (instance, inbox) in self.inboxes.iter_mut().filter(|(_, inbox)| !inbox.is_empty()) {
-                let record = self.roster.get(instance).map(|it| it.journal().record());
+            for (instance, inbox) in &mut self.inboxes {
+                let record = self.roster.get(instance).map(Departure::record);
                 actions.extend(inbox.next_call(instance, record, &self.settings, now));
             }
             actions.extend(self.shared_calls(limits, now));
         }
-
-        let working = self.roster.all().filter(|it| it.journal().is_working());
-        let times = working.clone().map(|it| it.journal().times());
-        let shortest = |most| times.clone().map(|it| it.patience(most)).min().unwrap_or(most);
-        self.longest_pause = shortest(patience::PAUSE_AFTER_FAILURE).max(TICK);
-        let tick = if self.pace.is_behind() { QUICK_TICK } else { (shortest(TICK * 5) / 5).max(QUICK_TICK) };
-        let ends = working.flat_map(Departure::ends);
-        Decision { actions, wake: ends.filter(|at| *at > now).fold(now + tick, Timestamp::min) }
+        self.longest_pause = self.shortest(patience::PAUSE_AFTER_FAILURE).max(TICK);
+        Decision { actions, wake: self.wake(now) }
     }
 
     fn advance(&mut self, now: Timestamp) -> Vec<Action> {
-        let (mut actions, count) = (Vec::new(), self.roster.len());
-        self.pace.begin_decision(now);
+        let mut actions = Vec::new();
+        let count = self.roster.len();
+        self.throttle.begin_decision(now);
         self.inventory.tied.begin_decision(now);
-        for departure in self.roster.in_turn() {
+        for departure in self.roster.by_priority() {
             let cx = Context::new(&self.inventory, &self.settings, count, now);
-            let may_act = self.closing_since.is_none() || now >= departure.journal().times().deadline();
+            let may_act = self.closing_since.is_none() || now >= departure.record().deadline;
             if self.cancelled {
                 departure.conclude(Reason::Cancelled, &cx);
-            } else if may_act && departure.journal().is_working() {
-                actions.extend(departure.advance(&mut self.pace, &cx));
+            } else if may_act && departure.is_working() {
+                actions.extend(departure.advance(&mut self.throttle, &cx));
             }
-            actions.extend(departure.tend(self.closing_since, &cx));
-            let tied = departure.tied_pods(&cx);
-            self.inventory.tied.note(departure.journal().arrival(), tied, now);
-            if departure.has_resolved_to_label() {
-                self.inventory.nodes.note_label(departure.journal().instance(), now);
+            actions.extend(departure.keep_alive(self.closing_since, &cx));
+
+            let (leaver, tied) = (departure.leaver(), departure.tied_pods(&cx));
+            self.inventory.tied.note(leaver.journal.arrival(), tied, now);
+            if leaver.exclusion.is_resolved() {
+                self.inventory.nodes.note_label(leaver.instance(), now);
             }
         }
         actions
     }
 
+    fn remove_finished(&mut self, now: Timestamp) {
+        for departure in self.roster.remove_if(|departure| departure.is_over(now)) {
+            if !departure.leaver().journal.is_stored() {
+                self.failures.extend(departure.failure().cloned());
+            }
+            self.inbox(&departure.record().instance).close(departure.record(), now);
+        }
+    }
+
     fn shared_calls(&mut self, limits: RateLimits, now: Timestamp) -> Vec<Action> {
         let cx = Context::new(&self.inventory, &self.settings, self.roster.len(), now);
-        let working = self.roster.all().filter(|it| it.journal().is_working());
-        let mut demands = Vec::from_iter(working.map(|it| Demand::of(it, &cx)));
-        demands.sort_by_key(|it| it.journal.turn());
+        let mut demands = Vec::from_iter(self.roster.working().map(|departure| Demand::of(departure, &cx)));
+        demands.sort_by_key(|demand| demand.leaver.journal.priority());
         let calls = self.schedule.calls(&demands, limits, &cx);
-        calls.iter().for_each(|call| self.inventory.begin(call, now));
+        for call in &calls {
+            self.inventory.start(call);
+        }
         calls
+    }
+
+    /// `most`, or less if a departure on the board has little time.
+    fn shortest(&self, most: SignedDuration) -> SignedDuration {
+        let each = self.roster.working().map(|departure| departure.leaver().times().patience(most));
+        each.min().unwrap_or(most)
+    }
+
+    fn wake(&self, now: Timestamp) -> Timestamp {
+        let tick = if self.throttle.is_behind() {
+            QUICK_TICK
+        } else {
+            (self.shortest(TICK * TICKS_IN_A_WAIT) / TICKS_IN_A_WAIT).max(QUICK_TICK)
+        };
+        let alarms = self.roster.working().flat_map(Departure::wake_times);
+        alarms.filter(|time| *time > now).fold(now + tick, Timestamp::min)
     }
 
     /// Takes in the result of an action that was started at `began`.
     pub fn observe(&mut self, observation: Observation, began: Timestamp, now: Timestamp) {
-        use Observation::*;
         self.began.get_or_insert(began);
         let timing = Timing { began, now, longest_pause: self.longest_pause };
-        let Self { inventory, roster, settings, .. } = self;
+        let balancers = &mut self.inventory.balancers;
         match observation {
-            Inbox(notices, leaving) => self.deliver(notices, leaving),
-            Checked(instance, checked) => self.on_check(&instance, *checked, false, timing),
-            Discarded(instance) => self.inbox(&instance).on_discard(timing),
-            Saved(instance, _, Ok(false)) => {
-                let is_its = roster.called_for(&instance, began).is_some();
-                for it in roster.remove_if(|it| is_its && *it.journal().instance() == instance) {
-                    self.inbox(&instance).start_over(it.into_record(), now);
-                }
-            }
-            Saved(ref id, ..)
-            | Heartbeat(ref id, _)
-            | Completed(ref id, _)
-            | HoldRenewed(ref id, _)
-            | HoldReleased(ref id, _)
-            | Marked(ref id, _)
-            | Evicted(ref id, ..)
-            | Deleted(ref id, ..) => {
-                _ = roster.called_for(id, began).map(|it| it.observe(observation, timing));
-            }
-            Listed(api, result) => {
-                let new = inventory.balancers.on_listing(api, result, timing);
-                new.iter().for_each(|id| roster.on_new_balancer(id));
-            }
-            Read(id, result) => self.on_read(&id, result, timing),
-            Delay(id, result) => {
-                let delay = inventory.balancers.get_mut(&id).and_then(|it| it.on_delay(result, timing));
-                delay.into_iter().for_each(|delay| roster.on_delay(&id, delay));
-            }
-            Deregistered(id, removed, failure) => {
-                _ = inventory.balancers.get_mut(&id).map(|it| it.on_removal(&removed, failure, timing));
-                removed.iter().for_each(|instance| {
-                    _ = roster.called_for(instance, began).map(|it| it.on_removal(&id, now))
-                });
-            }
-
-            Addresses(result) => {
-                for (id, found) in inventory.addresses.finish(result, timing).unwrap_or_default() {
-                    _ = roster.called_for(&id, began).map(|it| it.on_addresses(found, began));
+            Observation::Inbox(notices, leaving) => self.deliver(notices, leaving),
+            Observation::Checked(instance, checked) => self.on_check(&instance, *checked, false, timing),
+            Observation::Discarded(instance) => self.inbox(&instance).on_discard(timing),
+            Observation::Outvoted(instance) => self.start_over(&instance, timing),
+            Observation::Looked(reply) => self.on_reply(reply, timing),
+            Observation::Own(instance, result) => {
+                let cx = Context::new(&self.inventory, &self.settings, self.roster.len(), now);
+                let Some(departure) = self.roster.called_for(&instance, began) else { return };
+                let had_node = !departure.leaver().node.is_unknown();
+                observe::own_call(departure.leaver_mut(), result, &cx, timing);
+                if had_node && departure.leaver().node.is_unknown() {
+                    self.inventory.nodes.forget(&instance);
                 }
             }
 
-            Inspected(id, result) => {
-                let cx = Context::new(inventory, settings, roster.len(), now);
-                if self.roster.called_for(&id, began).is_some_and(|it| it.on_view(result, &cx, timing)) {
-                    self.inventory.nodes.forget(&id);
+            Observation::Listed(api, result) => {
+                for id in balancers.on_listing(api, result, timing) {
+                    self.roster.on_new_balancer(&id);
                 }
             }
-            other => inventory.observe(other, settings.cluster.as_deref().unwrap_or_default(), timing),
+            Observation::Tags(tags) => {
+                balancers.on_tags(tags, self.settings.cluster.as_deref().unwrap_or_default());
+            }
+            Observation::Read(id, Ok(None)) => {
+                balancers.forget(&id);
+                self.roster.on_deleted_balancer(&id, now);
+            }
+            Observation::Read(id, Ok(Some(sightings))) => self.on_read(&id, Ok(sightings), timing),
+            Observation::Read(id, Err(failure)) => self.on_read(&id, Err(failure), timing),
+            Observation::Delay(id, result) => {
+                let Some(balancer) = balancers.get_mut(&id) else { return };
+                let delay = balancer.on_delay(result, timing);
+                if let Some(delay) = delay {
+                    self.roster.on_delay(&id, delay);
+                }
+            }
+            Observation::Crossing(id, result) => {
+                if let Some(balancer) = balancers.get_mut(&id) {
+                    balancer.on_crossing(result, timing);
+                }
+            }
+            Observation::Deregistered(id, removed, failure) => {
+                if let Some(balancer) = balancers.get_mut(&id) {
+                    balancer.on_removal(&removed, failure, timing);
+                }
+                for instance in &removed {
+                    if let Some(departure) = self.roster.called_for(instance, began) {
+                        let leaver = departure.leaver_mut();
+                        leaver.memberships.on_removal(&id, &mut leaver.journal, now);
+                    }
+                }
+            }
         }
     }
 
@@ -215,58 +241,74 @@ impl Board {
             leaving.entry(notice.instance.clone()).or_default();
             self.inbox(&notice.instance).deliver(notice);
         }
-        self.roster.all().for_each(|it| _ = leaving.entry(it.journal().instance().clone()).or_default());
+        for departure in self.roster.all() {
+            leaving.entry(departure.record().instance.clone()).or_default();
+        }
         self.inventory.balancers.reserves.on_leaving(leaving);
     }
 
-    fn on_check(&mut self, instance: &InstanceId, checked: Checked, dry_run: bool, timing: Timing) {
-        let seated = self.roster.get(instance).is_some();
-        let inbox = self.inboxes.entry(instance.clone()).or_default();
-        let Some(Intake { notices, opened }) = inbox.on_check(checked, seated, &self.settings, timing) else {
+    /// Another writer stored its record first, so the departure is taken on again from that.
+    fn start_over(&mut self, instance: &InstanceId, timing: Timing) {
+        if self.roster.called_for(instance, timing.began).is_none() {
             return;
-        };
-        self.failures.extend(notices.failure.clone().filter(|_| !notices.dropped.is_empty()));
-        let departure = match opened {
-            Some((mut record, revision)) => {
-                self.inventory.balancers.reserves.note_leaving(instance);
-                record.balancers = self.recall(record.balancers);
-                let waited = |until: Timestamp| until.duration_since(record.noticed());
-                let late = waited(self.began.unwrap_or(timing.began)) > LEASE_TAKEN_WITHIN
-                    || waited(timing.now) > TAKEN_ON_WITHIN;
-                let origin = Origin { revision, keep_last: self.keep_last, dry_run, late };
-                Some(self.roster.insert(Departure::new(record, origin, &self.context(timing.now))))
-            }
-            None => self.roster.called_for(instance, Timestamp::MAX),
-        };
-        if let Some(departure) = departure {
-            departure.on_notices(notices, &self.settings, timing);
+        }
+        for departure in self.roster.remove_if(|departure| departure.record().instance == *instance) {
+            self.inbox(instance).start_over(departure.into_record(), timing.now);
         }
     }
 
-    /// Tells the inventory of a record's load balancers, and shares one copy of each ARN.
-    fn recall(&mut self, balancers: BTreeMap<BalancerId, Membership>) -> BTreeMap<BalancerId, Membership> {
-        let shared = |(mut id, membership): (BalancerId, Membership)| {
-            if membership.stage != Stage::Deleted {
-                let is_new;
-                (id, is_new) = self.inventory.balancers.recall(id, membership.settles);
-                is_new.then(|| self.roster.on_new_balancer(&id));
+    fn on_reply(&mut self, reply: Reply, timing: Timing) {
+        if let Reply::Addresses(Ok(found)) = &reply {
+            for (instance, addresses) in found {
+                if let Some(departure) = self.roster.called_for(instance, timing.began) {
+                    departure.leaver_mut().addresses.on_read(addresses.clone(), timing.began);
+                }
             }
-            (id, membership)
-        };
-        balancers.into_iter().map(shared).collect()
+        }
+        self.inventory.on_reply(reply, timing);
     }
 
-    fn on_read(&mut self, id: &BalancerId, result: Result<Option<Vec<Sighting>>, Failure>, timing: Timing) {
-        let Some(result) = result.transpose() else {
-            self.inventory.balancers.forget(id);
-            return self.roster.on_deleted_balancer(id, timing.now);
-        };
-        let Some(sightings) = self.inventory.balancers.on_read(id, result, timing) else { return };
-        let Some(known) = self.inventory.balancers.get(id) else { return };
+    fn on_check(&mut self, instance: &InstanceId, checked: Checked, dry_run: bool, timing: Timing) {
+        let is_on_board = self.roster.get(instance).is_some();
+        let inbox = self.inboxes.entry(instance.clone()).or_default();
+        let intake = inbox.on_check(checked, is_on_board, &self.settings, timing);
+        let Some(Intake { notices, opened }) = intake else { return };
+        if !notices.dropped.is_empty() {
+            self.failures.extend(notices.failure.clone());
+        }
+        if let Some((mut record, revision)) = opened {
+            self.inventory.balancers.reserves.note_leaving(instance);
+            self.restore_from_record(&mut record);
+            let waited = |until: Timestamp| until.duration_since(record.noticed());
+            let late = waited(self.began.unwrap_or(timing.began)) > LEASE_TAKEN_WITHIN
+                || waited(timing.now) > TAKEN_ON_WITHIN;
+            let origin = Origin { revision, keep_last: self.keep_last, dry_run, late };
+            self.roster.insert(Departure::new(record, origin, &self.context(timing.now)));
+        }
+        if let Some(departure) = self.roster.get_mut(instance) {
+            observe::notices(departure.leaver_mut(), notices, &self.settings, timing);
+        }
+    }
+
+    /// Tells the inventory of a record's load balancers, and has the record share one copy of each ARN.
+    fn restore_from_record(&mut self, record: &mut Record) {
+        for (id, membership) in std::mem::take(&mut record.balancers) {
+            if membership.stage != Stage::Deleted && self.inventory.balancers.get(&id).is_none() {
+                self.inventory.balancers.add_unlisted(id.clone(), membership.settles);
+                self.roster.on_new_balancer(&id);
+            }
+            let shared = self.inventory.balancers.get(&id).map(|known| known.id().clone());
+            record.balancers.insert(shared.unwrap_or(id), membership);
+        }
+    }
+
+    fn on_read(&mut self, id: &BalancerId, result: Result<Vec<Sighting>, Failure>, timing: Timing) {
+        let sightings = self.inventory.balancers.on_read(id, result, timing);
+        let (Some(sightings), Some(balancer)) = (sightings, self.inventory.balancers.get(id)) else { return };
         let cx = Context::new(&self.inventory, &self.settings, self.roster.len(), timing.now);
-        let (pending, controller_at_work) = self.roster.on_read(known, sightings, &cx, timing);
-        self.inventory.balancers.on_pending(id, pending, timing.now);
-        if controller_at_work {
+        let shown = self.roster.on_read(balancer, sightings, &cx, timing);
+        self.inventory.balancers.on_pending(id, shown.pending, timing.now);
+        if shown.controller_at_work {
             self.inventory.balancers.note_controller(timing.now);
         }
     }
@@ -295,46 +337,52 @@ impl Board {
     /// What each departure is waiting for.
     pub fn blockers(&self, now: Timestamp) -> Vec<(&InstanceId, Vec<String>)> {
         let cx = self.context(now);
-        self.roster.all().map(|it| (it.journal().instance(), Demand::of(it, &cx).blockers())).collect()
+        self.roster.all().map(|departure| (&departure.record().instance, departure.blockers(&cx))).collect()
     }
 
     /// How long to gather observations before deciding again. A decision visits every departure, so a large board
     /// decides less often, and spends the tokens that gathered meanwhile all at once.
     pub fn rest(&self) -> SignedDuration {
-        let count = if self.closing_since.is_some() { 0 } else { self.roster.len() };
+        if self.closing_since.is_some() {
+            return SignedDuration::ZERO;
+        }
         // Two milliseconds each, and more each once there are hundreds.
-        let count = i64::try_from(count).unwrap_or(i64::MAX).min(500);
-        let longest = if self.pace.is_behind() { QUICK_TICK } else { TICK * 2 };
+        let count = i64::try_from(self.roster.len()).unwrap_or(i64::MAX).min(500);
+        let longest = if self.throttle.is_behind() { QUICK_TICK } else { TICK * 2 };
         SignedDuration::from_millis(2 * count * (1 + count / 250)).min(longest)
     }
 
-    /// Seats a departure that is only looked at: see [`Self::survey`].
+    /// Takes on a departure that is only looked at: see [`Self::survey`].
     pub fn suppose(&mut self, notice: Notice, now: Timestamp) {
         let instance = notice.instance.clone();
-        let checked = Checked::new(Ok(Previous::None), vec![(notice, Proof::NotNeeded)]);
+        let checked = Checked { previous: Ok(Previous::None), proofs: vec![(notice, Proof::NotNeeded)] };
         self.on_check(&instance, checked, true, Timing { began: now, now, longest_pause: TICK });
     }
 
     /// The reads that a plan still needs. `None` once each has been tried.
     pub fn survey(&mut self, limits: RateLimits, now: Timestamp) -> Option<Vec<Action>> {
         let cx = Context::new(&self.inventory, &self.settings, self.roster.len(), now);
-        self.pace.begin_decision(now);
-        let inspections =
-            Vec::from_iter(self.roster.in_turn().into_iter().filter_map(|it| it.survey(&mut self.pace, &cx)));
-        let complete = self.roster.all().all(|it| plan::is_surveyed(&Demand::of(it, &cx)));
-        (!complete).then(|| [inspections, self.shared_calls(limits, now)].concat())
+        self.throttle.begin_decision(now);
+        let mut calls = Vec::new();
+        for departure in self.roster.by_priority() {
+            calls.extend(departure.survey(&mut self.throttle, &cx));
+        }
+        if self.roster.all().all(|departure| plan::has_read_enough(departure, &cx)) {
+            return None;
+        }
+        calls.extend(self.shared_calls(limits, now));
+        Some(calls)
     }
 
     /// How many load balancers have been read, of how many.
     pub fn progress(&self) -> (usize, usize) {
-        let cx = self.context(Timestamp::UNIX_EPOCH);
-        let unread = self.roster.all().map(|it| Demand::of(it, &cx).search.unread().len()).max().unwrap_or(0);
+        let unread = self.roster.all().map(|departure| departure.leaver().search.unread().len());
         let all = self.inventory.balancers.all().len();
-        (all.saturating_sub(unread), all)
+        (all.saturating_sub(unread.max().unwrap_or(0)), all)
     }
 
-    pub fn previews(&self, now: Timestamp) -> Vec<Plan> {
+    pub fn plans(&self, now: Timestamp) -> Vec<Plan> {
         let cx = self.context(now);
-        self.roster.all().map(|it| plan::preview(&Demand::of(it, &cx))).collect()
+        self.roster.all().map(|departure| plan::of(departure.leaver(), &cx)).collect()
     }
 }

@@ -9,15 +9,14 @@ use offramp_model::{
     settings::Settings,
 };
 
-use super::rules::{deadline, intake};
 use crate::{
     action::{Action, Checked, Failure},
     policy::Policy,
     recurring::{Recurring, Timing},
     resume::{Beginning, carry},
     rules::{
-        deadline::{Timetable, patience},
-        intake::Sorted,
+        deadline::{self, Timetable, patience},
+        intake::{self, Sorted},
     },
 };
 
@@ -47,7 +46,7 @@ impl Inbox {
 
     /// Why a notice could not be taken on, if one is waiting for that.
     pub(super) fn failure(&self) -> Option<&Failure> {
-        self.call.failure().filter(|_| !self.is_empty())
+        if self.is_empty() { None } else { self.call.failure() }
     }
 
     pub(super) fn clear(&mut self) {
@@ -71,23 +70,34 @@ impl Inbox {
         settings: &Settings,
         now: Timestamp,
     ) -> Option<Action> {
-        let unheld = |notice: &&Notice| departure.is_none_or(|it| !it.holds(notice));
-        let (spent, new): (Vec<_>, Vec<_>) =
-            self.notices.iter().filter(unheld).cloned().partition(|it| self.spent.contains(&it.key()));
-        let checks = !new.is_empty() && departure.is_none_or(|it| it.outcome.is_none());
-        let instance = self.call.start(checks || !spent.is_empty(), now).then(|| instance.clone())?;
-        if !checks {
-            return Some(Action::Discard { instance, notices: spent });
+        if self.is_empty() || !self.call.is_free(now) {
+            return None;
         }
-        let patience = Self::times(&new, settings).0.timeout(patience::TABLE);
-        Some(Action::Check { instance, notices: new, patience })
+        let unheld = |notice: &&Notice| departure.is_none_or(|record| !record.holds(notice));
+        let (spent, new): (Vec<_>, Vec<_>) = self
+            .notices
+            .iter()
+            .filter(unheld)
+            .cloned()
+            .partition(|notice| self.spent.contains(&notice.key()));
+        let instance = instance.clone();
+        let call = if !new.is_empty() && departure.is_none_or(|record| record.outcome.is_none()) {
+            let (times, _) = Self::times(&new, settings);
+            Action::Check { instance, notices: new, patience: times.timeout(patience::TABLE) }
+        } else if !spent.is_empty() {
+            Action::Discard { instance, notices: spent }
+        } else {
+            return None;
+        };
+        self.call.start();
+        Some(call)
     }
 
-    /// `seated`: the instance has a departure on the board.
+    /// `is_on_board`: the instance has a departure on the board.
     pub(super) fn on_check(
         &mut self,
         checked: Checked,
-        seated: bool,
+        is_on_board: bool,
         settings: &Settings,
         timing: Timing,
     ) -> Option<Intake> {
@@ -99,7 +109,7 @@ impl Inbox {
         let mut unread = None;
         let previous = match previous {
             Ok(previous) => previous,
-            Err(_) if seated => Previous::None,
+            Err(_) if is_on_board => Previous::None,
             // If it has a record after all, our first store will lose to that, and we then go on from there.
             Err(failure) if policy.doomed && out_of_patience && !notices.live.is_empty() => {
                 unread = Some(failure);
@@ -107,27 +117,32 @@ impl Inbox {
             }
             Err(failure) => return self.call.finish(Err(failure), timing),
         };
-        let failure = notices.failure.clone().filter(|_| !notices.unproved.is_empty());
-        self.call.finish(failure.map_or(Ok(()), Err), timing);
+        let result = match &notices.failure {
+            Some(failure) if !notices.unproved.is_empty() => Err(failure.clone()),
+            _ => Ok(()),
+        };
+        self.call.finish(result, timing);
         if self.vacated.is_some_and(|vacated| vacated >= timing.began) {
             return None;
         }
 
-        if let (Previous::Record { record, .. }, false) = (&previous, seated) {
-            self.spent
-                .extend(notices.live.extract_if(.., |it| intake::repeats(record, it)).map(|it| it.key()));
+        if let (Previous::Record { record, .. }, false) = (&previous, is_on_board) {
+            let repeated = notices.live.extract_if(.., |notice| intake::repeats(record, notice));
+            self.spent.extend(repeated.map(|notice| notice.key()));
         }
         self.spent.extend(notices.ended.iter().chain(&notices.dropped).map(Notice::key));
         let deadline =
             |notice: &Notice| deadline::of(std::slice::from_ref(notice), &Terms::default(), settings);
-        let opened = if seated { None } else { intake::open(previous, &notices, deadline, now) };
+        let opened = if is_on_board { None } else { intake::open(previous, &notices, deadline, now) };
         let opened = opened.map(|(mut record, revision)| {
             if let Some(failure) = unread {
                 record.blind_since = Some(now);
                 record.warn(Warning::Other(format!("went on without its record: {failure}")));
             }
-            let ours = self.outvoted.take().into_iter();
-            (ours.fold(record, |theirs, ours| carry(*ours, theirs, Beginning::Outvoted)), revision)
+            if let Some(ours) = self.outvoted.take() {
+                record = carry(*ours, record, Beginning::Outvoted);
+            }
+            (record, revision)
         });
         Some(Intake { notices, opened })
     }
@@ -146,6 +161,7 @@ impl Inbox {
 
     /// Its departure is to be taken on again, from the record that another writer stored.
     pub(super) fn start_over(&mut self, record: Record, now: Timestamp) {
-        (self.vacated, self.outvoted) = (Some(now), Some(Box::new(record)));
+        self.vacated = Some(now);
+        self.outvoted = Some(Box::new(record));
     }
 }

@@ -3,7 +3,7 @@
 //! A [`board::Board`] holds every departing instance and what is known of every load balancer. Its runner
 //! alternates two calls: `decide` gives actions and when to wake, and `observe` takes each action's result.
 //!
-//! `docs/architecture.md` says what each module holds, and follows one departure through them.
+//! `docs/code.md` says what each module holds, and follows one departure through them.
 
 pub mod action;
 mod blocker;
@@ -22,5 +22,6 @@ pub mod rules;
 mod schedule;
 #[cfg(test)]
 mod stories;
+mod wait;
 #[cfg(test)]
 mod world;

@@ -1,161 +1,183 @@
 //! What a drain would do, from the same observations and rules as a real one.
 
+use std::collections::BTreeSet;
+
 use jiff::SignedDuration;
 use offramp_model::{
-    drain::{Api, MOST_REMARKS, Plan, PlannedBalancer, PlannedPod},
+    drain::{Api, BalancerId, MOST_REMARKS, Membership, Plan, PlannedBalancer, PlannedPod, PodTarget},
     node::{Pod, PodKind},
     rate::Budget,
 };
 
-use super::rules::evict;
 use crate::{
     blocker::Blocker,
-    departure::{Demand, WatchedPod},
+    departure::{Context, Departure, Leaver, Phase, PodAction, Setup, WatchedPod, blocking_budgets, turn},
+    inventory::BalancerState,
     recurring::Recurring,
-    rules::{
-        evict::{Next, Phase},
-        guard::Stand,
-        setup::Setup,
-    },
+    rules::guard::LastTargetAction,
+    wait::Need,
 };
 
-/// Whether each read that its plan needs has been tried.
-pub(super) fn is_surveyed(it: &Demand<'_>) -> bool {
-    let inventory = it.cx.inventory;
-    let tried = |call: &Recurring| call.fresh().is_some() || call.failure().is_some();
-    let node = match it.node.view() {
-        Some(_) => {
-            (it.pods.all().is_empty() || tried(inventory.budgets.call())) && tried(inventory.services.call())
-        }
-        None if it.node.is_unknown() => inventory.nodes.listing().failure().is_some(),
-        None => it.node.is_absent() || it.node.inspection().failure().is_some(),
+/// Whether all that it needs has been asked for once.
+pub(super) fn has_read_enough(departure: &Departure, cx: &Context<'_>) -> bool {
+    let (leaver, inventory) = (departure.leaver(), cx.inventory);
+    let was_tried = |need: &Need| match need {
+        Need::Lookup(query, _) if query.is_for_the_cluster() && !inventory.nodes.has_cluster() => true,
+        Need::Lookup(query, _) => inventory.call(query).is_some_and(Recurring::was_tried),
+        Need::Balancers(_) | Need::View(_) => true,
     };
-    let terms =
-        !it.record().terms_pending || inventory.terms.values().any(|terms| terms.call().failure().is_some());
-    let unplaced = it.setup().contains(&Setup::Unknown);
-    let searched = it.search.has_tried_all(it.cx)
-        || (unplaced && it.search.has_read_all_that_it_can(&inventory.balancers));
-    let delay_tried = |id| inventory.balancers.get(id).is_none_or(|known| tried(known.delay_read()));
-    let zones_tried = |id| inventory.balancers.get(id).is_none_or(|known| tried(known.crossing()));
-    node && it.guard.zoned().all(zones_tried)
-        && terms
-        && searched
-        && (!unplaced || tried(inventory.instances.call()))
-        && it.record().balancers.keys().all(delay_tried)
+    let node = &leaver.node;
+    let has_looked_at_node = if node.is_unknown() {
+        inventory.nodes.listing().is_failing()
+    } else {
+        node.is_absent() || node.inspection().was_tried()
+    };
+    let has_searched = leaver.search.has_tried_all(cx)
+        || (Setup::of(leaver, cx).is_unknown()
+            && leaver.search.has_read_all_that_it_can(&inventory.balancers));
+    let was_read = |id: &BalancerId, call: fn(&BalancerState) -> &Recurring| {
+        inventory.balancers.get(id).is_none_or(|balancer| call(balancer).was_tried())
+    };
+    departure.needs().iter().all(was_tried)
+        && has_looked_at_node
+        && has_searched
+        && leaver.guard.zoned().all(|id| was_read(id, BalancerState::crossing))
+        && leaver.record().balancers.keys().all(|id| was_read(id, BalancerState::delay_read))
 }
 
-pub(super) fn preview(it: &Demand<'_>) -> Plan {
-    let (record, settings, inventory) = (it.record(), it.cx.settings, it.cx.inventory);
-    let planned =
-        |(id, membership): (&offramp_model::drain::BalancerId, &offramp_model::drain::Membership)| {
-            PlannedBalancer {
-                name: id.name().to_owned(),
-                id: id.as_str().to_owned(),
-                targets: membership.targets.to_vec(),
-                stage: membership.stage,
-                wait_seconds: membership.wait(settings.nlb_settle).as_secs(),
-                last_healthy: membership.last_healthy,
-            }
-        };
-    let mut balancers: Vec<_> = record.balancers.iter().map(planned).collect();
+pub(super) fn of(leaver: &Leaver, cx: &Context<'_>) -> Plan {
+    let record = leaver.record();
+    let mut balancers =
+        Vec::from_iter(record.balancers.iter().map(|(id, member)| planned_balancer(id, member, cx)));
     balancers.sort_by(|a, b| a.name.cmp(&b.name));
-    let pods: Vec<_> = it.pods.all().iter().map(|pod| planned_pod(pod, it)).collect();
-
-    let guard = if it.memberships.last_healthy().is_empty() {
-        SignedDuration::ZERO
-    } else {
-        settings.last_target_wait
-    };
-    let calls =
-        Budget::elb(settings.api_share_percent).time_for(inventory.balancers.all().len(), balancers.len());
-    let wait = balancers.iter().map(|it| it.wait_seconds).max().unwrap_or(0);
-    let grace =
-        |action| pods.iter().filter(|pod| pod.action == action).map(|pod| i64::from(pod.grace_seconds)).max();
-    let graces: i64 = ["evict", "evict last", "retire"].into_iter().filter_map(grace).sum();
-
-    let of_pods =
-        record.pods.values().flat_map(|pod| pod.targets.iter().map(|it| (pod.name.clone(), it.clone())));
-    let mut pod_targets = Vec::from_iter(of_pods);
-    pod_targets.sort_by(|(a, its), (b, others)| (its.balancer.name(), a).cmp(&(others.balancer.name(), b)));
-    let cautions = it.pods.residents().into_iter().flat_map(cautions).chain(forecasts(it)).collect();
+    let pods = Vec::from_iter(leaver.pods.all().iter().map(|pod| planned_pod(pod, leaver, cx)));
+    let mut cautions = Vec::from_iter(leaver.pods.residents().into_iter().flat_map(cautions));
+    cautions.extend(forecasts(leaver, cx).into_iter().take(MOST_REMARKS));
     Plan {
         instance: record.instance.clone(),
         node: record.node.clone(),
+        estimated_seconds: estimate(&balancers, &pods, leaver, cx),
         balancers,
         pods,
-        estimated_seconds: (calls + guard).as_secs() + wait + graces,
         deadline_seconds: record.span().as_secs(),
         warnings: record.warnings.iter().cloned().collect(),
-        failures: failures(it),
+        failures: failures(leaver, cx),
         cautions,
-        pod_targets,
+        pod_targets: pod_targets(leaver),
     }
 }
 
-/// The waits and the risks that the steps would meet, by their own rules.
-fn forecasts(it: &Demand<'_>) -> Vec<String> {
-    let (inventory, record) = (it.cx.inventory, it.record());
-    let turns = it
-        .budgets_without_room()
-        .map(|name| format!("it would wait for its turn, until the budget {name} has room"));
-    let stands = it.guard.stands().filter_map(|(id, stand)| match stand {
-        Stand::Leave => None,
-        Stand::Await => Some(format!("it would wait for a replacement that is on its way in {id}")),
-        Stand::Provoke | Stand::Abandon => {
-            Some(format!("{id} has no other healthy target, so requests would be at risk"))
-        }
-    });
-    let zones =
-        it.guard.zoned().filter(|id| inventory.balancers.get(id).is_some_and(|it| !it.crosses_zones()));
-    let zone = inventory.zone(&record.instance).unwrap_or_default();
-    let zones =
-        zones.map(|id| format!("{id} does not cross zones, and would have no healthy target in {zone}"));
-    let paced = it
-        .targets
-        .blockers(record, it.cx)
-        .filter(|it| matches!(it, Blocker::Paced(_)))
-        .map(|it| it.to_string());
-    turns.chain(stands).chain(zones).chain(paced).filter(|_| it.dry_run).take(MOST_REMARKS).collect()
+fn planned_balancer(id: &BalancerId, membership: &Membership, cx: &Context<'_>) -> PlannedBalancer {
+    PlannedBalancer {
+        name: id.name().to_owned(),
+        id: id.as_str().to_owned(),
+        targets: membership.targets.to_vec(),
+        stage: membership.stage,
+        wait_seconds: membership.wait(cx.settings.nlb_settle).as_secs(),
+        last_healthy: membership.last_healthy,
+    }
 }
 
-fn planned_pod(it: &WatchedPod, departure: &Demand<'_>) -> PlannedPod {
-    let (pod, around) =
-        (it.pod(), departure.pods.surroundings(Phase::Emptied, departure.journal, departure.cx.now));
-    let action = match pod.kind {
-        _ if pod.is_evictable() && pod.critical => "evict last",
-        _ if pod.is_evictable() => "evict",
-        PodKind::DaemonSet if it.next(around) == Next::Delete => "retire",
-        _ => "stay",
+fn planned_pod(watched: &WatchedPod, leaver: &Leaver, cx: &Context<'_>) -> PlannedPod {
+    let (pod, around) = (watched.pod(), leaver.surroundings(Phase::Emptied, cx.now));
+    let action = if pod.is_evictable() {
+        if pod.critical { "evict last" } else { "evict" }
+    } else if pod.kind == PodKind::DaemonSet && watched.next(around) == PodAction::Delete {
+        "retire"
+    } else {
+        "stay"
     };
-    let budgets = if pod.is_evictable() { &departure.cx.inventory.budgets.answer()[..] } else { &[] };
-    let blocking_budgets =
-        evict::blocking(it.pod(), around.node_ready, budgets).iter().map(ToString::to_string).collect();
-    PlannedPod { name: pod.id.to_string(), action, grace_seconds: pod.grace_seconds, blocking_budgets }
+    let budgets = if pod.is_evictable() { &cx.inventory.budgets.answer()[..] } else { &[] };
+    let blocking =
+        blocking_budgets(pod, around.node_ready, budgets).iter().map(ToString::to_string).collect();
+    PlannedPod {
+        name: pod.id.to_string(),
+        action,
+        grace_seconds: pod.grace_seconds,
+        blocking_budgets: blocking,
+    }
 }
 
-fn cautions(it: &Pod) -> impl Iterator<Item = String> {
-    let all = [
-        (it.uncontrolled, "has no controller, so nothing will start it again"),
-        (it.local_data, "keeps data in an emptyDir volume, which will be lost"),
-        (it.do_not_disrupt, "is marked not to be disrupted, and will be evicted all the same"),
-    ];
-    all.into_iter()
-        .filter(|(applies, _)| *applies && it.is_evictable())
-        .map(|(_, why)| format!("pod {} {why}", it.id))
+fn pod_targets(leaver: &Leaver) -> Vec<(String, PodTarget)> {
+    let mut all = Vec::new();
+    for pod in leaver.record().pods.values() {
+        all.extend(pod.targets.iter().map(|target| (pod.name.clone(), target.clone())));
+    }
+    all.sort_by_cached_key(|(pod, target)| (target.balancer.name().to_owned(), pod.clone()));
+    all
+}
+
+/// In seconds: the calls, the guard's whole wait, the longest delay, and each round of pods.
+fn estimate(balancers: &[PlannedBalancer], pods: &[PlannedPod], leaver: &Leaver, cx: &Context<'_>) -> i64 {
+    let limit = Budget::elb(cx.settings.api_share_percent);
+    let calls = limit.time_for(cx.inventory.balancers.all().len(), balancers.len());
+    let is_guarded = !leaver.memberships.last_healthy().is_empty();
+    let guard = if is_guarded { cx.settings.last_target_wait } else { SignedDuration::ZERO };
+    let delay = balancers.iter().map(|balancer| balancer.wait_seconds).max().unwrap_or(0);
+    let longest_grace =
+        |action| pods.iter().filter(|pod| pod.action == action).map(|pod| i64::from(pod.grace_seconds)).max();
+    let graces: i64 = ["evict", "evict last", "retire"].into_iter().filter_map(longest_grace).sum();
+    (calls + guard).as_secs() + delay + graces
+}
+
+/// The waits and the risks that the steps would meet, by their own rules.
+fn forecasts(leaver: &Leaver, cx: &Context<'_>) -> Vec<String> {
+    let mut lines = Vec::new();
+    for budget in turn::without_room(leaver, cx) {
+        lines.push(format!("it would wait for its turn, until the budget {budget} has room"));
+    }
+    for (id, action) in leaver.guard.actions() {
+        match action {
+            LastTargetAction::Leave => {}
+            LastTargetAction::AwaitReplacement => {
+                lines.push(format!("it would wait for a replacement that is on its way in {id}"));
+            }
+            LastTargetAction::EvictToGetReplacement | LastTargetAction::Abandon => {
+                lines.push(format!("{id} has no other healthy target, so requests would be at risk"));
+            }
+        }
+    }
+    let zone = cx.inventory.zone(leaver.instance()).unwrap_or_default();
+    for id in leaver.guard.zoned() {
+        if cx.inventory.balancers.get(id).is_some_and(|balancer| !balancer.crosses_zones()) {
+            lines.push(format!("{id} does not cross zones, and would have no healthy target in {zone}"));
+        }
+    }
+    lines.extend(leaver.ip_targets.paced().map(|id| Blocker::Paced(id.clone()).to_string()));
+    lines
+}
+
+/// What `kubectl drain` would ask about.
+fn cautions(pod: &Pod) -> Vec<String> {
+    let mut lines = Vec::new();
+    for (applies, why) in [
+        (pod.uncontrolled, "has no controller, so nothing will start it again"),
+        (pod.local_data, "keeps data in an emptyDir volume, which will be lost"),
+        (pod.do_not_disrupt, "is marked not to be disrupted, and will be evicted all the same"),
+    ] {
+        if applies && pod.is_evictable() {
+            lines.push(format!("pod {} {why}", pod.id));
+        }
+    }
+    lines
 }
 
 /// The hints, tags and bindings only order the search, so a plan is whole without them.
-fn failures(it: &Demand<'_>) -> Vec<String> {
-    let inventory = it.cx.inventory;
-    let setup = it.setup();
-    let shared =
-        [&inventory.addresses, inventory.nodes.listing(), inventory.budgets.call(), it.node.inspection()];
-    let calls = (shared.into_iter().chain(Api::BOTH.map(|api| inventory.balancers.listing(api))))
-        .chain(setup.contains(&Setup::Unknown).then(|| inventory.instances.call()))
-        .chain(inventory.terms.values().map(|terms| terms.call()))
-        .chain(inventory.balancers.all().flat_map(|known| [known.read(), known.delay_read()]));
-    let wrong = setup.iter().filter_map(Setup::why_wrong);
-    let failures: std::collections::BTreeSet<_> =
-        calls.filter_map(Recurring::failure).chain(wrong).cloned().collect();
-    failures.into_iter().collect()
+fn failures(leaver: &Leaver, cx: &Context<'_>) -> Vec<String> {
+    let (inventory, setup) = (cx.inventory, Setup::of(leaver, cx));
+    let mut calls = vec![
+        &inventory.addresses,
+        inventory.nodes.listing(),
+        inventory.budgets.call(),
+        leaver.node.inspection(),
+    ];
+    calls.extend(Api::BOTH.map(|api| inventory.balancers.listing(api)));
+    if setup.is_unknown() {
+        calls.push(inventory.instances.call());
+    }
+    calls.extend(inventory.terms.values().map(|terms| terms.call()));
+    calls.extend(inventory.balancers.all().flat_map(|balancer| [balancer.read(), balancer.delay_read()]));
+    let failures =
+        BTreeSet::from_iter(calls.into_iter().filter_map(Recurring::failure).chain(setup.why_wrong()));
+    failures.into_iter().cloned().collect()
 }

@@ -14,7 +14,7 @@ const REPLACEMENT_LAG: SignedDuration = seconds(300);
 
 /// What to do when a load balancer would lose its last healthy target.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Guard {
+pub(crate) enum AtLastTarget {
     /// Wait for a replacement, then go on without one.
     Wait,
     /// Wait for a replacement, then stop.
@@ -29,8 +29,8 @@ pub(crate) enum Guard {
 pub(crate) enum Label {
     AtOnce,
     AfterSearch,
-    /// The same, but never on more than half of the cluster.
-    AfterSearchIfRoom,
+    /// The same, for a cordon or a taint that can be taken back. So it never goes on more than half of the cluster.
+    Revocable,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -43,7 +43,7 @@ pub(crate) enum Evictions {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Policy {
-    pub guard: Guard,
+    pub guard: AtLastTarget,
     pub label: Label,
     /// Otherwise only a controller takes its targets out, since only that would put them back.
     pub deregisters: bool,
@@ -59,7 +59,7 @@ pub(crate) struct Policy {
 
 impl Policy {
     pub(crate) const HOOK: Self = Self {
-        guard: Guard::Wait,
+        guard: AtLastTarget::Wait,
         label: Label::AfterSearch,
         deregisters: true,
         evictions: Evictions::AfterTraffic,
@@ -75,7 +75,7 @@ impl Policy {
     /// `hooked`: the instance is in an Auto Scaling group that has our hook.
     pub(crate) fn spot(reclaim_at: Timestamp, deadline: Timestamp, hooked: bool) -> Self {
         Self {
-            guard: Guard::Skip,
+            guard: AtLastTarget::Skip,
             label: Label::AtOnce,
             evictions: if hooked { Evictions::AtOnce } else { Evictions::NotOurs },
             urgency: Urgency::Urgent,
@@ -87,8 +87,8 @@ impl Policy {
 
     pub(crate) fn hold(sign: Sign) -> Self {
         Self {
-            guard: Guard::GiveWay,
-            label: if sign.is_final() { Label::AfterSearch } else { Label::AfterSearchIfRoom },
+            guard: AtLastTarget::GiveWay,
+            label: if sign.is_final() { Label::AfterSearch } else { Label::Revocable },
             deregisters: sign.is_final(),
             evictions: Evictions::NotOurs,
             doomed: sign.is_final(),
@@ -112,7 +112,7 @@ impl Policy {
             }
             Some(Cause::Hook(_)) => Self::HOOK,
             Some(Cause::Hold { sign, .. }) => Self::hold(*sign),
-            _ if keep_last => Self { guard: Guard::WaitThenStop, ..Self::BY_HAND },
+            _ if keep_last => Self { guard: AtLastTarget::WaitThenStop, ..Self::BY_HAND },
             _ => Self::BY_HAND,
         }
     }

@@ -5,8 +5,9 @@ use offramp_model::seconds;
 
 use crate::action::Failure;
 
-/// Doubles with each failure in a row.
+/// Doubles with each failure in a row, at most so many times.
 const FIRST_PAUSE: SignedDuration = seconds(1);
+const MOST_DOUBLINGS: u32 = 8;
 
 /// When a call was made and answered.
 #[derive(Debug, Clone, Copy)]
@@ -33,12 +34,21 @@ impl Recurring {
         self.busy
     }
 
+    /// Whether it may be made now.
     pub(crate) fn is_free(&self, now: Timestamp) -> bool {
         !self.busy && now >= self.retry_at
     }
 
     pub(crate) fn fresh(&self) -> Option<Timestamp> {
         self.fresh
+    }
+
+    pub(crate) fn has_succeeded(&self) -> bool {
+        self.fresh.is_some()
+    }
+
+    pub(crate) fn was_tried(&self) -> bool {
+        self.fresh.is_some() || self.failure.is_some()
     }
 
     pub(crate) fn succeeded_since(&self, time: Timestamp) -> bool {
@@ -53,6 +63,10 @@ impl Recurring {
         self.failure.as_ref().map(|(failure, _)| failure)
     }
 
+    pub(crate) fn is_failing(&self) -> bool {
+        self.failure.is_some()
+    }
+
     pub(crate) fn failing_since(&self) -> Option<Timestamp> {
         self.failure.as_ref().map(|(_, since)| *since)
     }
@@ -62,11 +76,8 @@ impl Recurring {
         self.failures
     }
 
-    /// Says whether to make the call: it is `wanted`, and may be made.
-    pub(crate) fn start(&mut self, wanted: bool, now: Timestamp) -> bool {
-        let starts = wanted && self.is_free(now);
-        self.busy |= starts;
-        starts
+    pub(crate) fn start(&mut self) {
+        self.busy = true;
     }
 
     pub(crate) fn finish<T>(&mut self, result: Result<T, Failure>, timing: Timing) -> Option<T> {
@@ -76,10 +87,11 @@ impl Recurring {
                 Some(value)
             }
             Err(failure) => {
-                self.retry_at =
-                    timing.now + (FIRST_PAUSE * (1 << self.failures.min(8))).min(timing.longest_pause);
+                let pause = FIRST_PAUSE * (1 << self.failures.min(MOST_DOUBLINGS));
+                self.retry_at = timing.now + pause.min(timing.longest_pause);
                 self.failure = Some((failure, self.failing_since().unwrap_or(timing.began)));
-                (self.busy, self.failures) = (false, self.failures + 1);
+                self.failures += 1;
+                self.busy = false;
                 None
             }
         }

@@ -42,35 +42,42 @@ pub(crate) fn carry(old: Record, mut new: Record, beginning: Beginning) -> Recor
         absent_from: _,
         addresses: _,
     } = old;
-    let unjudged = |(id, it)| (id, Membership { last_healthy: false, removals: 0, ..it });
+    let unjudged = |(id, membership)| (id, Membership { last_healthy: false, removals: 0, ..membership });
     match beginning {
         Beginning::AfterDrainByHand => {
             // An NLB that it left may still be settling.
             new.balancers = balancers.into_iter().map(unjudged).collect();
-            for membership in new.balancers.values_mut().filter(|it| it.stage == Stage::Gone) {
-                (membership.stage, membership.ours) = (Stage::Draining, false);
+            for membership in new.balancers.values_mut().filter(|membership| membership.stage == Stage::Gone)
+            {
+                membership.stage = Stage::Draining;
+                membership.ours = false;
             }
             return new;
         }
         Beginning::AfterHold => {
-            (new.id, new.node, new.counted) = (id, node, counted || steps.contains_key(&Step::Completed));
+            new.id = id;
+            new.node = node;
+            new.counted = counted || steps.contains_key(&Step::Completed);
             // The first and the latest: a node can be held again and again.
             new.notices.extend(notices.into_iter().skip(1).next_back());
             new.balancers = balancers.into_iter().map(unjudged).collect();
             // Those that it let go in good order are no longer this departure's concern.
-            let is_open =
-                |it: &PodEntry| it.stopped_early || !has_left || it.targets.iter().any(|it| !it.is_out);
-            new.pods = pods.into_iter().filter(|(_, it)| is_open(it)).collect();
-            reason
-                .filter(|it| !matches!(it, Reason::Finished | Reason::TrafficAtRisk))
-                .map(|it| new.warn(Warning::EarlierHold(it)));
+            let is_open = |pod: &PodEntry| {
+                pod.stopped_early || !has_left || pod.targets.iter().any(|target| !target.is_out)
+            };
+            new.pods = pods.into_iter().filter(|(_, pod)| is_open(pod)).collect();
+            if let Some(reason) = reason
+                && !matches!(reason, Reason::Finished | Reason::TrafficAtRisk)
+            {
+                new.warn(Warning::EarlierHold(reason));
+            }
         }
         Beginning::Outvoted if !notices.iter().any(|notice| new.holds(notice)) => return new,
         Beginning::Outvoted => {
             let steps = steps.into_iter().filter(|(step, _)| *step != Step::Completed);
             new.steps = steps.chain(new.steps).collect();
             new.balancers = balancers.into_iter().chain(new.balancers).collect();
-            new.pods.retain(|uid, it| it.progress != PodProgress::Running || !pods.contains_key(uid));
+            new.pods.retain(|uid, pod| pod.progress != PodProgress::Running || !pods.contains_key(uid));
             new.pods = pods.into_iter().chain(new.pods).collect();
             new.explained.extend(explained);
         }

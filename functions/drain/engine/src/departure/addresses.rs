@@ -24,8 +24,9 @@ impl InstanceAddresses {
         self.read_at
     }
 
-    pub(super) fn on_read(&mut self, addresses: Addresses, began: Timestamp) {
-        (self.addresses, self.read_at) = (addresses, Some(began));
+    pub(crate) fn on_read(&mut self, addresses: Addresses, began: Timestamp) {
+        self.addresses = addresses;
+        self.read_at = Some(began);
     }
 
     /// Brings the record's addresses up to date, and says whether any is new. The pods' do not wait for EC2's answer:
@@ -39,7 +40,9 @@ impl InstanceAddresses {
     ) -> bool {
         let before = journal.record().addresses.clone();
         let mut claims = addresses::claims(&self.addresses, host);
-        claims.extend(before.iter().filter(|_| self.read_at.is_none()));
+        if self.read_at.is_none() {
+            claims.extend(&before);
+        }
         for address in addresses::lost(&before, &claims, host, traffic_moved) {
             if !journal.record().retired_addresses.contains_key(&address) {
                 journal.retire_address(address, now);
@@ -47,16 +50,19 @@ impl InstanceAddresses {
         }
         claims.extend(journal.record().retired_addresses.keys().map(|address| IpNet::from(*address)));
         let has_new = !claims.is_subset(&before);
-        (claims != before).then(|| journal.claim_addresses(claims));
+        if claims != before {
+            journal.claim_addresses(claims);
+        }
         has_new
     }
 
     pub(super) fn witness(&self, address: IpAddr, host: Host<'_>) -> Option<Witness> {
-        addresses::witness(address, self.read_at.and(Some(&self.addresses))?, host)
+        self.read_at?;
+        addresses::witness(address, &self.addresses, host)
     }
 
     /// Whether the instance is known to have had the address at `read` or later.
-    pub(super) fn had(
+    pub(crate) fn had(
         &self,
         address: IpAddr,
         read: Timestamp,

@@ -5,6 +5,9 @@ use offramp_model::{seconds, settings::Settings};
 
 use crate::inventory::Inventory;
 
+/// How often to look at what holds a departure back for an unknown time.
+pub(crate) const LOOK_AGAIN: SignedDuration = seconds(5);
+
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Context<'a> {
     pub inventory: &'a Inventory,

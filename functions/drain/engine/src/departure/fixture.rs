@@ -7,11 +7,10 @@ use offramp_model::{
     settings::Settings,
 };
 
-use super::{Context, Journal, Memberships, Pace, Pods, Search, Ties, WatchedNode};
+use super::{Context, Leaver, Origin, Throttle};
 use crate::{
-    action::Observation,
     cases::{at, instance, record, settings},
-    inventory::Inventory,
+    inventory::{Inventory, Reply},
     recurring::Timing,
 };
 
@@ -30,19 +29,19 @@ pub(crate) fn pod(name: &str) -> Pod {
 }
 
 /// What all departures share. Its load balancers, Services and budgets were listed at 0.
-pub(crate) struct Shared {
+pub(crate) struct Scene {
     pub inventory: Inventory,
     pub settings: Settings,
 }
 
-impl Shared {
+impl Scene {
     /// A name that begins with `nlb` settles.
     pub(crate) fn new(groups: &[&str]) -> Self {
-        let mut it = Self { inventory: Inventory::new(true), settings: settings() };
-        it.list(groups, 0);
-        it.observe(Observation::Services(Ok(Vec::new())), 0);
-        it.observe(Observation::Budgets(Ok(Vec::new())), 0);
-        it
+        let mut scene = Self { inventory: Inventory::new(true), settings: settings() };
+        scene.list(groups, 0);
+        scene.reply(Reply::Services(Ok(Default::default())), 0);
+        scene.reply(Reply::Budgets(Ok(Vec::new())), 0);
+        scene
     }
 
     pub(crate) fn list(&mut self, groups: &[&str], second: u32) {
@@ -58,63 +57,48 @@ impl Shared {
         self.inventory.balancers.on_listing(Api::Classic, Ok(Vec::new()), timing(second));
     }
 
-    pub(crate) fn observe(&mut self, observation: Observation, second: u32) {
-        self.inventory.observe(observation, "prod", timing(second));
+    pub(crate) fn reply(&mut self, reply: Reply, second: u32) {
+        self.inventory.on_reply(reply, timing(second));
     }
 
     pub(crate) fn at(&self, second: u32) -> Context<'_> {
         Context::new(&self.inventory, &self.settings, 1, at(second))
     }
 
-    pub(crate) fn pace(&self, second: u32) -> Pace {
-        let mut pace = Pace::new(&self.settings);
-        pace.begin_decision(at(second));
-        pace
-    }
-}
-
-/// One departure's own, taken on at 0.
-pub(super) struct Own {
-    pub journal: Journal,
-    pub node: WatchedNode,
-    pub pods: Pods,
-    pub memberships: Memberships,
-    pub ties: Ties,
-    pub search: Search,
-}
-
-impl Own {
-    pub(super) fn new(notice: Notice, shared: &Shared) -> Self {
-        let (record, (node, pods, ties)) = (record(notice), Default::default());
-        let search = Search::new(&record, false, false, &shared.at(0));
-        let memberships = Memberships::new(&record, shared.settings.nlb_settle);
-        Self { journal: Journal::new(record, 0, false, at(0)), node, pods, memberships, ties, search }
+    pub(crate) fn throttle(&self, second: u32) -> Throttle {
+        let mut throttle = Throttle::new(&self.settings);
+        throttle.begin_decision(at(second));
+        throttle
     }
 
-    pub(super) fn view(&mut self, node: Node, pods: Vec<Pod>, second: u32) {
-        let view = NodeView {
-            node: Node { instance: Some(instance(1)), ready: true, ..node },
-            ..NodeView::default()
-        };
-        self.node.on_view(Ok(Some(Box::new(view))), &self.journal, timing(second));
-        self.pods.on_view(pods, true, self.journal.record(), at(second));
-        self.pods.record_progress(false, &mut self.journal, at(second));
+    /// A departure that was taken on at 0.
+    pub(crate) fn leaver(&self, notice: Notice) -> Leaver {
+        Leaver::new(record(notice), Origin::default(), &self.at(0))
+    }
+
+    pub(crate) fn view(&self, leaver: &mut Leaver, node: Node, pods: Vec<Pod>, second: u32) {
+        let node = Node { instance: Some(instance(1)), ready: true, ..node };
+        let view = NodeView { node, ..NodeView::default() };
+        leaver.node.on_view(Ok(Some(Box::new(view))), &leaver.journal, timing(second));
+        leaver.pods.on_view(pods, true, leaver.journal.record(), at(second));
+        leaver.pods.record_progress(&mut leaver.journal, at(second));
     }
 
     /// A read that shows its target on port 80, or none.
-    pub(super) fn read(
-        &mut self,
+    pub(crate) fn read(
+        &self,
+        leaver: &mut Leaver,
         name: &str,
         health: Option<Health>,
         covered: bool,
-        shared: &Shared,
         second: u32,
     ) {
-        let known = shared.inventory.balancers.get(&id(name)).unwrap();
-        let targets = Vec::from_iter(health.map(|it| (Target { port: Some(80), ..Target::default() }, it)));
-        self.memberships.on_read(known, &targets, covered, &mut self.journal, timing(second));
-        self.search.on_read(known, false, &mut self.journal, at(second));
-        self.ties.on_view(true, std::iter::empty());
-        self.ties.update(&self.pods, true, &mut self.journal, &shared.at(second));
+        let balancer = self.inventory.balancers.get(&id(name)).unwrap();
+        let targets =
+            Vec::from_iter(health.map(|health| (Target { port: Some(80), ..Target::default() }, health)));
+        leaver.memberships.on_read(balancer, &targets, covered, &mut leaver.journal, timing(second));
+        leaver.search.on_read(balancer, false, &mut leaver.journal, at(second));
+        leaver.ties.on_view(true, std::iter::empty());
+        leaver.ties.update(&leaver.pods, true, &mut leaver.journal, &self.at(second));
     }
 }

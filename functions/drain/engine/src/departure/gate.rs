@@ -17,46 +17,68 @@ const RENEW_EVERY: SignedDuration = seconds(30);
 /// After giving way, for the evictions that were waiting to go through. No party retries less often than every 10 s.
 const GIVE_WAY_FOR: SignedDuration = seconds(30);
 
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+enum State {
+    #[default]
+    Holding,
+    LettingGo,
+    Released,
+}
+
 #[derive(Debug, Default)]
 pub(crate) struct Gate {
+    state: State,
     renewal: Recurring,
     release: Recurring,
-    releasing: bool,
-    /// It was released, or has lapsed.
-    ended: bool,
 }
 
 impl Gate {
     /// Nothing is changed for a hold alone until we have seen for ourselves that it has not lapsed.
     pub(super) fn is_confirmed(&self, journal: &Journal) -> bool {
-        !journal.record().is_hold_only() || (self.renewal.fresh().is_some() && !self.ended)
+        !journal.record().is_hold_only() || (self.renewal.has_succeeded() && self.state != State::Released)
     }
 
     pub(super) fn has_let_go(&self, journal: &Journal) -> bool {
-        self.ended || journal.record().hold().is_none()
+        self.state == State::Released || journal.record().hold().is_none()
     }
 
     pub(super) fn is_letting_go(&self) -> bool {
-        self.releasing
+        self.state != State::Holding
     }
 
     pub(super) fn let_go(&mut self) {
-        self.releasing = true;
+        if self.state == State::Holding {
+            self.state = State::LettingGo;
+        }
     }
 
-    pub(super) fn tend(&mut self, journal: &Journal, now: Timestamp) -> Option<Action> {
-        let notice = journal.record().hold().filter(|_| !self.ended)?;
-        if self.releasing || journal.is_settled(now) {
-            let anew_at = match journal.record().reason {
-                Some(Reason::CalledOff) => Some(now),
-                Some(Reason::LastTarget | Reason::HalfExcluded) => Some(now + GIVE_WAY_FOR),
-                _ => None,
-            };
-            let notice = Notice { anew_at, ..notice.clone() };
-            return self.release.start(true, now).then_some(Action::ReleaseHold { notice });
+    pub(super) fn next_call(&mut self, journal: &Journal, now: Timestamp) -> Option<Action> {
+        let notice = journal.record().hold()?;
+        if self.state == State::Released {
+            return None;
         }
-        let due = journal.is_working() && self.renewal.is_older_than(RENEW_EVERY, now);
-        self.renewal.start(due, now).then(|| Action::RenewHold { instance: notice.instance.clone() })
+        if self.state == State::LettingGo || journal.is_settled(now) {
+            return self.release(notice, journal, now);
+        }
+        let is_due = journal.is_working() && self.renewal.is_older_than(RENEW_EVERY, now);
+        if !is_due || !self.renewal.is_free(now) {
+            return None;
+        }
+        self.renewal.start();
+        Some(Action::RenewHold { instance: notice.instance.clone() })
+    }
+
+    fn release(&mut self, notice: &Notice, journal: &Journal, now: Timestamp) -> Option<Action> {
+        if !self.release.is_free(now) {
+            return None;
+        }
+        let anew_at = match journal.record().reason {
+            Some(Reason::CalledOff) => Some(now),
+            Some(Reason::LastTarget | Reason::HalfExcluded) => Some(now + GIVE_WAY_FOR),
+            _ => None,
+        };
+        self.release.start();
+        Some(Action::ReleaseHold { notice: Notice { anew_at, ..notice.clone() } })
     }
 
     pub(super) fn on_renewal(
@@ -65,16 +87,27 @@ impl Gate {
         journal: &mut Journal,
         timing: Timing,
     ) {
-        if self.renewal.finish(result, timing) == Some(false) && !self.releasing {
-            (self.renewal, self.releasing) = (Recurring::default(), true);
-            let capped = timing.now >= journal.times().deadline();
-            let reason = if capped { Reason::HoldCapped } else { Reason::HoldLapsed };
-            journal.record().is_hold_only().then(|| journal.decide(reason, timing.now));
+        let has_lapsed = self.renewal.finish(result, timing) == Some(false);
+        if !has_lapsed || self.state != State::Holding {
+            return;
+        }
+        self.renewal = Recurring::default();
+        self.state = State::LettingGo;
+        if journal.record().is_hold_only() {
+            let is_capped = timing.now >= journal.times().deadline();
+            journal.decide(if is_capped { Reason::HoldCapped } else { Reason::HoldLapsed }, timing.now);
         }
     }
 
     pub(super) fn on_release(&mut self, result: Result<(), Failure>, timing: Timing) {
-        self.ended |= self.release.finish(result, timing).is_some();
+        if result.is_ok() {
+            self.state = State::Released;
+        }
+        self.release.finish(result, timing);
+    }
+
+    pub(super) fn renewal_failure(&self) -> Option<&Failure> {
+        self.renewal.failure()
     }
 
     pub(super) fn release_failure(&self) -> Option<&Failure> {

@@ -20,10 +20,7 @@ use crate::{
     inventory::Arrival,
     policy::Policy,
     recurring::{Recurring, Timing},
-    rules::{
-        deadline::{self, Timetable, patience},
-        outcome,
-    },
+    rules::deadline::{self, Timetable, patience},
 };
 
 /// Progress that nothing waits for is stored this often. A store is also how we learn of `offramp extend`.
@@ -74,7 +71,7 @@ impl Journal {
             joined: now,
             unwatched: !record.pods.is_empty(),
             checkpoint: now,
-            decided_at: record.outcome.map(|_| now),
+            decided_at: record.outcome.is_some().then_some(now),
             intended: BTreeSet::new(),
             record,
         }
@@ -106,7 +103,7 @@ impl Journal {
     }
 
     /// Orders departures: those of spot warnings first, and then those that have waited longest.
-    pub(crate) fn turn(&self) -> (Urgency, Timestamp) {
+    pub(crate) fn priority(&self) -> (Urgency, Timestamp) {
         (self.policy.urgency, self.record.noticed())
     }
 
@@ -149,7 +146,10 @@ impl Journal {
     }
 
     pub(crate) fn warn(&mut self, warning: Warning) {
-        self.version += u32::from(self.record.warn(warning));
+        let is_new = self.record.warn(warning);
+        if is_new {
+            self.version += 1;
+        }
     }
 
     /// Another invocation may have worked on it, and stopped pods that it had no time to list.
@@ -162,7 +162,10 @@ impl Journal {
 
     /// For a pod that is found stopping: the earliest that it may have begun, if nobody was watching.
     pub(crate) fn unwatched_since(&self) -> Option<Timestamp> {
-        self.unwatched.then(|| self.record.at(Step::Evicting).unwrap_or(self.record.began()))
+        if !self.unwatched {
+            return None;
+        }
+        Some(self.record.at(Step::Evicting).unwrap_or(self.record.began()))
     }
 
     pub(crate) fn note_watched(&mut self) {
@@ -221,9 +224,9 @@ impl Journal {
     /// What a pod was tied to when it stopped stays.
     pub(crate) fn tie(&mut self, uid: &str, mut ids: BTreeSet<BalancerId>) {
         let Some(entry) = self.record.pods.get(uid) else { return };
-        ids.extend(
-            entry.tied_to.iter().flatten().filter(|_| entry.progress != PodProgress::Running).cloned(),
-        );
+        if entry.progress != PodProgress::Running {
+            ids.extend(entry.tied_to.iter().flatten().cloned());
+        }
         if entry.tied_to.as_ref() != Some(&ids) {
             let entry = self.pod(uid);
             entry.tied_to = Some(ids);
@@ -234,21 +237,33 @@ impl Journal {
     pub(crate) fn list_target(&mut self, uid: &str, target: PodTarget) {
         let entry = self.pod(uid);
         let is_new = entry.target(&target.balancer, &target.target).is_none();
-        entry.targets.retain(|it| (&it.balancer, &it.target) != (&target.balancer, &target.target));
+        entry.targets.retain(|listed| listed.balancer != target.balancer || listed.target != target.target);
         entry.targets.push(target);
         if is_new {
             self.targeted = self.version;
         }
     }
 
-    /// Says whether the pod may be evicted. Its `ip` targets go with it, so the table must have them first.
-    pub(crate) fn secure_targets(&mut self, uid: &str, now: Timestamp) -> bool {
-        if self.record.pods.get(uid).is_none_or(|it| it.targets.iter().all(|it| it.is_out)) {
-            return true;
+    /// A pod's `ip` targets go with it, so the table must have them before it is evicted.
+    pub(crate) fn press_for_targets(&mut self, uid: &str, now: Timestamp) {
+        if !self.has_open_targets(uid) {
+            return;
         }
         self.pressing = self.pressing.max(self.targeted);
-        self.targets_awaited = (!self.has_stored(self.targeted)).then(|| self.targets_awaited.unwrap_or(now));
-        self.targets_awaited.is_none_or(|since| now >= since + self.times().patience(patience::TABLE))
+        if self.has_stored(self.targeted) {
+            self.targets_awaited = None;
+        } else {
+            self.targets_awaited.get_or_insert(now);
+        }
+    }
+
+    pub(crate) fn may_evict(&self, uid: &str, now: Timestamp) -> bool {
+        let is_overdue = |since| now >= since + self.times().patience(patience::TABLE);
+        !self.has_open_targets(uid) || self.targets_awaited.is_none_or(is_overdue)
+    }
+
+    fn has_open_targets(&self, uid: &str) -> bool {
+        self.record.pods.get(uid).is_some_and(|entry| entry.targets.iter().any(|target| !target.is_out))
     }
 
     pub(crate) fn note_stop(&mut self, uid: &str, at: Timestamp) {
@@ -258,23 +273,32 @@ impl Journal {
 
     /// Gives the version to look for with [`Self::has_stored`].
     pub(crate) fn intend_override(&mut self, line: &str) -> u32 {
-        if self.record.overridden.len() < MOST_REMARKS && self.edit().overridden.insert(line.to_owned()) {
+        let overridden = &self.record.overridden;
+        if overridden.len() < MOST_REMARKS && !overridden.contains(line) {
+            self.edit().overridden.insert(line.to_owned());
             self.intended.insert(line.to_owned());
         }
         self.pressing = self.version;
         self.version
     }
 
-    pub(crate) fn settle_override(&mut self, line: &str, made: bool) {
-        if self.intended.remove(line) && !made {
-            self.edit().overridden.remove(line);
+    /// Its DELETE has been sent.
+    pub(crate) fn confirm_override(&mut self, line: &str) {
+        self.intended.remove(line);
+    }
+
+    pub(crate) fn withdraw_override(&mut self, line: &str) {
+        if let Some(line) = self.intended.take(line) {
+            self.edit().overridden.remove(&line);
         }
     }
 
     /// An outcome that was already decided stands.
     pub(crate) fn decide(&mut self, reason: Reason, now: Timestamp) {
         if self.is_working() {
-            let reason = outcome::judged(reason, &self.record);
+            // A warning excuses nothing: a departure that put a request at risk is not `clean`.
+            let is_at_risk = reason == Reason::Finished && self.record.noted.iter().any(Warning::is_a_risk);
+            let reason = if is_at_risk { Reason::TrafficAtRisk } else { reason };
             self.edit().decide(reason);
             self.decided_at = Some(now);
         }
@@ -282,8 +306,8 @@ impl Journal {
 
     /// Whether the outcome is decided, and safe from a crash. A table that is down must not hold a hook.
     pub(crate) fn is_settled(&self, now: Timestamp) -> bool {
-        self.decided_at
-            .is_some_and(|at| self.is_stored() || now >= at + self.times().patience(patience::TABLE))
+        let Some(decided_at) = self.decided_at else { return false };
+        self.is_stored() || now >= decided_at + self.times().patience(patience::TABLE)
     }
 
     pub(crate) fn decided_at(&self) -> Option<Timestamp> {
@@ -299,15 +323,20 @@ impl Journal {
             record.deadline = deadline::of(&record.notices, &Terms::default(), settings);
             record.terms_pending = has_group;
         }
-        record.deadline = record.deadline.min(reclaim_at.unwrap_or(Timestamp::MAX));
+        if let Some(reclaim_at) = reclaim_at {
+            record.deadline = record.deadline.min(reclaim_at);
+        }
         self.replan();
     }
 
     pub(crate) fn on_terms(&mut self, terms: &Terms, settings: &Settings) {
         if self.record.terms_pending {
             let record = self.edit();
-            (record.deadline, record.terms_pending) = (deadline::of(&record.notices, terms, settings), false);
-            deadline::bad_tag(terms).into_iter().for_each(|line| self.warn(Warning::Other(line)));
+            record.deadline = deadline::of(&record.notices, terms, settings);
+            record.terms_pending = false;
+            if let Some(line) = deadline::bad_tag(terms) {
+                self.warn(Warning::Other(line));
+            }
             self.replan();
         }
     }
@@ -317,16 +346,16 @@ impl Journal {
         self.policy = Policy::of(&self.record.notices, self.record.deadline, self.keep_last);
     }
 
-    /// Says whether it is time for a checkpoint, and if so has one made. `gap` is the board's least.
-    pub(crate) fn pass_checkpoint(&mut self, gap: SignedDuration, now: Timestamp) -> bool {
+    /// `gap` is the least time between two stores of a record on this board.
+    pub(crate) fn is_due_for_checkpoint(&self, gap: SignedDuration, now: Timestamp) -> bool {
         let every = if self.policy.doomed { CHECKPOINT } else { CHECKPOINT_BY_HAND };
-        let due = self.is_working() && now >= self.checkpoint + gap.max(self.times().patience(every));
-        if due {
-            self.checkpoint = now;
-            self.edit();
-            self.store_soon();
-        }
-        due
+        self.is_working() && now >= self.checkpoint + gap.max(self.times().patience(every))
+    }
+
+    pub(crate) fn checkpoint(&mut self, blockers: Vec<String>, now: Timestamp) {
+        self.checkpoint = now;
+        self.note_blockers(blockers);
+        self.store_soon();
     }
 
     /// `gap` is the least time between two stores of a record on this board.
@@ -335,13 +364,21 @@ impl Journal {
         let is_awaited = !self.has_stored(self.awaited) && self.save.is_older_than(gap, now);
         let is_last = closing || !self.is_working();
         let due = if is_last { !self.is_stored() } else { is_awaited || !self.has_stored(self.pressing) };
-        let record = self.save.start(due, now).then(|| Box::new(self.record.clone()))?;
-        Some(Action::Save { record, loaded: self.loaded, version: self.version })
+        if !due || !self.save.is_free(now) {
+            return None;
+        }
+        self.save.start();
+        Some(Action::Save {
+            record: Box::new(self.record.clone()),
+            loaded: self.loaded,
+            version: self.version,
+        })
     }
 
     pub(crate) fn on_save(&mut self, version: u32, result: Result<(), Failure>, timing: Timing) {
-        if self.save.finish(result, timing).is_some() {
+        if result.is_ok() {
             self.saved = version;
         }
+        self.save.finish(result, timing);
     }
 }

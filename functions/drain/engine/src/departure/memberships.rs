@@ -9,15 +9,12 @@ use jiff::{SignedDuration, Timestamp};
 use offramp_model::{
     drain::{Api, BalancerId, Health, Membership, Record, Stage, Step, Target, USUAL_DELAY, Warning},
     node::Pod,
+    routes::Entry,
     seconds,
 };
 
 use super::{Context, Journal, Pods};
-use crate::{
-    inventory::BalancerState,
-    recurring::Timing,
-    rules::{deregister::CONTROLLER_QUIET, routes::Route},
-};
+use crate::{inventory::BalancerState, recurring::Timing, rules::reach::CONTROLLER_QUIET};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Slot {
@@ -51,10 +48,12 @@ pub(crate) struct Memberships {
 
 impl Memberships {
     pub(crate) fn new(record: &Record, settle: SignedDuration) -> Self {
-        let delays =
-            record.balancers.iter().filter(|(id, _)| id.api() == Api::V2).filter_map(|(_, it)| it.delay);
+        let groups = record.balancers.iter().filter(|(id, _)| id.api() == Api::V2);
+        let delays = groups.filter_map(|(_, membership)| membership.delay);
         let mut memberships = Self { settle, expected_delay: delays.min(), ..Self::default() };
-        record.balancers.iter().for_each(|(id, membership)| memberships.index(id, None, membership));
+        for (id, membership) in &record.balancers {
+            memberships.index(id, None, membership);
+        }
         memberships
     }
 
@@ -71,7 +70,9 @@ impl Memberships {
     }
 
     /// The soonest due first.
-    pub(crate) fn leaving(&self) -> impl DoubleEndedIterator<Item = (Timestamp, &BalancerId)> + Clone {
+    pub(crate) fn leaving(
+        &self,
+    ) -> impl DoubleEndedIterator<Item = (Timestamp, &BalancerId)> + ExactSizeIterator + Clone {
         self.leaving.iter().map(|(due, id)| (*due, id))
     }
 
@@ -102,11 +103,11 @@ impl Memberships {
     /// Whether nothing is left to deregister. A departure that only labels, as it did at `labelled`, gives up on
     /// the targets that no controller is going to take out.
     pub(crate) fn are_out(&self, journal: &Journal, labelled: Option<Timestamp>) -> bool {
-        let quiet_since =
-            labelled.filter(|_| !journal.policy().deregisters).map(|at| at.max(self.taken_out.unwrap_or(at)));
-        let is_abandoned =
-            |id| quiet_since.is_some_and(|at| journal.record().balancers[id].read >= at + CONTROLLER_QUIET);
-        self.registered.iter().all(is_abandoned)
+        let (Some(labelled), false) = (labelled, journal.policy().deregisters) else {
+            return self.registered.is_empty();
+        };
+        let quiet_since = self.taken_out.map_or(labelled, |taken_out| taken_out.max(labelled));
+        self.registered.iter().all(|id| journal.record().balancers[id].read >= quiet_since + CONTROLLER_QUIET)
     }
 
     /// When a read last showed one of its addresses registered.
@@ -114,20 +115,21 @@ impl Memberships {
         self.by_address.intersection(&self.registered).map(|id| record.balancers[id].read).max()
     }
 
-    pub(crate) fn routes(id: &BalancerId, record: &Record, cx: &Context<'_>) -> Vec<Route> {
-        let ports = cx.inventory.balancers.get(id).map_or(&[][..], BalancerState::ports);
-        let targets = record.balancers.get(id).map_or(&[][..], |it| &it.targets);
-        // A target that was first seen draining is not listed.
-        let unlisted = (targets.is_empty()
-            && !ports.is_empty()
-            && !cx.inventory.balancers.get(id).is_some_and(BalancerState::is_by_address))
-        .then(Target::default);
-        targets.iter().chain(&unlisted).flat_map(|target| Route::of(target, ports)).collect()
+    /// Where that load balancer's requests enter the node.
+    pub(crate) fn entries(id: &BalancerId, record: &Record, cx: &Context<'_>) -> Vec<Entry> {
+        let balancer = cx.inventory.balancers.get(id);
+        let ports = balancer.map_or(&[][..], BalancerState::ports);
+        let targets = record.balancers.get(id).map_or(&[][..], |membership| &membership.targets);
+        if targets.is_empty() && !ports.is_empty() && !balancer.is_some_and(BalancerState::is_by_address) {
+            // A target that was first seen draining is not listed.
+            return Entry::of(&Target::default(), ports);
+        }
+        targets.iter().flat_map(|target| Entry::of(target, ports)).collect()
     }
 
     /// Those that have this very pod as a target.
     pub(crate) fn of_pod(&self, pod: &Pod, record: &Record, cx: &Context<'_>) -> Vec<BalancerId> {
-        let has = |id: &&BalancerId| Self::routes(id, record, cx).iter().any(|route| route.is(pod));
+        let has = |id: &&BalancerId| Self::entries(id, record, cx).iter().any(|entry| entry.is(pod));
         self.by_address.iter().filter(has).cloned().collect()
     }
 
@@ -135,8 +137,8 @@ impl Memberships {
     pub(crate) fn pick_pods(&self, pods: &mut Pods, journal: &mut Journal, cx: &Context<'_>) {
         for id in self.by_address.intersection(&self.registered) {
             if journal.record().balancers[id].removals > 0 {
-                let routes = Self::routes(id, journal.record(), cx);
-                pods.go_first(id, journal, |it| routes.iter().any(|route| route.is(it)));
+                let entries = Self::entries(id, journal.record(), cx);
+                pods.go_first(id, journal, |pod| entries.iter().any(|entry| entry.is(pod)));
             }
         }
     }
@@ -159,15 +161,18 @@ impl Memberships {
         self.registered.iter().chain(self.leaving().map(|(_, id)| id)).filter(|id| !self.idle.contains(id))
     }
 
-    fn slot(&self, id: &BalancerId, it: &Membership) -> Slot {
-        let Some(due) = it.due(self.settle) else {
-            return Slot::Registered { last_healthy: it.last_healthy };
+    fn slot(&self, id: &BalancerId, membership: &Membership) -> Slot {
+        let Some(due) = membership.due(self.settle) else {
+            return Slot::Registered { last_healthy: membership.last_healthy };
         };
-        match (it.stage, self.expected_delay) {
+        match (membership.stage, self.expected_delay) {
             (Stage::Deleted, _) => Slot::Deleted,
-            _ if it.is_over(self.settle, Timestamp::MIN) => Slot::Left { read: it.read },
-            (Stage::Draining, Some(delay)) if it.delay.is_none() && id.api() == Api::V2 => {
-                Slot::Leaving { due: it.since + seconds(delay.min(USUAL_DELAY)).max(it.settle(self.settle)) }
+            _ if membership.is_over(self.settle, Timestamp::MIN) => Slot::Left { read: membership.read },
+            (Stage::Draining, Some(delay)) if membership.delay.is_none() && id.api() == Api::V2 => {
+                Slot::Leaving {
+                    due: membership.since
+                        + seconds(delay.min(USUAL_DELAY)).max(membership.settle(self.settle)),
+                }
             }
             _ => Slot::Leaving { due },
         }
@@ -187,18 +192,31 @@ impl Memberships {
             return;
         }
         match before {
-            Some(Slot::Registered { .. }) => _ = (self.registered.remove(id), self.last_healthy.remove(id)),
-            Some(Slot::Leaving { due }) => _ = self.leaving.remove(&(due, id.clone())),
-            Some(Slot::Left { read }) => _ = self.left.remove(&(read, id.clone())),
+            Some(Slot::Registered { .. }) => {
+                self.registered.remove(id);
+                self.last_healthy.remove(id);
+            }
+            Some(Slot::Leaving { due }) => {
+                self.leaving.remove(&(due, id.clone()));
+            }
+            Some(Slot::Left { read }) => {
+                self.left.remove(&(read, id.clone()));
+            }
             Some(Slot::Deleted) | None => {}
         }
         match after {
             Slot::Registered { last_healthy } => {
                 self.registered.insert(id.clone());
-                self.last_healthy.extend(last_healthy.then(|| id.clone()));
+                if last_healthy {
+                    self.last_healthy.insert(id.clone());
+                }
             }
-            Slot::Leaving { due } => _ = self.leaving.insert((due, id.clone())),
-            Slot::Left { read } => _ = self.left.insert((read, id.clone())),
+            Slot::Leaving { due } => {
+                self.leaving.insert((due, id.clone()));
+            }
+            Slot::Left { read } => {
+                self.left.insert((read, id.clone()));
+            }
             Slot::Deleted => {}
         }
     }
@@ -216,18 +234,20 @@ impl Memberships {
         Some(answer)
     }
 
-    fn add(&mut self, known: &BalancerState, journal: &mut Journal, now: Timestamp) {
-        let (id, new) = (known.id(), Membership::new(known.settles(), None, now));
+    fn add(&mut self, balancer: &BalancerState, journal: &mut Journal, now: Timestamp) {
+        let (id, new) = (balancer.id(), Membership::new(balancer.settles(), None, now));
         self.index(id, None, &new);
         journal.add_membership(id.clone(), new);
-        known.delay().into_iter().for_each(|delay| self.on_delay(id, delay, journal));
+        if let Some(delay) = balancer.delay() {
+            self.on_delay(id, delay, journal);
+        }
     }
 
     /// A controller took it out before our first read, perhaps just now.
-    pub(crate) fn on_vacancy(&mut self, known: &BalancerState, journal: &mut Journal, now: Timestamp) {
-        if !journal.record().balancers.contains_key(known.id()) {
-            self.add(known, journal, now);
-            self.update(known.id(), journal, |it| it.enter(Stage::Draining, now));
+    pub(crate) fn on_vacancy(&mut self, balancer: &BalancerState, journal: &mut Journal, now: Timestamp) {
+        if !journal.record().balancers.contains_key(balancer.id()) {
+            self.add(balancer, journal, now);
+            self.update(balancer.id(), journal, |membership| membership.enter(Stage::Draining, now));
             self.taken_out = Some(now);
         }
     }
@@ -235,49 +255,55 @@ impl Memberships {
     /// Takes in the instance's targets from a read. Says whether someone else has just taken them out.
     pub(crate) fn on_read(
         &mut self,
-        known: &BalancerState,
+        balancer: &BalancerState,
         targets: &[(Target, Health)],
         covered: bool,
         journal: &mut Journal,
         Timing { began, now, .. }: Timing,
     ) -> bool {
-        let id = known.id();
+        let id = balancer.id();
         if !journal.record().balancers.contains_key(id) {
             if targets.is_empty() {
                 return false;
             }
-            self.idle.extend(
-                (covered && targets.iter().all(|(_, it)| *it == Health::Registered)).then(|| id.clone()),
-            );
-            self.add(known, journal, now);
+            if covered && targets.iter().all(|(_, health)| *health == Health::Registered) {
+                self.idle.insert(id.clone());
+            }
+            self.add(balancer, journal, now);
         }
-        if targets.iter().any(|(_, it)| *it == Health::Healthy) {
+        if targets.iter().any(|(_, health)| *health == Health::Healthy) {
             self.idle.remove(id);
         }
-        let read = |it: &mut Membership| (it.stage, it.sighted(targets, covered, began, now), it.stage);
-        let Some((before, has_new_targets, after)) = self.update(id, journal, read) else { return false };
-        if has_new_targets {
+        let before = journal.record().balancers[id].stage;
+        let has_new_targets =
+            self.update(id, journal, |membership| membership.sighted(targets, covered, began, now));
+        let after = journal.record().balancers[id].stage;
+        if has_new_targets == Some(true) {
             let version = journal.store_soon();
-            self.update(id, journal, |it| it.stored_by = version);
+            self.update(id, journal, |membership| membership.stored_by = version);
         }
         if before == Stage::Gone && after != Stage::Gone && journal.record().reached(Step::Evicting) {
             journal.warn(Warning::Returned(id.clone()));
         }
         let taken_out = before == Stage::Registered && after != Stage::Registered;
-        self.taken_out = self.taken_out.max(taken_out.then_some(now));
+        if taken_out {
+            self.taken_out = Some(now);
+        }
         taken_out
     }
 
     pub(crate) fn on_removal(&mut self, id: &BalancerId, journal: &mut Journal, now: Timestamp) {
-        if self.update(id, journal, |it| it.removed(now)).is_some() {
+        if journal.record().balancers.contains_key(id) {
+            self.update(id, journal, |membership| membership.removed(now));
             journal.reach(Step::Deregistered, now);
         }
     }
 
     pub(crate) fn on_delay(&mut self, id: &BalancerId, delay: u32, journal: &mut Journal) {
-        if self.update(id, journal, |it| it.delay = Some(delay)).is_none() {
+        if !journal.record().balancers.contains_key(id) {
             return;
         }
+        self.update(id, journal, |membership| membership.delay = Some(delay));
         if id.api() == Api::Classic && delay == 0 {
             journal.warn(Warning::NoDraining(id.clone()));
         } else if id.api() == Api::V2 && self.expected_delay.is_none() {
@@ -291,15 +317,21 @@ impl Memberships {
 
     pub(crate) fn on_deletion(&mut self, id: &BalancerId, journal: &mut Journal, now: Timestamp) {
         // A Classic ELB can be made again under the same name.
-        journal.keep_absences(|it| *it != id.fingerprint());
-        self.update(id, journal, |it| it.enter(Stage::Deleted, now));
+        journal.keep_absences(|fingerprint| *fingerprint != id.fingerprint());
+        self.update(id, journal, |membership| membership.enter(Stage::Deleted, now));
     }
 
     /// Removals that a controller undid for a reason that is now gone do not count against the next.
     pub(crate) fn reset_removals(picks: impl Fn(&BalancerId, &Membership) -> bool, journal: &mut Journal) {
-        let picked = journal.record().balancers.iter().filter(|(id, it)| it.removals > 0 && picks(id, it));
+        let picked = journal
+            .record()
+            .balancers
+            .iter()
+            .filter(|(id, membership)| membership.removals > 0 && picks(id, membership));
         for id in Vec::from_iter(picked.map(|(id, _)| id.clone())) {
-            _ = journal.membership(&id).map(|it| it.removals = 0);
+            if let Some(membership) = journal.membership(&id) {
+                membership.removals = 0;
+            }
         }
     }
 }

@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 use offramp_model::{
-    drain::{NodeView, Reason, Step},
+    drain::NodeView,
     marks::{Mark, Why},
-    node::Sign,
+    node::{Pod, Sign},
 };
 
-use super::{Journal, Pace, Pods};
+use super::{Journal, Pods, Throttle};
 use crate::{
     action::{Action, Failure},
     blocker::Blocker,
@@ -18,7 +18,18 @@ use crate::{
     rules::{addresses::Host, deadline::patience},
 };
 
+/// A view reads the Node, and lists its pods.
+const REQUESTS_IN_A_VIEW: u32 = 2;
+
 pub(super) type Inspection = Result<Option<Box<NodeView>>, Failure>;
+
+#[derive(Debug)]
+pub(super) enum Viewed {
+    Failed,
+    /// The Node of that name is gone, or another instance's.
+    Gone,
+    Pods(Vec<Pod>),
+}
 
 #[derive(Debug, Default)]
 enum State {
@@ -55,15 +66,19 @@ impl WatchedNode {
     }
 
     pub(crate) fn view(&self) -> Option<&NodeView> {
-        if let State::Seen(view) = &self.state { Some(view) } else { None }
+        match &self.state {
+            State::Seen(view) => Some(view),
+            _ => None,
+        }
     }
 
     /// `None` while the cluster may yet say.
-    pub(crate) fn host<'a>(&self, pods: &'a Pods, patient: bool) -> Option<Host<'a>> {
+    pub(super) fn host<'a>(&self, pods: &'a Pods, is_patient: bool) -> Option<Host<'a>> {
         match self.state {
             State::Seen(_) => Some(Host::Node(pods.staying())),
             State::Absent => Some(Host::Plain),
-            State::Unknown | State::Named => (!patient).then_some(Host::Unknown),
+            State::Unknown | State::Named if is_patient => None,
+            State::Unknown | State::Named => Some(Host::Unknown),
         }
     }
 
@@ -71,92 +86,99 @@ impl WatchedNode {
         &self.inspection
     }
 
-    /// Whether the view is from after our latest change.
-    pub(crate) fn is_current(&self) -> bool {
-        self.view().is_some() && self.inspection.succeeded_since(self.changed_at) && !self.patch.is_busy()
+    pub(super) fn was_seen_since(&self, time: Timestamp) -> bool {
+        self.view().is_some() && self.inspection.succeeded_since(time)
     }
 
-    pub(crate) fn outdate(&mut self, since: Timestamp) {
+    /// Whether the view is from after our latest change.
+    fn is_current(&self) -> bool {
+        self.was_seen_since(self.changed_at) && !self.patch.is_busy()
+    }
+
+    pub(super) fn outdate(&mut self, since: Timestamp) {
         self.changed_at = self.changed_at.max(since);
     }
 
     /// It is found by its provider id, in a listing from this invocation. Having none is normal.
-    pub(crate) fn locate(&mut self, nodes: &Nodes, journal: &mut Journal) {
-        let joined = journal.joined();
+    pub(super) fn locate(&mut self, nodes: &Nodes, journal: &mut Journal) {
+        if !nodes.has_cluster() {
+            self.state = State::Absent;
+            return;
+        }
         match (&self.state, nodes.name(journal.instance())) {
-            _ if !nodes.has_cluster() => self.state = State::Absent,
             (State::Unknown | State::Absent, Some(name)) => {
                 journal.name_node(name);
                 self.state = State::Named;
             }
-            (State::Unknown, None) if nodes.listing().succeeded_since(joined) => self.state = State::Absent,
+            (State::Unknown, None) if nodes.listing().succeeded_since(journal.joined()) => {
+                self.state = State::Absent;
+            }
             _ => {}
         }
     }
 
-    pub(crate) fn want(&mut self, mark: Mark, now: Timestamp) {
-        self.wanted.entry(mark).or_insert(now);
-    }
-
-    /// Wants the mark, and says whether the steps that follow it may go on.
-    pub(crate) fn require(&mut self, mark: Mark, journal: &Journal, now: Timestamp) -> bool {
-        self.want(mark, now);
-        self.is_past(mark, journal, now)
-    }
-
-    /// Ours to do, or another party's. A hold is over once that has taken its sign back.
-    pub(crate) fn cordon(&mut self, journal: &mut Journal, now: Timestamp) -> Result<(), Reason> {
-        // Nothing else keeps new pods off a deleted Node while the gate holds Karpenter's first update.
-        if journal.policy().empties_the_node() || journal.policy().why.sign().is_some_and(Sign::is_final) {
-            self.want(Mark::Cordon, now);
-            self.has(Mark::Cordon).then(|| journal.reach(Step::Cordoned, now));
+    /// Whether the other tool has taken its cordon or taint back.
+    pub(super) fn has_lost(&self, sign: Sign) -> bool {
+        match self.view() {
+            Some(view) => view.sign().is_none(),
+            None => self.is_absent() && !sign.is_final(),
         }
-        let is_gone =
-            |sign: Sign| self.view().map_or(self.is_absent() && !sign.is_final(), |it| it.sign().is_none());
-        if journal.policy().why.sign().is_some_and(is_gone) { Err(Reason::CalledOff) } else { Ok(()) }
     }
 
-    pub(crate) fn is_dead(&self) -> bool {
-        self.view().is_some_and(|it| !it.node.ready)
+    pub(super) fn is_dead(&self) -> bool {
+        self.view().is_some_and(|view| !view.node.ready)
     }
 
     /// Whether a controller has had cause to take it out, other than our label.
-    pub(crate) fn is_taken_out(&self) -> bool {
-        self.view().is_some_and(|it| it.node.is_taken_out())
+    pub(super) fn is_taken_out(&self) -> bool {
+        self.view().is_some_and(|view| view.node.is_taken_out())
     }
 
     /// Whether Karpenter has ended the instance, or is about to.
-    pub(crate) fn may_have_ended(&self, pods: &Pods, journal: &Journal) -> bool {
-        let is_empty = || !pods.all().iter().any(|it| it.pod().is_evictable());
-        let ends = |it: &NodeView| {
-            it.node.deleted && (!it.node.ready || (it.node.is_ended_by_karpenter() && is_empty()))
+    pub(super) fn may_have_ended(&self, pods: &Pods, journal: &Journal) -> bool {
+        let Some(NodeView { node, .. }) = self.view() else {
+            return self.is_absent() && journal.record().node.is_some();
         };
-        self.view().map_or(self.is_absent() && journal.record().node.is_some(), ends)
+        let is_empty = !pods.residents().iter().any(|pod| pod.is_evictable());
+        node.deleted && (!node.ready || (node.is_ended_by_karpenter() && is_empty))
     }
 
-    pub(crate) fn has(&self, mark: Mark) -> bool {
+    pub(super) fn want(&mut self, mark: Mark, now: Timestamp) {
+        self.wanted.entry(mark).or_insert(now);
+    }
+
+    pub(super) fn has(&self, mark: Mark) -> bool {
         self.view().is_some_and(|view| view.node.has(mark))
     }
 
     /// Whether the steps that follow a mark may go on: it shows, or our patience with the cluster has run out.
     pub(crate) fn is_past(&self, mark: Mark, journal: &Journal, now: Timestamp) -> bool {
-        let patience = journal.times().patience(patience::CLUSTER);
-        self.is_absent()
-            || self.wanted.get(&mark).is_some_and(|since| self.has(mark) || now >= *since + patience)
+        if self.is_absent() {
+            return true;
+        }
+        let Some(since) = self.wanted.get(&mark) else { return false };
+        self.has(mark) || now >= *since + journal.times().patience(patience::CLUSTER)
     }
 
-    /// Has the Node say that we are evicting, if the gate needs that. Says whether evictions may go on.
-    pub(crate) fn announce_evictions(&mut self, journal: &Journal, now: Timestamp) -> bool {
-        let since = *self.evicting.get_or_insert(now);
-        let unannounced = self.purpose(journal) == Why::ManualEvicting && self.has_other_purpose(journal);
-        self.is_past(Mark::Cordon, journal, now)
-            && (!unannounced || now >= since + journal.times().patience(patience::CLUSTER))
+    /// Has the Node say that we are evicting, if the gate needs that.
+    pub(super) fn announce_evictions(&mut self, now: Timestamp) {
+        self.evicting.get_or_insert(now);
+    }
+
+    pub(super) fn is_ready_for_evictions(&self, journal: &Journal, now: Timestamp) -> bool {
+        let Some(since) = self.evicting else { return false };
+        let is_unannounced = self.purpose(journal) == Why::ManualEvicting && self.has_other_purpose(journal);
+        let is_overdue = now >= since + journal.times().patience(patience::CLUSTER);
+        self.is_past(Mark::Cordon, journal, now) && (!is_unannounced || is_overdue)
     }
 
     /// Once a drain by hand has ended, the gate must guard its node again. The minute's run makes up for a failure.
-    pub(crate) fn end_evictions(&mut self, journal: &Journal) -> Option<Action> {
-        let has_ended = !journal.is_working() && self.purpose(journal) == Why::ManualEvicting;
-        self.evicting.take_if(|_| has_ended).and_then(|_| self.patch_with(Vec::new(), journal))
+    pub(super) fn end_evictions(&mut self, journal: &Journal) -> Option<Action> {
+        if journal.is_working() || self.purpose(journal) != Why::ManualEvicting {
+            return None;
+        }
+        self.evicting = None;
+        self.patch_with(Vec::new(), journal)
     }
 
     fn purpose(&self, journal: &Journal) -> Why {
@@ -165,79 +187,111 @@ impl WatchedNode {
     }
 
     fn has_other_purpose(&self, journal: &Journal) -> bool {
-        let (Some(view), why) = (self.view(), self.purpose(journal)) else { return false };
-        let unlisted = why == Why::ManualEvicting && !view.node.has_foreign_marks();
-        // A hold leaves the marks of anything else as they are.
-        journal.policy().empties_the_node() && view.node.marks().map_or(unlisted, |ours| ours.why != why)
+        let Some(view) = self.view() else { return false };
+        if !journal.policy().empties_the_node() {
+            // A hold leaves the marks of anything else as they are.
+            return false;
+        }
+        let purpose = self.purpose(journal);
+        match view.node.marks() {
+            Some(ours) => ours.why != purpose,
+            None => purpose == Why::ManualEvicting && !view.node.has_foreign_marks(),
+        }
     }
 
-    fn missing(&self) -> impl Iterator<Item = Mark> {
-        self.wanted.keys().copied().filter(|mark| self.view().is_some() && !self.has(*mark))
+    fn missing(&self) -> Vec<Mark> {
+        let Some(view) = self.view() else { return Vec::new() };
+        self.wanted.keys().copied().filter(|mark| !view.node.has(*mark)).collect()
     }
 
-    pub(crate) fn lacks_a_mark(&self) -> bool {
-        self.missing().next().is_some()
+    pub(super) fn lacks_a_mark(&self) -> bool {
+        !self.missing().is_empty()
     }
 
     /// Whether each mark is on, or has been refused for as long as our patience lasts.
-    pub(crate) fn is_marked_as_far_as_it_can_be(&self, journal: &Journal, now: Timestamp) -> bool {
-        let refused = |mark| self.patch.failure().is_some() && self.is_past(mark, journal, now);
-        self.is_absent() || (self.view().is_some() && self.missing().all(refused))
+    pub(super) fn is_marked_as_far_as_it_can_be(&self, journal: &Journal, now: Timestamp) -> bool {
+        let is_refused = |mark| self.patch.is_failing() && self.is_past(mark, journal, now);
+        self.is_absent() || (self.view().is_some() && self.missing().into_iter().all(is_refused))
     }
 
-    pub(crate) fn mark(&mut self, journal: &Journal, pace: &mut Pace) -> Option<Action> {
-        let mut marks: Vec<Mark> = self.missing().collect();
+    pub(super) fn mark(&mut self, journal: &Journal, throttle: &mut Throttle) -> Option<Action> {
         // An outdated view would only have us make the same change again.
-        let lacks_taint = self.view().is_some_and(|it| it.node.lacks_karpenters_taint(self.purpose(journal)));
-        let due = self.is_current() && (!marks.is_empty() || lacks_taint || self.has_other_purpose(journal));
-        if self.patch.failure().is_some() && !marks.is_empty() {
+        if !self.is_current() {
+            return None;
+        }
+        let mut marks = self.missing();
+        let lacks_taint = self.view()?.node.lacks_karpenters_taint(self.purpose(journal));
+        if marks.is_empty() && !lacks_taint && !self.has_other_purpose(journal) {
+            return None;
+        }
+        if self.patch.is_failing() && !marks.is_empty() {
             // A policy may refuse just one of them.
             marks = vec![marks[self.patch.failures() as usize % marks.len()]];
         }
-        due.then(|| pace.start(&mut self.patch, 1, journal.policy().urgency))??;
+        throttle.start(&mut self.patch, 1, journal.policy().urgency).ok()?;
         self.patch_with(marks, journal)
     }
 
     fn patch_with(&self, marks: Vec<Mark>, journal: &Journal) -> Option<Action> {
-        let (instance, node) = (journal.instance().clone(), Box::new(self.view()?.node.clone()));
-        Some(Action::Mark { instance, node, marks, why: self.purpose(journal) })
+        let node = Box::new(self.view()?.node.clone());
+        Some(Action::Mark { instance: journal.instance().clone(), node, marks, why: self.purpose(journal) })
     }
 
-    pub(crate) fn on_patch(&mut self, result: Result<(), Failure>, timing: Timing) {
+    pub(super) fn on_patch(&mut self, result: Result<(), Failure>, timing: Timing) {
         self.patch.finish(result, timing);
         self.outdate(timing.now);
     }
 
-    /// `stale`: the departure could do with a new view, even if we have changed nothing.
-    pub(crate) fn inspect(&mut self, journal: &Journal, stale: bool, pace: &mut Pace) -> Option<Action> {
-        let due = matches!(self.state, State::Named | State::Seen(_)) && (stale || !self.is_current());
-        let node = journal.record().node.as_ref().filter(|_| due && !self.patch.is_busy())?;
-        pace.start(&mut self.inspection, 2, journal.policy().urgency)?;
-        Some(Action::Inspect { instance: journal.instance().clone(), node: node.clone() })
-    }
-
-    /// `None` if the inspection failed. Otherwise the view, if the Node is still the instance's.
-    pub(crate) fn on_view(
+    /// `is_stale`: the departure could do with a new view, even if we have changed nothing.
+    pub(super) fn inspect(
         &mut self,
-        result: Inspection,
         journal: &Journal,
-        timing: Timing,
-    ) -> Option<Option<&mut NodeView>> {
-        let view = self.inspection.finish(result, timing)?;
-        let view = view.filter(|view| view.node.instance.as_ref() == Some(journal.instance()));
-        self.state = view.map_or(State::Unknown, State::Seen);
-        Some(if let State::Seen(view) = &mut self.state { Some(view) } else { None })
+        is_stale: bool,
+        throttle: &mut Throttle,
+    ) -> Option<Action> {
+        let is_named = matches!(self.state, State::Named | State::Seen(_));
+        if !is_named || self.patch.is_busy() || (self.is_current() && !is_stale) {
+            return None;
+        }
+        let node = journal.record().node.clone()?;
+        throttle.start(&mut self.inspection, REQUESTS_IN_A_VIEW, journal.policy().urgency).ok()?;
+        Some(Action::Inspect { instance: journal.instance().clone(), node })
     }
 
-    pub(crate) fn blockers<'a>(&'a self, nodes: &'a Nodes) -> Vec<Blocker<'a>> {
-        let failure = self.inspection.failure();
-        match self.state {
-            State::Absent => Vec::new(),
-            State::Unknown => vec![Blocker::Cluster(nodes.listing().failure())],
-            State::Named => vec![Blocker::Cluster(failure)],
-            State::Seen(_) => (failure.map(|it| Blocker::Cluster(Some(it))).into_iter())
-                .chain(self.missing().map(|mark| Blocker::Unmarked { mark, failure: self.patch.failure() }))
-                .collect(),
+    pub(super) fn on_view(&mut self, result: Inspection, journal: &Journal, timing: Timing) -> Viewed {
+        match self.inspection.finish(result, timing) {
+            None => Viewed::Failed,
+            Some(Some(mut view)) if view.node.instance.as_ref() == Some(journal.instance()) => {
+                let pods = std::mem::take(&mut view.pods);
+                self.state = State::Seen(view);
+                Viewed::Pods(pods)
+            }
+            Some(_) => {
+                self.state = State::Unknown;
+                Viewed::Gone
+            }
         }
+    }
+
+    /// Why it cannot be seen.
+    pub(super) fn failure<'a>(&'a self, nodes: &'a Nodes) -> Option<&'a Failure> {
+        if self.is_unknown() { nodes.listing().failure() } else { self.inspection.failure() }
+    }
+
+    pub(super) fn unmarked(&self, mark: Mark) -> Blocker {
+        Blocker::Unmarked { mark, failure: self.patch.failure().cloned() }
+    }
+
+    pub(super) fn blockers(&self, nodes: &Nodes) -> Vec<Blocker> {
+        if self.is_absent() {
+            return Vec::new();
+        }
+        let mut blockers = Vec::new();
+        let failure = self.failure(nodes);
+        if self.view().is_none() || failure.is_some() {
+            blockers.push(Blocker::Cluster(failure.cloned()));
+        }
+        blockers.extend(self.missing().into_iter().map(|mark| self.unmarked(mark)));
+        blockers
     }
 }

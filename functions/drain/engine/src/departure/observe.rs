@@ -1,260 +1,205 @@
 //! What each observation means for a departure.
 
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
 use offramp_model::{
-    drain::{Addresses, BalancerId, Health, Notice, Stage, Step, Target},
+    drain::{BalancerId, Health, Stage, Target},
     node::Pod,
-    seconds,
     settings::Settings,
 };
 
-use super::{Context, Departure, Gate, Journal, Memberships, Pace, Stake, node::Inspection};
+use super::{
+    Context, Gate, Leaver, Memberships, keep_up,
+    node::{Inspection, Viewed},
+    pods::Stopped,
+};
 use crate::{
-    action::{Action, Observation},
+    action::OwnResult,
     inventory::BalancerState,
     recurring::Timing,
-    rules::{
-        addresses,
-        cover::Outlook,
-        deadline::patience,
-        intake,
-        setup::{self, Setup},
-    },
+    rules::{addresses, cover::HealthyTargets, intake},
 };
 
-/// How long an Auto Scaling group's hook and tags are taken as read.
-pub(super) const TERMS_LIFE: SignedDuration = seconds(60);
-
-impl Departure {
-    /// Whether the stack's VPC fits it, and whether its cluster does.
-    pub(super) fn setup(&self, cx: &Context<'_>) -> [Setup; 2] {
-        let facts = setup::Facts {
-            instance: cx.inventory.instances.answer().get(self.journal.instance()),
-            registered_by_id: self.memberships.is_registered_by_id(),
-            no_node: self.node.is_absent(),
-        };
-        [setup::vpc(facts, cx.settings), setup::cluster(facts, cx.settings)]
-    }
-
-    /// Whether the cluster is still worth waiting for.
-    pub(super) fn is_patient(&self, now: Timestamp) -> bool {
-        now < self.journal.joined() + self.journal.times().patience(patience::CLUSTER)
-    }
-
-    pub(crate) fn has_resolved_to_label(&self) -> bool {
-        self.label.since().is_some()
-    }
-
-    /// Takes from the inventory what concerns this instance: its Auto Scaling group's terms, its Node, its addresses.
-    pub(super) fn refresh(&mut self, cx: &Context<'_>) {
-        let (joined, record) = (self.journal.joined(), self.journal.record());
-        let group = record.notices.iter().find_map(Notice::group).filter(|_| self.hook.lacks_terms(record));
-        if let Some(terms) = group.and_then(|group| cx.inventory.terms.get(group)?.since(joined - TERMS_LIFE))
-        {
-            self.hook.on_terms(terms);
-            self.journal.on_terms(terms, cx.settings);
-        }
-        self.node.locate(&cx.inventory.nodes, &mut self.journal);
-        if self.node.is_absent() {
-            self.pods.abandon(&mut self.journal);
-        }
-        self.pods.own_up_to_blindness(&mut self.journal, cx.now);
-        self.claim_addresses(cx);
-        self.own_up_to_vacancies(cx);
-        let Self { journal, node, pods, memberships, ties, search, guard, .. } = self;
-        ties.update(pods, search.is_complete(&cx.inventory.balancers), journal, cx);
-        guard.assess(Stake { pods, ties }, memberships, !node.is_absent(), journal, cx);
-    }
-
-    /// A controller takes a tainted Node out before we hear of it, and its target may be gone by our first read.
-    /// Where that leaves a pod of its with nothing in its place, it counts as a target that was seen draining.
-    fn own_up_to_vacancies(&mut self, cx: &Context<'_>) {
-        let Self { journal, node, pods, memberships, ties, search, guard, .. } = self;
-        if !node.is_taken_out() || cx.inventory.services.call().fresh().is_none() {
-            return;
-        }
-        for (id, outlook) in guard.take_vacated(pods, journal.record(), cx) {
-            let Some(known) = cx.inventory.balancers.get(&id) else { continue };
-            memberships.on_vacancy(known, journal, cx.now);
-            ties.on_membership(&id);
-            guard.on_read(&id, outlook, Some(Health::Draining), cx.now);
-            search.read_again(&id);
-        }
-    }
-
-    /// Says whether the `ip` groups must be searched for a new one.
-    fn claim_addresses(&mut self, cx: &Context<'_>) -> bool {
-        let ([vpc, _], host) = (self.setup(cx), self.node.host(&self.pods, self.is_patient(cx.now)));
-        let is_read = self.addresses.read_at().is_some() && vpc != Setup::Unknown;
-        if is_read && (host.is_some() || vpc != Setup::Fits) && !self.search.knows_addresses() {
-            self.search.outdate_addresses(cx.now);
-        }
-        // Outside the VPC, its addresses may be another's inside it.
-        let Some(host) = host.filter(|_| vpc.why_wrong().is_none()) else { return false };
-        let has_new = self.addresses.claim(host, self.evict.has_traffic_moved(), &mut self.journal, cx.now);
-        if has_new {
-            self.search.search_addresses_again(&mut self.journal, cx);
-        }
-        has_new
-    }
-
-    /// The one call that a plan makes for it alone.
-    pub(crate) fn survey(&mut self, pace: &mut Pace, cx: &Context<'_>) -> Option<Action> {
-        self.refresh(cx);
-        self.node.inspect(&self.journal, false, pace)
-    }
-
-    /// Takes in the answer to a call of its own.
-    pub(crate) fn observe(&mut self, observation: Observation, timing: Timing) {
-        let Self { journal, node, pods, hook, gate, .. } = self;
-        match observation {
-            Observation::Saved(_, version, result) => journal.on_save(version, result.map(drop), timing),
-            Observation::Heartbeat(_, result) => hook.on_heartbeat(result, journal, timing),
-            Observation::Completed(_, result) => hook.on_completion(result, timing),
-            Observation::HoldRenewed(_, result) => gate.on_renewal(result, journal, timing),
-            Observation::HoldReleased(_, result) => gate.on_release(result, timing),
-            Observation::Marked(_, result) => node.on_patch(result, timing),
-            Observation::Evicted(_, id, it) => {
-                _ = pods.get_mut(&id).map(|pod| pod.on_eviction(it, journal, timing))
+/// Takes in the answer to a call that was made for it alone.
+pub(crate) fn own_call(leaver: &mut Leaver, result: OwnResult, cx: &Context<'_>, timing: Timing) {
+    let Leaver { journal, node, pods, hook, gate, .. } = leaver;
+    match result {
+        OwnResult::Saved(version, result) => journal.on_save(version, result, timing),
+        OwnResult::Heartbeat(result) => hook.on_heartbeat(result, journal, timing),
+        OwnResult::Completed(result) => hook.on_completion(result, timing),
+        OwnResult::HoldRenewed(result) => gate.on_renewal(result, journal, timing),
+        OwnResult::HoldReleased(result) => gate.on_release(result, timing),
+        OwnResult::Inspected(result) => view(leaver, result, cx, timing),
+        OwnResult::Marked(result) => node.on_patch(result, timing),
+        OwnResult::Evicted(id, result) => {
+            if let Some(pod) = pods.get_mut(&id) {
+                pod.on_eviction(result, journal, timing);
             }
-            Observation::Deleted(_, id, it) => _ = pods.get_mut(&id).map(|pod| pod.on_deletion(it, timing)),
-            _ => {}
         }
-    }
-
-    pub(crate) fn on_removal(&mut self, id: &BalancerId, now: Timestamp) {
-        self.memberships.on_removal(id, &mut self.journal, now);
-    }
-
-    pub(crate) fn on_addresses(&mut self, addresses: Addresses, began: Timestamp) {
-        self.addresses.on_read(addresses, began);
-    }
-
-    pub(crate) fn on_notices(&mut self, notices: intake::Sorted, settings: &Settings, timing: Timing) {
-        if intake::ends(self.journal.record(), &notices) {
-            return self.hook.on_heartbeat(Ok(false), &mut self.journal, timing);
-        }
-        for notice in notices.live {
-            if notice.action().is_some() {
-                self.hook.on_check(timing);
-            }
-            if intake::joins(self.journal.record(), &notice) {
-                if notice.is_hold() {
-                    self.gate = Gate::default();
-                }
-                self.journal.on_notice(notice, settings);
-                self.node.outdate(timing.now);
+        OwnResult::Deleted(id, result) => {
+            if let Some(pod) = pods.get_mut(&id) {
+                pod.on_deletion(result, timing);
             }
         }
     }
+}
 
-    /// Takes in its targets from a read. Gives those that are its to deregister, and whether a controller has
-    /// just taken them out.
-    pub(super) fn on_read(
-        &mut self,
-        known: &BalancerState,
-        mut targets: Vec<(Target, Health)>,
-        outlook: Outlook,
-        cx: &Context<'_>,
-        timing: Timing,
-    ) -> (Vec<Target>, bool) {
-        let is_a_pods = |it: &mut (Target, Health)| {
-            it.0.address.is_some_and(|address| {
-                self.targets.owner(address, self.journal.record()).is_some()
-                    && !self.pods.staying().contains(&address)
-            })
-        };
-        let of_pods = Vec::from_iter(targets.extract_if(.., is_a_pods));
-        if known.is_by_address() {
-            self.targets.on_read(known, &of_pods, outlook, &mut self.journal, cx);
+pub(crate) fn notices(leaver: &mut Leaver, notices: intake::Sorted, settings: &Settings, timing: Timing) {
+    if intake::ends(leaver.record(), &notices) {
+        leaver.hook.on_heartbeat(Ok(false), &mut leaver.journal, timing);
+        return;
+    }
+    for notice in notices.live {
+        if notice.action().is_some() {
+            leaver.hook.on_check(timing);
         }
-        let record = self.journal.record();
-        // Our label may have had a controller take it out.
-        let labelled = (self.has_resolved_to_label() || record.reached(Step::Excluded))
-            && record.node.is_some()
-            && cx.inventory.balancers.is_within_labels_reach(known, self.journal.joined());
-        let host = self.node.host(&self.pods, self.is_patient(cx.now));
-        let is_its = |address| host.and_then(|host| self.addresses.witness(address, host)).is_some();
-        let retired_at =
-            |it: &Target| record.retired_addresses.get(&it.address.filter(|address| !is_its(*address))?);
-        targets.retain(|(it, health)| {
-            retired_at(it).is_none_or(|at| addresses::is_retired_pods(*health, *at, timing.began))
-        });
-        let registered =
-            targets.iter().filter(|(it, health)| *health != Health::Draining && retired_at(it).is_none());
-        let registered = registered.map(|(target, _)| target.clone()).collect();
+        if intake::joins(leaver.record(), &notice) {
+            if notice.is_hold() {
+                leaver.gate = Gate::default();
+            }
+            leaver.journal.on_notice(notice, settings);
+            leaver.node.outdate(timing.now);
+        }
+    }
+}
 
-        let stage = |journal: &Journal| {
-            journal.record().balancers.get(known.id()).map(|it| (it.stage == Stage::Gone, it.targets.len()))
-        };
-        let before = stage(&self.journal);
-        let taken_out = self.memberships.on_read(known, &targets, outlook.covered, &mut self.journal, timing);
-        if stage(&self.journal) != before && !targets.is_empty() {
-            self.ties.on_membership(known.id());
+/// What one read of a load balancer showed of one instance.
+#[derive(Debug)]
+pub(super) struct Shown {
+    /// Its targets that are its to deregister.
+    pub registered: Vec<Target>,
+    /// A controller has just answered our label.
+    pub controller_at_work: bool,
+}
+
+/// Takes in its targets from a read.
+pub(super) fn read(
+    leaver: &mut Leaver,
+    balancer: &BalancerState,
+    targets: Vec<(Target, Health)>,
+    healthy: HealthyTargets,
+    cx: &Context<'_>,
+    timing: Timing,
+) -> Shown {
+    let id = balancer.id();
+    let (of_pods, mut targets): (Vec<_>, Vec<_>) =
+        targets.into_iter().partition(|(target, _)| is_a_workloads(leaver, target));
+    if balancer.is_by_address() {
+        leaver.ip_targets.on_read(balancer, &of_pods, healthy, &mut leaver.journal, cx);
+    }
+    targets.retain(|(target, health)| match retired_at(leaver, target, cx.now) {
+        Some(retired) => addresses::is_retired_pods(*health, retired, timing.began),
+        None => true,
+    });
+    let mut registered = Vec::new();
+    for (target, health) in &targets {
+        if *health != Health::Draining && retired_at(leaver, target, cx.now).is_none() {
+            registered.push(target.clone());
         }
-        let health = [Health::Healthy, Health::Registered, Health::Draining]
-            .into_iter()
-            .find(|it| targets.iter().any(|(_, its)| its == it));
-        let is_member = self.journal.record().balancers.contains_key(known.id());
+    }
+
+    let before = membership_shape(leaver, id);
+    let taken_out =
+        leaver.memberships.on_read(balancer, &targets, healthy.covered, &mut leaver.journal, timing);
+    if membership_shape(leaver, id) != before && !targets.is_empty() {
+        leaver.ties.on_membership(id);
+    }
+    let is_in_reach = cx.inventory.balancers.is_within_labels_reach(balancer, leaver.journal.joined());
+    tell_the_guard(leaver, id, &targets, healthy, is_in_reach, cx.now);
+
+    // Our label may have had a controller take it out.
+    let labelled = leaver.has_begun_to_leave() && leaver.record().node.is_some() && is_in_reach;
+    leaver.search.on_read(balancer, labelled, &mut leaver.journal, timing.now);
+    Shown { registered, controller_at_work: taken_out && labelled }
+}
+
+/// Whether it is the target of a pod that will be evicted, and so its controller's to take out.
+fn is_a_workloads(leaver: &Leaver, target: &Target) -> bool {
+    let Some(address) = target.address else { return false };
+    leaver.ip_targets.owner(address, leaver.record()).is_some() && !leaver.pods.staying().contains(&address)
+}
+
+/// Since when its address has been a retired pod's, and no longer the instance's.
+fn retired_at(leaver: &Leaver, target: &Target, now: Timestamp) -> Option<Timestamp> {
+    let address = target.address?;
+    if leaver.host(now).is_some_and(|host| leaver.addresses.witness(address, host).is_some()) {
+        return None;
+    }
+    leaver.record().retired_addresses.get(&address).copied()
+}
+
+/// What its ties to that load balancer rest on: whether it has left, and how many targets it had.
+fn membership_shape(leaver: &Leaver, id: &BalancerId) -> Option<(bool, usize)> {
+    let membership = leaver.record().balancers.get(id)?;
+    Some((membership.stage == Stage::Gone, membership.targets.len()))
+}
+
+fn tell_the_guard(
+    leaver: &mut Leaver,
+    id: &BalancerId,
+    targets: &[(Target, Health)],
+    healthy: HealthyTargets,
+    is_in_reach: bool,
+    now: Timestamp,
+) {
+    let Leaver { journal, node, pods, ties, guard, .. } = leaver;
+    let is_member = journal.record().balancers.contains_key(id);
+    let mut best = [Health::Healthy, Health::Registered, Health::Draining]
+        .into_iter()
+        .find(|wanted| targets.iter().any(|(_, health)| health == wanted));
+    if best.is_none() && is_member {
         // It may have left this one already, and be waiting for another with the pod that could serve it.
-        let is_unknown = !self.ties.is_current() && !self.node.is_absent();
-        let is_tied = || is_unknown || self.ties.balancers(&self.pods).any(|it| it == known.id());
-        let health = health.or((is_member && is_tied()).then_some(Health::Draining));
-        self.guard.on_read(known.id(), outlook, health, timing.now);
-        let may_be_out = self.node.view().map_or(!self.node.is_absent(), |it| it.node.is_taken_out());
-        if !is_member
-            && may_be_out
-            && cx.inventory.balancers.is_within_labels_reach(known, self.journal.joined())
-        {
-            self.guard.on_absence(known.id(), outlook);
+        let is_unknown = !ties.is_current() && !node.is_absent();
+        if is_unknown || ties.balancers(pods).any(|tied_to| tied_to == id) {
+            best = Some(Health::Draining);
         }
-        self.search.on_read(known, labelled, &mut self.journal, timing.now);
-        (registered, taken_out && labelled)
     }
+    guard.on_read(id, healthy, best, now);
+    let may_be_out = node.view().map_or(!node.is_absent(), |view| view.node.is_taken_out());
+    if !is_member && may_be_out && is_in_reach {
+        guard.on_absence(id, healthy);
+    }
+}
 
-    /// Says whether the Node of that name is no longer the instance's.
-    pub(crate) fn on_view(&mut self, result: Inspection, cx: &Context<'_>, timing: Timing) -> bool {
-        let (residents, ready) = match self.node.on_view(result, &self.journal, timing) {
-            Some(Some(view)) => (std::mem::take(&mut view.pods), view.node.ready),
-            gone => return gone.is_some(),
-        };
-        let is_first_list = self.journal.record().pods.is_empty();
-        self.node.view().inspect(|it| self.pods.own_up_to_lost_work(&it.node, &mut self.journal));
-        let is_new = |it: &Pod| {
-            !self
-                .pods
-                .all()
-                .iter()
-                .any(|known| known.pod().id == it.id && known.pod().addresses == it.addresses)
-        };
-        let has_new_pods = residents.iter().any(is_new);
-        let stopped = self.pods.on_view(residents, ready, self.journal.record(), timing.began);
-        self.node.view().inspect(|it| self.pods.own_up_to_emptiness(&it.node, &mut self.journal));
-        self.ties.on_view(has_new_pods, stopped.iter().map(|(it, _)| it.clone()));
-        if self.targets.on_view(&self.pods, self.journal.record(), timing.began)
-            && cx.inventory.balancers.kinds().by_address
-        {
-            self.search.search_addresses_again(&mut self.journal, cx);
+fn view(leaver: &mut Leaver, result: Inspection, cx: &Context<'_>, timing: Timing) {
+    let Leaver { journal, node, pods, ties, search, ip_targets, .. } = leaver;
+    let viewed = node.on_view(result, journal, timing);
+    let (Viewed::Pods(seen), Some(view)) = (viewed, node.view()) else { return };
+
+    let is_first_list = journal.record().pods.is_empty();
+    pods.own_up_to_lost_work(&view.node, journal);
+    let has_new_pods = seen.iter().any(|pod| !pods.knows(pod));
+    let stopped = pods.on_view(seen, view.node.ready, journal.record(), timing.began);
+    pods.own_up_to_emptiness(&view.node, journal);
+    ties.on_view(has_new_pods, stopped.iter().map(|stopped| &stopped.pod));
+    let has_new_addresses = ip_targets.on_view(pods, journal.record(), timing.began);
+    if has_new_addresses && cx.inventory.balancers.kinds().by_address {
+        search.search_addresses_again(journal, cx);
+    }
+    pods.record_progress(journal, cx.now);
+    for Stopped { pod, by_us } in &stopped {
+        read_its_target_groups_again(leaver, pod, *by_us, cx);
+    }
+    let has_new_claims = keep_up::claim_addresses(leaver, cx);
+    if has_new_claims && is_first_list {
+        // It left its load balancers while the cluster was silent, but these pods were not searched for.
+        leaver.pods.note_traffic();
+    }
+    leaver.pods.warn(false, &mut leaver.journal, cx.now);
+}
+
+/// A pod's controller may have registered it again at any time before it stopped, and will now take it out.
+fn read_its_target_groups_again(leaver: &mut Leaver, pod: &Pod, stopped_by_us: bool, cx: &Context<'_>) {
+    let Leaver { journal, memberships, search, .. } = leaver;
+    for id in memberships.of_pod(pod, journal.record(), cx) {
+        Memberships::reset_removals(|other, _| *other == id, journal);
+        if cx.inventory.balancers.get(&id).is_some() {
+            search.read_again(&id);
+            search.outdate_addresses(cx.now);
         }
-        self.pods.record_progress(self.evict.has_traffic_moved(), &mut self.journal, cx.now);
-        for (pod, by_us) in stopped {
-            // Its controller may have registered it again at any time up to now, and will now take it out.
-            for id in self.memberships.of_pod(&pod, self.journal.record(), cx) {
-                Memberships::reset_removals(|its, _| *its == id, &mut self.journal);
-                if cx.inventory.balancers.get(&id).is_some() {
-                    self.search.read_again(&id);
-                    self.search.outdate_addresses(cx.now);
-                }
-                if by_us && !pod.host_network {
-                    pod.addresses.iter().for_each(|it| self.journal.retire_address(*it, cx.now));
-                }
+        if stopped_by_us && !pod.host_network {
+            for address in &pod.addresses {
+                journal.retire_address(*address, cx.now);
             }
         }
-        if self.claim_addresses(cx) && is_first_list {
-            // It left its load balancers while the cluster was silent, but these pods were not searched for.
-            self.evict.on_traffic();
-        }
-        self.pods.warn(false, &mut self.journal, cx.now);
-        false
     }
 }

@@ -6,264 +6,343 @@ use offramp_model::{
     marks::LEAVING_TAINT,
     node::{Pod, PodKind, PodState},
     rate::Urgency,
+    seconds,
 };
 
-use super::{Context, HookKeeper, Journal, Pace};
+use super::{
+    Context, HookKeeper, Journal, Phase, PodAction, Throttle,
+    pod_action::{self, PodFacts, PodTurn, Stop},
+};
 use crate::{
     action::{Action, Failure},
     blocker::Blocker,
     inventory::Lookup,
     policy::Policy,
     recurring::{Recurring, Timing},
-    rules::{
-        deadline::{Timetable, patience},
-        evict::{self, Next, Phase},
-        retire,
-    },
+    rules::deadline::{Timetable, patience},
 };
 
-const STUCK_AFTER: SignedDuration = offramp_model::seconds(60);
+/// After the end of its grace.
+const STUCK_AFTER: SignedDuration = seconds(60);
 
 /// What a pod's fate depends on, beside the pod itself.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Surroundings {
     pub phase: Phase,
     pub node_ready: bool,
-    /// Whether a pod that is not critical has yet to go, and whether one of those goes first.
-    pub ordinary_remain: [bool; 2],
+    /// Of the pods that are not critical: whether any has yet to go, and whether one of those goes first.
+    pub ordinary_remain: bool,
+    pub ordinary_go_first: bool,
     pub policy: Policy,
     pub times: Timetable,
     pub now: Timestamp,
 }
 
-/// How far the overriding of a refusal has come.
-#[derive(Debug, Default)]
-struct Override {
-    due: Option<Timestamp>,
-    /// The version of the record that has it, its line there, and when that was written.
-    written: Option<(u32, String, Timestamp)>,
+/// When a pod came to the Node.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Came {
+    #[default]
+    BeforeEviction,
+    /// After eviction began, so its next copy would come here too.
+    Back,
+    /// After those that came back had been asked to stop.
+    TooLate,
+}
+
+/// An override as the record has it, before its DELETE is sent.
+#[derive(Debug)]
+struct WrittenOverride {
+    version: u32,
+    line: String,
+    at: Timestamp,
 }
 
 #[derive(Debug, Default)]
 pub(crate) struct WatchedPod {
-    it: Pod,
-    came_back: bool,
-    /// It came back after those that did had been asked to stop.
-    too_late: bool,
+    pod: Pod,
+    came: Came,
     goes_first: bool,
     /// When the API server accepted our eviction or deletion.
     asked: Option<Timestamp>,
-    /// Whether a budget covers it, once that has been worked out.
-    covered: Option<bool>,
+    /// The budgets have been looked through for it, and so many cover it.
+    budgets: Option<usize>,
     refusal: Option<Refusal>,
-    overriding: Override,
+    /// Since when its refusal has been due to be overridden.
+    override_due: Option<Timestamp>,
+    override_written: Option<WrittenOverride>,
     eviction: Recurring,
     deletion: Recurring,
 }
 
 impl WatchedPod {
-    pub(crate) fn new(it: Pod, came_back: bool, too_late: bool, entry: Option<&PodEntry>) -> Self {
+    pub(super) fn new(pod: Pod, came: Came, entry: Option<&PodEntry>) -> Self {
         let goes_first = entry.is_some_and(|entry| entry.goes_first_for.is_some());
-        Self { it, came_back, too_late, goes_first, ..Self::default() }
+        Self { pod, came, goes_first, ..Self::default() }
     }
 
     pub(crate) fn pod(&self) -> &Pod {
-        &self.it
+        &self.pod
     }
 
-    pub(crate) fn came_back(&self) -> bool {
-        self.came_back
+    pub(super) fn uid(&self) -> &str {
+        &self.pod.id.uid
     }
 
-    pub(crate) fn goes_first(&self) -> bool {
+    pub(super) fn came_back(&self) -> bool {
+        self.came != Came::BeforeEviction
+    }
+
+    pub(super) fn goes_first(&self) -> bool {
         self.goes_first
     }
 
-    pub(crate) fn asked(&self) -> Option<Timestamp> {
+    pub(super) fn asked(&self) -> Option<Timestamp> {
         self.asked
     }
 
-    pub(crate) fn is_being_asked(&self) -> bool {
+    pub(super) fn is_being_asked(&self) -> bool {
         self.eviction.is_busy()
     }
 
-    /// Its kubelet is there, and has not ended it long after its grace.
-    pub(crate) fn is_stuck(&self, now: Timestamp) -> bool {
-        self.it.due.is_some_and(|due| now.duration_since(due) >= STUCK_AFTER)
-    }
-
-    pub(crate) fn was_asked(&self) -> bool {
+    pub(super) fn was_asked(&self) -> bool {
         self.asked.is_some() || self.deletion.is_busy()
     }
 
-    pub(crate) fn has_run_to_its_end(&self) -> bool {
-        self.pod().state == PodState::Finished && !self.was_asked() && !self.eviction.is_busy()
+    pub(super) fn has_run_to_its_end(&self) -> bool {
+        self.pod.state == PodState::Finished && !self.was_asked() && !self.eviction.is_busy()
     }
 
-    pub(crate) fn is_stopping(&self) -> bool {
-        self.asked.is_some() || self.pod().state != PodState::Live
+    pub(super) fn is_stopping(&self) -> bool {
+        self.asked.is_some() || self.pod.state != PodState::Live
     }
 
-    pub(crate) fn is_on_its_way(&self) -> bool {
-        self.is_stopping() && self.pod().state != PodState::Finished
+    pub(super) fn is_on_its_way(&self) -> bool {
+        self.is_stopping() && self.pod.state != PodState::Finished
     }
 
-    pub(crate) fn is_refused(&self) -> bool {
+    pub(super) fn is_refused(&self) -> bool {
         self.refusal.is_some() && !self.is_stopping()
     }
 
-    pub(crate) fn is_refused_by_a_budget(&self) -> bool {
+    pub(super) fn is_refused_by_a_budget(&self) -> bool {
         self.is_refused() && self.refusal == Some(Refusal::Budget)
     }
 
     /// Its entry in the record.
-    pub(crate) fn entry<'a>(&self, journal: &'a mut Journal) -> &'a mut PodEntry {
-        let entry = journal.pod(&self.pod().id.uid);
-        (entry.name, entry.has_volumes) = (self.pod().id.to_string(), !self.pod().claims.is_empty());
-        entry.is_on_host = self.pod().host_network || !self.it.host_ports.is_empty();
+    pub(super) fn entry<'a>(&self, journal: &'a mut Journal) -> &'a mut PodEntry {
+        let entry = journal.pod(self.uid());
+        entry.name = self.pod.id.to_string();
+        entry.has_volumes = !self.pod.claims.is_empty();
+        entry.is_on_host = self.pod.host_network || !self.pod.host_ports.is_empty();
         entry
     }
 
-    /// `viewed`: when the view was asked for. Another webhook can turn an eviction into a dry run, which is accepted.
-    pub(crate) fn updated(self, it: Pod, viewed: Timestamp) -> Self {
-        let asked = self.asked.filter(|at| it.state != PodState::Live || viewed <= *at);
-        Self { it, asked, ..self }
+    /// `viewed`: when the view was asked for.
+    pub(super) fn update(&mut self, pod: Pod, viewed: Timestamp) {
+        if pod.state == PodState::Live && self.asked.is_some_and(|asked| viewed > asked) {
+            // Another webhook can turn an eviction into a dry run, which is accepted.
+            self.asked = None;
+        }
+        self.pod = pod;
     }
 
-    pub(crate) fn go_first(&mut self, balancer: &str, journal: &mut Journal) {
-        if !self.goes_first && !self.came_back {
+    pub(super) fn go_first(&mut self, balancer: &str, journal: &mut Journal) {
+        if !self.goes_first && !self.came_back() {
             self.goes_first = true;
             self.entry(journal).goes_first_for = Some(balancer.to_owned());
         }
     }
 
-    pub(crate) fn next(&self, around: Surroundings) -> Next {
-        let (Surroundings { phase, ref policy, times, now, .. }, pod) = (around, self.pod());
-        let facts = evict::Facts {
-            stopping: self.is_stopping(),
-            refused: self.refusal.is_some(),
-            came_back: self.came_back,
-            goes_first: self.goes_first,
-            goes_later: pod.critical && around.ordinary_remain[usize::from(self.goes_first)],
-            unready: !self.it.ready,
-            node_not_ready: !around.node_ready,
-            stuck: self.is_stuck(now),
-            on_host: pod.host_network,
-            tolerates_taint: pod.kind == PodKind::DaemonSet && pod.tolerates(LEAVING_TAINT),
-        };
+    pub(crate) fn next(&self, around: Surroundings) -> PodAction {
+        let Surroundings { phase, ref policy, times, now, .. } = around;
+        let pod = &self.pod;
+        if pod.state == PodState::Finished || self.came == Came::TooLate {
+            return PodAction::Skip;
+        }
+        let facts = self.facts(around);
         match pod.kind {
-            _ if pod.state == PodState::Finished || self.too_late => Next::Skip,
-            PodKind::Mirror => Next::Skip,
-            PodKind::DaemonSet => retire::next(facts, phase, policy, times.retire_by(pod.grace()), now),
-            PodKind::Workload => evict::next(facts, phase, policy, times.stop_by(pod.grace()), now),
+            PodKind::Workload => {
+                pod_action::for_workload(facts, phase, policy, times.stop_by(pod.grace()), now)
+            }
+            PodKind::Mirror => PodAction::Skip,
+            // It has no address to outlive the node with.
+            PodKind::DaemonSet if pod.host_network && !self.goes_first => PodAction::Skip,
+            // It would only be made again.
+            PodKind::DaemonSet if pod.tolerates(LEAVING_TAINT) => PodAction::Skip,
+            PodKind::DaemonSet => {
+                pod_action::for_daemon(facts, phase, policy, times.retire_by(pod.grace()), now)
+            }
+        }
+    }
+
+    fn facts(&self, around: Surroundings) -> PodFacts {
+        let stop = if self.pod.due.is_some_and(|due| around.now.duration_since(due) >= STUCK_AFTER) {
+            Stop::Stuck
+        } else if self.is_stopping() {
+            Stop::UnderWay
+        } else if self.refusal.is_some() {
+            Stop::Refused
+        } else {
+            Stop::NotAsked
+        };
+        let others_are_ahead =
+            if self.goes_first { around.ordinary_go_first } else { around.ordinary_remain };
+        let turn = if self.pod.kind == PodKind::Workload && self.pod.critical && others_are_ahead {
+            PodTurn::Later
+        } else if self.goes_first {
+            PodTurn::First
+        } else {
+            PodTurn::WithTheRest
+        };
+        let (unready, node_not_ready) = (!self.pod.ready, !around.node_ready);
+        PodFacts { stop, turn, came_back: self.came_back(), unready, node_not_ready }
+    }
+
+    /// Once is enough: a node can have a hundred pods, and a cluster thousands of budgets.
+    pub(super) fn check_budgets(&mut self, budgets: &Lookup<Vec<DisruptionBudget>>) {
+        if let (None, Some(budgets)) = (self.budgets, budgets.known()) {
+            self.budgets = Some(budgets.iter().filter(|budget| budget.covers(&self.pod)).count());
         }
     }
 
     /// Whether this is its first eviction, and a PodDisruptionBudget covers it.
-    pub(crate) fn may_be_kept_waiting(&mut self, budgets: &Lookup<Vec<DisruptionBudget>>) -> bool {
-        let covers = |budgets: &Vec<DisruptionBudget>| budgets.iter().any(|budget| budget.covers(&self.it));
-        self.covered = self.covered.or_else(|| budgets.since(Timestamp::MIN).map(covers));
-        self.covered == Some(true) && self.refusal.is_none()
+    pub(super) fn may_be_kept_waiting(&self) -> bool {
+        self.budgets.is_some_and(|count| count > 0) && self.refusal.is_none()
     }
 
-    /// Whether its last eviction was at least so long ago.
-    pub(crate) fn has_rested(&self, gap: SignedDuration, now: Timestamp) -> bool {
-        self.eviction.is_older_than(gap, now)
+    /// Whether its last eviction has been answered, and was at least so long ago.
+    pub(super) fn may_be_asked(&self, gap: SignedDuration, now: Timestamp) -> bool {
+        !self.eviction.is_busy() && self.eviction.is_older_than(gap, now)
     }
 
-    pub(crate) fn evict(&mut self, urgency: Urgency, journal: &Journal, pace: &mut Pace) -> Option<Action> {
-        pace.start(&mut self.eviction, 1, urgency)?;
-        Some(Action::Evict { instance: journal.instance().clone(), pod: Box::new(self.it.clone()) })
+    pub(super) fn evict(
+        &mut self,
+        urgency: Urgency,
+        journal: &Journal,
+        throttle: &mut Throttle,
+    ) -> Option<Action> {
+        throttle.start(&mut self.eviction, 1, urgency).ok()?;
+        Some(Action::Evict { instance: journal.instance().clone(), pod: Box::new(self.pod.clone()) })
     }
 
-    pub(crate) fn delete(&mut self, journal: &mut Journal, pace: &mut Pace) -> Option<Action> {
-        let evidence = match self.pod().kind {
+    pub(super) fn delete(&mut self, journal: &mut Journal, throttle: &mut Throttle) -> Option<Action> {
+        let evidence = match self.pod.kind {
             PodKind::Workload => {
                 "its eviction was refused, and only its grace period is left before the deadline"
             }
             _ if self.goes_first => "it is a DaemonSet pod that keeps a leaving node in a load balancer",
             _ => "it is a DaemonSet pod with an address of its own on a leaving node",
         };
-        pace.start(&mut self.deletion, 1, journal.policy().urgency)?;
-        self.overriding.written.iter().for_each(|(_, line, _)| journal.settle_override(line, true));
-        let (instance, pod) = (journal.instance().clone(), Box::new(self.pod().clone()));
-        Some(Action::Delete { instance, pod, evidence })
+        throttle.start(&mut self.deletion, 1, journal.policy().urgency).ok()?;
+        if let Some(written) = &self.override_written {
+            journal.confirm_override(&written.line);
+        }
+        Some(Action::Delete {
+            instance: journal.instance().clone(),
+            pod: Box::new(self.pod.clone()),
+            evidence,
+        })
     }
 
-    /// Says whether its refusal may be overridden now. First a heartbeat shows that nobody has released the
-    /// instance. Then the record gets the override, so that no crash can leave the drain looking clean.
-    pub(crate) fn arm_override(
+    /// First a heartbeat must show that nobody has released the instance. Then the record gets the override, so that
+    /// no crash can leave the drain looking clean.
+    pub(super) fn prepare_override(
         &mut self,
         hook: &mut HookKeeper,
         journal: &mut Journal,
         cx: &Context<'_>,
-    ) -> bool {
-        let (budgets, now) = (cx.inventory.budgets.answer(), cx.now);
-        let due = *self.overriding.due.get_or_insert(now);
-        // A reclaim takes the instance whatever has become of its hook.
-        if !journal.policy().is_urgent() && !hook.prove(journal, due) {
-            return false;
+    ) {
+        let due = *self.override_due.get_or_insert(cx.now);
+        if !journal.policy().is_urgent() {
+            hook.want_heartbeat(due);
         }
-        if self.refusal == Some(Refusal::NamespaceTerminating) {
-            return true;
+        if self.is_surely_going(hook, journal)
+            && self.counts_as_an_override()
+            && self.override_written.is_none()
+        {
+            let why = self.why_refused(cx.inventory.budgets.answer());
+            let line = format!("pod {} was deleted although {why}", self.pod.id);
+            let version = journal.intend_override(&line);
+            self.override_written = Some(WrittenOverride { version, line, at: cx.now });
         }
-        if self.overriding.written.is_none() {
-            let line = format!("pod {} was deleted although {}", self.pod().id, self.why_refused(budgets));
-            self.overriding.written = Some((journal.intend_override(&line), line, now));
-        }
-        let patience = journal.times().patience(patience::TABLE);
-        let written = self.overriding.written.as_ref();
-        written.is_some_and(|(version, _, at)| journal.has_stored(*version) || now >= *at + patience)
     }
 
-    pub(crate) fn on_eviction(
+    pub(super) fn may_be_overridden(&self, hook: &HookKeeper, journal: &Journal, now: Timestamp) -> bool {
+        let patience = journal.times().patience(patience::TABLE);
+        let is_safe =
+            |written: &WrittenOverride| journal.has_stored(written.version) || now >= written.at + patience;
+        let is_recorded =
+            !self.counts_as_an_override() || self.override_written.as_ref().is_some_and(is_safe);
+        self.is_surely_going(hook, journal) && is_recorded
+    }
+
+    /// A reclaim takes the instance whatever has become of its hook.
+    fn is_surely_going(&self, hook: &HookKeeper, journal: &Journal) -> bool {
+        journal.policy().is_urgent() || self.override_due.is_some_and(|due| hook.was_live_at(due, journal))
+    }
+
+    /// A namespace's controller deletes its pods whatever their budgets say.
+    fn counts_as_an_override(&self) -> bool {
+        self.refusal != Some(Refusal::NamespaceTerminating)
+    }
+
+    pub(super) fn on_eviction(
         &mut self,
         result: Result<Answer, Failure>,
         journal: &mut Journal,
         timing: Timing,
     ) {
-        let Some(answer) = self.eviction.finish(result, timing).filter(|_| self.asked.is_none()) else {
+        let Some(answer) = self.eviction.finish(result, timing) else { return };
+        if self.asked.is_some() {
             return;
-        };
-        (self.asked, self.refusal) = match answer {
-            Answer::Accepted => (Some(timing.now), None),
-            Answer::Refused(refusal) => (None, Some(refusal)),
-        };
-        // It gave way at the last moment, before any DELETE was sent.
-        if let Some((_, line, _)) = self.overriding.written.take_if(|_| self.asked.is_some()) {
-            journal.settle_override(&line, false);
         }
-        let delete_at =
-            self.delete_at(journal).filter(|_| self.refusal != Some(Refusal::NamespaceTerminating));
-        if journal.record().pods.get(&self.pod().id.uid).is_some_and(|entry| entry.delete_at != delete_at) {
+        match answer {
+            Answer::Accepted => {
+                self.asked = Some(timing.now);
+                self.refusal = None;
+                // It gave way at the last moment, before any DELETE was sent.
+                if let Some(written) = self.override_written.take() {
+                    journal.withdraw_override(&written.line);
+                }
+            }
+            Answer::Refused(refusal) => self.refusal = Some(refusal),
+        }
+        let delete_at = if self.counts_as_an_override() { self.delete_at(journal) } else { None };
+        if journal.record().pods.get(self.uid()).is_some_and(|entry| entry.delete_at != delete_at) {
             self.entry(journal).delete_at = delete_at;
             journal.store_soon();
         }
     }
 
-    pub(crate) fn on_deletion(&mut self, result: Result<(), Failure>, timing: Timing) {
-        self.asked = self.asked.or(self.deletion.finish(result, timing).map(|()| timing.now));
+    pub(super) fn on_deletion(&mut self, result: Result<(), Failure>, timing: Timing) {
+        if result.is_ok() {
+            self.asked.get_or_insert(timing.now);
+        }
+        self.deletion.finish(result, timing);
         // Another try needs another heartbeat.
-        self.overriding.due = None;
+        self.override_due = None;
     }
 
     fn delete_at(&self, journal: &Journal) -> Option<Timestamp> {
-        (self.is_refused() && journal.policy().doomed).then(|| journal.times().stop_by(self.pod().grace()))
+        let will_be_deleted = self.is_refused() && journal.policy().doomed;
+        will_be_deleted.then_some(journal.times().stop_by(self.pod.grace()))
     }
 
     fn why_refused(&self, budgets: &[DisruptionBudget]) -> String {
-        let names =
-            Vec::from_iter(budgets.iter().filter(|it| it.covers(self.pod())).map(ToString::to_string));
+        let covering = budgets.iter().filter(|budget| budget.covers(&self.pod));
+        let names = Vec::from_iter(covering.map(ToString::to_string));
         self.refusal.as_ref().map(|refusal| refusal.clause(&names)).unwrap_or_default()
     }
 
-    pub(crate) fn blocker(&self, budgets: &[DisruptionBudget], journal: &Journal) -> Blocker<'_> {
-        let pod = &self.pod().id;
-        match self.deletion.failure() {
-            None if self.is_refused() => {
-                Blocker::Refused { pod, why: self.why_refused(budgets), delete_at: self.delete_at(journal) }
-            }
-            failure => Blocker::Pod { pod, failure: failure.or(self.eviction.failure()) },
+    pub(super) fn blocker(&self, budgets: &[DisruptionBudget], journal: &Journal) -> Blocker {
+        let pod = self.pod.id.to_string();
+        if self.is_refused() && !self.deletion.is_failing() {
+            return Blocker::Refused {
+                pod,
+                why: self.why_refused(budgets),
+                delete_at: self.delete_at(journal),
+            };
         }
+        Blocker::Pod { pod, failure: self.deletion.failure().or(self.eviction.failure()).cloned() }
     }
 }

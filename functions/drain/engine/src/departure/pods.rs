@@ -12,18 +12,21 @@ use offramp_model::{
     node::{Node, Pod, PodId, PodKind, PodState},
 };
 
-use super::{Journal, Surroundings, WatchedPod};
+use super::{Journal, Phase, PodAction, Surroundings, WatchedPod, pod::Came};
 use crate::{
     policy::Evictions,
-    rules::{
-        addresses,
-        deadline::patience,
-        evict::{Next, Phase},
-    },
+    rules::{addresses, deadline::patience},
 };
 
 /// Drain has usually seen a held node's pods within two or three seconds.
 const FIRST_VIEW_WITHIN: SignedDuration = offramp_model::seconds(10);
+
+/// A pod that has just begun to stop, as it was before that.
+#[derive(Debug)]
+pub(super) struct Stopped {
+    pub pod: Pod,
+    pub by_us: bool,
+}
 
 #[derive(Debug, Default)]
 pub(crate) struct Pods {
@@ -32,6 +35,10 @@ pub(crate) struct Pods {
     staying: BTreeSet<IpAddr>,
     node_ready: bool,
     has_viewed: bool,
+    /// Since when the node has been out of every load balancer.
+    left_at: Option<Timestamp>,
+    /// A view has shown the pods as they were after that.
+    traffic_moved: bool,
     /// We have deleted a DaemonSet's pod on a Node without our taint, so it may be made again.
     untainted: bool,
     /// The pods that came back have been asked to stop.
@@ -39,6 +46,10 @@ pub(crate) struct Pods {
 }
 
 impl Pods {
+    pub(super) fn new(record: &Record) -> Self {
+        Self { traffic_moved: record.reached(Step::LeftBalancers), ..Self::default() }
+    }
+
     pub(crate) fn all(&self) -> &[WatchedPod] {
         &self.pods
     }
@@ -48,7 +59,7 @@ impl Pods {
     }
 
     pub(crate) fn get_mut(&mut self, id: &PodId) -> Option<&mut WatchedPod> {
-        self.pods.iter_mut().find(|it| it.pod().id == *id)
+        self.pods.iter_mut().find(|watched| watched.pod().id == *id)
     }
 
     pub(crate) fn residents(&self) -> Vec<&Pod> {
@@ -63,83 +74,131 @@ impl Pods {
         &self.staying
     }
 
-    pub(crate) fn surroundings(&self, phase: Phase, journal: &Journal, now: Timestamp) -> Surroundings {
-        let (node_ready, policy, times) = (self.node_ready, *journal.policy(), journal.times());
-        let around = Surroundings { phase, node_ready, ordinary_remain: [false; 2], policy, times, now };
-        if !self.pods.iter().any(|it| it.pod().critical) {
-            return around;
+    /// Whether the last view showed it, at these addresses.
+    pub(super) fn knows(&self, pod: &Pod) -> bool {
+        self.pods
+            .iter()
+            .map(WatchedPod::pod)
+            .any(|known| known.id == pod.id && known.addresses == pod.addresses)
+    }
+
+    pub(super) fn left_at(&self) -> Option<Timestamp> {
+        self.left_at
+    }
+
+    pub(super) fn note_left(&mut self, since: Timestamp) {
+        self.left_at = Some(since);
+    }
+
+    pub(super) fn has_traffic_moved(&self) -> bool {
+        self.traffic_moved
+    }
+
+    pub(super) fn note_traffic_moved(&mut self) {
+        self.traffic_moved = true;
+    }
+
+    /// The node turns out to be a target after all.
+    pub(super) fn note_traffic(&mut self) {
+        self.traffic_moved = false;
+    }
+
+    pub(super) fn surroundings(&self, phase: Phase, journal: &Journal, now: Timestamp) -> Surroundings {
+        let mut around = Surroundings {
+            phase,
+            node_ready: self.node_ready,
+            ordinary_remain: false,
+            ordinary_go_first: false,
+            policy: *journal.policy(),
+            times: journal.times(),
+            now,
+        };
+        if self.pods.iter().any(|watched| watched.pod().critical) {
+            for watched in self.awaited(around) {
+                if watched.pod().kind == PodKind::Workload && !watched.pod().critical && !watched.came_back()
+                {
+                    around.ordinary_remain = true;
+                    around.ordinary_go_first |= watched.goes_first();
+                }
+            }
         }
-        let is_ordinary =
-            |it: &&WatchedPod| it.pod().kind == PodKind::Workload && !it.pod().critical && !it.came_back();
-        let ordinary = || self.awaited(around).filter(is_ordinary);
-        let ordinary_remain = [ordinary().next().is_some(), ordinary().any(WatchedPod::goes_first)];
-        Surroundings { ordinary_remain, ..around }
+        around
     }
 
     /// Those that must go before the instance does.
     pub(crate) fn awaited(&self, around: Surroundings) -> impl Iterator<Item = &WatchedPod> {
-        self.pods.iter().filter(move |it| it.next(around) != Next::Skip)
-    }
-
-    pub(crate) fn awaits(&self, kind: PodKind, around: Surroundings) -> bool {
-        self.awaited(around).any(|it| it.pod().kind == kind)
+        self.pods.iter().filter(move |watched| watched.next(around) != PodAction::Skip)
     }
 
     /// Has some stop before the node has left that load balancer.
     pub(crate) fn go_first(&mut self, id: &BalancerId, journal: &mut Journal, picks: impl Fn(&Pod) -> bool) {
-        self.pods.iter_mut().filter(|it| picks(it.pod())).for_each(|it| it.go_first(id.name(), journal));
+        for watched in self.pods.iter_mut().filter(|watched| picks(watched.pod())) {
+            watched.go_first(id.name(), journal);
+        }
     }
 
-    /// `untainted`: a DaemonSet's pod has just been deleted on a Node without our taint.
-    pub(crate) fn on_requests(&mut self, phase: Phase, untainted: bool) {
-        self.untainted |= untainted;
-        self.ending |= phase == Phase::Ending;
+    pub(super) fn note_deletion_without_taint(&mut self) {
+        self.untainted = true;
     }
 
-    /// Takes in a view. Gives the pods that have just begun to stop, each with whether we asked it to.
-    pub(crate) fn on_view(
+    pub(super) fn note_ending(&mut self) {
+        self.ending = true;
+    }
+
+    /// Takes in a view, which was asked for at `viewed`.
+    pub(super) fn on_view(
         &mut self,
-        residents: Vec<Pod>,
-        ready: bool,
+        seen: Vec<Pod>,
+        node_ready: bool,
         record: &Record,
         viewed: Timestamp,
-    ) -> Vec<(Pod, bool)> {
+    ) -> Vec<Stopped> {
         let mut before: BTreeMap<PodId, WatchedPod> =
-            self.pods.drain(..).map(|it| (it.pod().id.clone(), it)).collect();
+            self.pods.drain(..).map(|watched| (watched.pod().id.clone(), watched)).collect();
         let mut stopped = Vec::new();
-        let mut note_stop = |it: &WatchedPod| {
-            let was_live = it.pod().state == PodState::Live;
-            stopped.extend(was_live.then(|| (it.pod().clone(), it.was_asked())));
+        let mut note_stop = |watched: &WatchedPod| {
+            if watched.pod().state == PodState::Live {
+                stopped.push(Stopped { pod: watched.pod().clone(), by_us: watched.was_asked() });
+            }
         };
-        for resident in residents {
-            let known = before.remove(&resident.id);
-            known.iter().filter(|_| resident.state != PodState::Live).for_each(&mut note_stop);
-            self.pods.push(match known {
-                Some(known) => known.updated(resident, viewed),
-                None => self.meet(resident, record),
-            });
+        for pod in seen {
+            let Some(mut watched) = before.remove(&pod.id) else {
+                self.pods.push(self.meet(pod, record));
+                continue;
+            };
+            if pod.state != PodState::Live {
+                note_stop(&watched);
+            }
+            watched.update(pod, viewed);
+            self.pods.push(watched);
         }
         before.values().for_each(note_stop);
+
         let staying =
             self.pods.iter().map(WatchedPod::pod).filter(|pod| addresses::stays_with_its_address(pod));
         self.staying = staying.flat_map(|pod| pod.addresses.iter().copied()).collect();
-        self.node_ready = ready;
+        self.node_ready = node_ready;
         stopped
     }
 
-    fn meet(&self, it: Pod, record: &Record) -> WatchedPod {
-        let pod = &it;
+    fn meet(&self, pod: Pod, record: &Record) -> WatchedPod {
         let entry = record.pods.get(&pod.id.uid);
-        let came_back = entry.is_none()
-            && match pod.kind {
-                PodKind::DaemonSet => self.untainted,
-                // A creation time has whole seconds.
-                _ => record.at(Step::Evicting).is_some_and(|at| pod.created.as_second() >= at.as_second()),
-            };
-        WatchedPod::new(it, came_back, came_back && self.ending, entry)
+        let is_a_copy = match pod.kind {
+            PodKind::DaemonSet => self.untainted,
+            // A creation time has whole seconds.
+            _ => record.at(Step::Evicting).is_some_and(|began| pod.created.as_second() >= began.as_second()),
+        };
+        let came = if entry.is_some() || !is_a_copy {
+            Came::BeforeEviction
+        } else if self.ending {
+            Came::TooLate
+        } else {
+            Came::Back
+        };
+        WatchedPod::new(pod, came, entry)
     }
 
-    pub(crate) fn record_progress(&mut self, traffic_moved: bool, journal: &mut Journal, now: Timestamp) {
+    pub(crate) fn record_progress(&mut self, journal: &mut Journal, now: Timestamp) {
         let is_first_view = !std::mem::replace(&mut self.has_viewed, true);
         let is_listed = |it: &&WatchedPod| {
             !it.came_back() && it.pod().kind != PodKind::Mirror && it.pod().state != PodState::Finished
@@ -163,13 +222,13 @@ impl Pods {
                 continue;
             }
             let ran_to_its_end = self.pods.iter().any(|it| it.pod().id.uid == uid && it.has_run_to_its_end());
-            entry.stopped_early = !ran_to_its_end && !traffic_moved && entry.may_be_tied();
+            entry.stopped_early = !ran_to_its_end && !self.traffic_moved && entry.may_be_tied();
             // The invocation before us may have deleted it while the table was down.
             if entry.delete_at.take().is_some_and(|at| at <= now) && is_first_view && !owned_up {
                 let line =
                     format!("pod {} may have been deleted although its eviction was refused", entry.name);
                 journal.intend_override(&line);
-                journal.settle_override(&line, true);
+                journal.confirm_override(&line);
             }
         }
     }
@@ -250,7 +309,7 @@ impl Pods {
             .iter()
             .filter(|it| around.policy.empties_the_node() && it.pod().state != PodState::Finished)
         {
-            let (of, skipped) = (it.pod(), it.next(around) == Next::Skip);
+            let (of, skipped) = (it.pod(), it.next(around) == PodAction::Skip);
             let (pod, is_daemon) = (of.id.to_string(), of.kind == PodKind::DaemonSet);
             warnings.push(match around.times.needed_for(of.grace()) {
                 _ if of.kind == PodKind::Mirror || (is_daemon && of.host_network) => continue,
@@ -270,11 +329,12 @@ impl Pods {
     }
 
     /// The Node object is gone, and with it our way to its pods.
-    pub(crate) fn abandon(&mut self, journal: &mut Journal) {
-        let empties = journal.policy().empties_the_node();
-        for it in self.pods.drain(..).filter(|it| empties && it.pod().is_evictable()) {
-            journal
-                .warn(Warning::NotAwaited { pod: it.pod().id.to_string(), why: "its Node is gone".into() });
+    pub(super) fn abandon(&mut self, journal: &mut Journal) {
+        for watched in self.pods.drain(..) {
+            if journal.policy().empties_the_node() && watched.pod().is_evictable() {
+                let pod = watched.pod().id.to_string();
+                journal.warn(Warning::NotAwaited { pod, why: "its Node is gone".into() });
+            }
         }
         self.staying.clear();
     }
@@ -287,21 +347,23 @@ mod tests {
     use super::*;
     use crate::{
         cases::{at, hook},
-        departure::fixture::{Own, Shared},
+        departure::fixture::Scene,
     };
 
     #[test]
     fn our_taint_on_a_node_with_no_listed_pod_shows_lost_work_only_if_its_traffic_was_not_known_to_have_moved()
      {
         for has_left in [false, true] {
-            let mut it = Own::new(hook("a", 0), &Shared::new(&[]));
-            has_left.then(|| it.journal.reach(Step::LeftBalancers, at(0)));
-            it.journal.inherit(at(1));
-            it.pods.own_up_to_lost_work(
+            let mut leaver = Scene::new(&[]).leaver(hook("a", 0));
+            if has_left {
+                leaver.journal.reach(Step::LeftBalancers, at(0));
+            }
+            leaver.journal.inherit(at(1));
+            leaver.pods.own_up_to_lost_work(
                 &Node::default().marked(&[Mark::Taint], Why::Leaving, at(0)),
-                &mut it.journal,
+                &mut leaver.journal,
             );
-            assert_eq!(it.journal.record().noted.is_empty(), has_left);
+            assert_eq!(leaver.journal.record().noted.is_empty(), has_left);
         }
     }
 }

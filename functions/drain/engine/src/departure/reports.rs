@@ -22,41 +22,43 @@ pub(crate) struct Reports {
 }
 
 impl Reports {
-    /// `stored`: the record comes from the table, so its steps have been reported.
-    pub(super) fn new(record: &Record, stored: bool) -> Self {
-        let logged: BTreeSet<Step> = record.steps.keys().copied().filter(|_| stored).collect();
-        Self {
-            told: if record.node.is_some() { logged.clone() } else { BTreeSet::new() },
-            logged,
-            overdue_at: None,
-        }
+    /// `is_stored`: the record comes from the table, so its steps have been reported.
+    pub(super) fn new(record: &Record, is_stored: bool) -> Self {
+        let logged = if is_stored { record.steps.keys().copied().collect() } else { BTreeSet::new() };
+        let told = if record.node.is_some() { logged.clone() } else { BTreeSet::new() };
+        Self { logged, told, overdue_at: None }
     }
 
     pub(super) fn of_new_steps(&mut self, record: &Record, now: Timestamp) -> Vec<Report> {
         let mut reports = Vec::new();
         for (&step, &at) in &record.steps {
-            if self.logged.insert(step) {
+            if !self.logged.contains(&step) {
+                self.logged.insert(step);
                 reports.push(match (step, record.outcome) {
                     (Step::Completed, Some(outcome)) => Report::Finished(finished(record, outcome, now)),
                     _ => Report::Step { instance: record.instance.clone(), step },
                 });
             }
-            if let Some(node) = record.node.as_ref().filter(|_| self.told.insert(step)) {
+            if let (Some(node), false) = (&record.node, self.told.contains(&step)) {
+                self.told.insert(step);
                 reports.push(Report::Event(event(record, node, step, at)));
             }
         }
         reports
     }
 
-    /// Says whether to report now that it is past half its deadline. That is normal for a spot drain or a hold.
-    pub(super) fn is_overdue(&mut self, journal: &Journal, now: Timestamp) -> bool {
-        let alarms = journal.is_working() && journal.policy().out_of_time.outcome() == Outcome::Forced;
-        let due = alarms
-            && !journal.policy().is_urgent()
+    /// Whether to report now that it is past half its deadline. That is normal for a spot drain or a hold.
+    pub(super) fn is_overdue(&self, journal: &Journal, now: Timestamp) -> bool {
+        let policy = journal.policy();
+        let alarms =
+            journal.is_working() && !policy.is_urgent() && policy.out_of_time.outcome() == Outcome::Forced;
+        alarms
             && now >= journal.times().halfway()
-            && self.overdue_at.is_none_or(|at| now >= at + OVERDUE_GAP);
-        self.overdue_at = if due { Some(now) } else { self.overdue_at };
-        due
+            && self.overdue_at.is_none_or(|last| now >= last + OVERDUE_GAP)
+    }
+
+    pub(super) fn note_overdue(&mut self, now: Timestamp) {
+        self.overdue_at = Some(now);
     }
 }
 
@@ -76,7 +78,7 @@ fn finished(record: &Record, outcome: Outcome, now: Timestamp) -> Finished {
 }
 
 fn event(record: &Record, node: &str, step: Step, at: Timestamp) -> NodeEvent {
-    let ending = record.outcome.filter(|_| step == Step::Completed);
+    let ending = if step == Step::Completed { record.outcome } else { None };
     let message = match (step, ending) {
         (Step::Noticed, _) => format!("began to drain {} ({})", record.instance, record.trigger()),
         (_, Some(outcome)) => {

@@ -1,6 +1,9 @@
 //! All the departures on a board, and what concerns them together.
 
-use std::collections::{BTreeMap, HashMap};
+use std::{
+    collections::{BTreeMap, HashMap},
+    net::IpAddr,
+};
 
 use ipnet::IpNet;
 use jiff::{SignedDuration, Timestamp};
@@ -9,7 +12,7 @@ use offramp_model::{
     ids::InstanceId,
 };
 
-use super::{Context, Demand, Departure};
+use super::{Context, Departure, Leaver, observe};
 use crate::{
     action::Action,
     inventory::BalancerState,
@@ -23,6 +26,14 @@ const MOST_STORES: usize = 25;
 #[derive(Debug, Default)]
 pub(crate) struct Roster(BTreeMap<InstanceId, Departure>);
 
+/// What one read of a load balancer showed of all departures.
+#[derive(Debug, Default)]
+pub(crate) struct ShownToAll {
+    /// What is left to deregister, the most pressing first.
+    pub pending: Vec<Removal>,
+    pub controller_at_work: bool,
+}
+
 impl Roster {
     pub(crate) fn len(&self) -> usize {
         self.0.len()
@@ -32,132 +43,184 @@ impl Roster {
         self.0.values()
     }
 
+    /// Those that have no outcome yet.
+    pub(crate) fn working(&self) -> impl Iterator<Item = &Departure> + Clone {
+        self.all().filter(|departure| departure.is_working())
+    }
+
+    fn leavers_mut(&mut self) -> impl Iterator<Item = &mut Leaver> {
+        self.0.values_mut().map(Departure::leaver_mut)
+    }
+
     pub(crate) fn get(&self, instance: &InstanceId) -> Option<&Departure> {
         self.0.get(instance)
     }
 
-    /// The one that a call which was made at `began` was for. The instance's next departure is not.
-    pub(crate) fn called_for(&mut self, instance: &InstanceId, began: Timestamp) -> Option<&mut Departure> {
-        self.0.get_mut(instance).filter(|it| it.journal.joined() <= began)
+    pub(crate) fn get_mut(&mut self, instance: &InstanceId) -> Option<&mut Departure> {
+        self.0.get_mut(instance)
     }
 
-    pub(crate) fn in_turn(&mut self) -> Vec<&mut Departure> {
+    /// The one that a call which was made at `began` was for. The instance's next departure is not.
+    pub(crate) fn called_for(&mut self, instance: &InstanceId, began: Timestamp) -> Option<&mut Departure> {
+        self.get_mut(instance).filter(|departure| departure.leaver.journal.joined() <= began)
+    }
+
+    pub(crate) fn by_priority(&mut self) -> Vec<&mut Departure> {
         let mut all: Vec<_> = self.0.values_mut().collect();
-        all.sort_by_key(|it| it.journal.turn());
+        all.sort_by_key(|departure| departure.leaver.journal.priority());
         all
     }
 
-    pub(crate) fn insert(&mut self, departure: Departure) -> &mut Departure {
-        let instance = departure.journal.instance().clone();
-        self.0.entry(instance).insert_entry(departure).into_mut()
+    pub(crate) fn insert(&mut self, departure: Departure) {
+        self.0.insert(departure.record().instance.clone(), departure);
     }
 
     pub(crate) fn remove_if(&mut self, goes: impl Fn(&Departure) -> bool) -> Vec<Departure> {
-        self.0.extract_if(.., |_, it| goes(it)).map(|(_, departure)| departure).collect()
+        self.0.extract_if(.., |_, departure| goes(departure)).map(|(_, departure)| departure).collect()
     }
 
     pub(crate) fn on_new_balancer(&mut self, id: &BalancerId) {
-        self.0.values_mut().for_each(|it| it.search.meet(id, it.journal.record()));
+        for leaver in self.leavers_mut() {
+            leaver.search.meet(id, leaver.journal.record());
+        }
     }
 
     pub(crate) fn on_deleted_balancer(&mut self, id: &BalancerId, now: Timestamp) {
-        for it in self.0.values_mut() {
-            it.search.forget(id);
-            it.memberships.on_deletion(id, &mut it.journal, now);
+        for leaver in self.leavers_mut() {
+            leaver.search.forget(id);
+            leaver.memberships.on_deletion(id, &mut leaver.journal, now);
         }
     }
 
     pub(crate) fn on_delay(&mut self, id: &BalancerId, delay: u32) {
-        self.0.values_mut().for_each(|it| it.memberships.on_delay(id, delay, &mut it.journal));
+        for leaver in self.leavers_mut() {
+            leaver.memberships.on_delay(id, delay, &mut leaver.journal);
+        }
     }
 
     /// Whoever has waited longest for the table goes first. `closing`: there will be no later chance.
     pub(crate) fn stores(&mut self, closing: bool, cx: &Context<'_>) -> Vec<Action> {
-        let gap = store_gap(self.all().map(|it| it.journal.record().balancers.len()).sum());
-        let room = MOST_STORES.saturating_sub(self.all().filter(|it| it.journal.saving().is_busy()).count());
+        let gap = store_gap(self.all().map(|departure| departure.record().balancers.len()).sum());
+        let in_flight = self.all().filter(|departure| departure.leaver.journal.saving().is_busy()).count();
         let mut queue: Vec<_> = self.0.values_mut().collect();
-        queue.sort_by_key(|it| (it.journal.policy().urgency, it.journal.saving().fresh()));
-        let store = |it: &mut Departure| {
-            if it.journal.pass_checkpoint(gap, cx.now) {
-                it.journal.note_blockers(Demand::of(it, cx).blockers());
+        queue.sort_by_key(|Departure { leaver, .. }| {
+            (leaver.policy().urgency, leaver.journal.saving().fresh())
+        });
+
+        let mut stores = Vec::new();
+        for departure in queue {
+            if in_flight + stores.len() >= MOST_STORES {
+                break;
             }
-            it.journal.store(gap, closing, cx.now)
-        };
-        queue.into_iter().filter_map(store).take(room).collect()
+            if departure.leaver.journal.is_due_for_checkpoint(gap, cx.now) {
+                let blockers = departure.blockers(cx);
+                departure.leaver.journal.checkpoint(blockers, cx.now);
+            }
+            stores.extend(departure.leaver.journal.store(gap, closing, cx.now));
+        }
+        stores
     }
 
-    /// Any read serves every departure. Gives what it leaves to deregister, the most pressing first, and whether
-    /// it shows a controller at work.
+    /// Any read serves every departure.
     pub(crate) fn on_read(
         &mut self,
-        known: &BalancerState,
+        balancer: &BalancerState,
         sightings: Vec<Sighting>,
         cx: &Context<'_>,
         timing: Timing,
-    ) -> (Vec<Removal>, bool) {
+    ) -> ShownToAll {
         let leaving = cx.inventory.balancers.leaving();
-        let mut claimed: HashMap<IpNet, InstanceId> = HashMap::new();
-        for record in self.all().map(|it| it.journal.record()).filter(|_| known.is_by_address()) {
-            claimed.extend(record.addresses.iter().map(|network| (*network, record.instance.clone())));
-        }
-        // Only one that has yet to begin leaving can wait for an earlier one.
-        let mut order = Vec::from_iter(self.all().filter(|it| it.journal.is_working()));
-        order.sort_by_key(|it| (it.journal.record().noticed(), it.journal.instance()));
-        let can_wait = |it: &Departure| {
-            !it.journal.policy().is_urgent() && !it.has_resolved_to_label() && !it.node.is_taken_out()
-        };
-        let places = HashMap::<_, _>::from_iter(
-            order
-                .iter()
-                .enumerate()
-                .map(|(place, it)| (it.journal.instance().clone(), (place, can_wait(it)))),
-        );
-        // A pod that has gone may have left its address to one on another leaving node.
-        let has_pod_at = |address| {
-            let owners =
-                order.iter().filter_map(|it| Some((it.targets.owner(address, it.journal.record())?, it)));
-            owners
-                .min_by_key(|(pod, _)| *pod == PodProgress::Gone)
-                .map(|(_, it)| it.journal.instance().clone())
-        };
-
-        let zones = Vec::from_iter(sightings.iter().map(|it| it.target.placement.as_ref()?.zone.clone()));
+        let places = self.places();
+        let owners = self.owners(balancer, &sightings);
         let mut cover = Cover::default();
-        let mut theirs: HashMap<InstanceId, Vec<(Target, Health)>> = HashMap::with_capacity(self.len());
-        for (index, Sighting { instance, target, health, starting, .. }) in sightings.into_iter().enumerate()
-        {
-            let mut networks = std::iter::successors(target.address.map(IpNet::from), IpNet::supernet);
-            let zone = instance.as_ref().and_then(|it| cx.inventory.zone(it));
-            // An address from outside the VPC is in the zone `all`.
-            let zone = zone.or(zones[index].as_deref().filter(|it| *it != "all"));
-            let unplaced = instance.is_some() && zone.is_none();
-            let owner = instance.or_else(|| networks.find_map(|network| claimed.get(&network).cloned()));
-            let owner = owner.or_else(|| has_pod_at(target.address?));
-            let on_board = |it| places.get(it).filter(|(_, can_wait)| *can_wait).map(|(place, _)| *place);
-            let place = owner
-                .as_ref()
-                .and_then(|it| Some(Place { by_hand: *leaving.get(it)?, on_board: on_board(it) }));
-            cover.add(Seen { health, starting, zone, unplaced, leaving: place });
-            if let Some(owner) = owner {
-                theirs.entry(owner).or_default().push((target, health));
+        for (sighting, owner) in sightings.iter().zip(&owners) {
+            let place = owner.as_ref().and_then(|owner| {
+                let on_board = places.get(owner).filter(|(_, can_wait)| *can_wait).map(|(place, _)| *place);
+                Some(Place { by_hand: *leaving.get(owner)?, on_board })
+            });
+            let zone = zone_of(sighting, cx);
+            let unplaced = sighting.instance.is_some() && zone.is_none();
+            cover.add(Seen {
+                health: sighting.health,
+                starting: sighting.starting,
+                zone,
+                unplaced,
+                leaving: place,
+            });
+        }
+        let mut by_owner: HashMap<&InstanceId, Vec<(Target, Health)>> = HashMap::with_capacity(self.len());
+        for (sighting, owner) in sightings.iter().zip(&owners) {
+            if let Some(owner) = owner.as_ref().filter(|owner| places.contains_key(*owner)) {
+                by_owner.entry(owner).or_default().push((sighting.target.clone(), sighting.health));
             }
         }
 
         let (mut pending, mut controller_at_work) = (Vec::new(), false);
-        for it in
-            self.0.values_mut().filter(|it| it.journal.is_working() && it.search.counts(known, timing.began))
-        {
-            let instance = it.journal.instance().clone();
+        for leaver in self.leavers_mut() {
+            if !leaver.journal.is_working() || !leaver.search.counts(balancer, timing.began) {
+                continue;
+            }
+            let instance = leaver.instance().clone();
             let by_hand = leaving.get(&instance).copied().flatten();
-            let outlook = cover.outlook(by_hand, places[&instance].0, cx.inventory.zone(&instance));
-            let (targets, taken_out) =
-                it.on_read(known, theirs.remove(&instance).unwrap_or_default(), outlook, cx, timing);
-            controller_at_work |= taken_out;
-            pending.extend((!targets.is_empty()).then(|| (it.journal.turn(), Removal { instance, targets })));
+            let healthy = cover.for_one(by_hand, places[&instance].0, cx.inventory.zone(&instance));
+            let targets = by_owner.remove(&instance).unwrap_or_default();
+            let shown = observe::read(leaver, balancer, targets, healthy, cx, timing);
+            controller_at_work |= shown.controller_at_work;
+            if !shown.registered.is_empty() {
+                pending.push((leaver.journal.priority(), Removal { instance, targets: shown.registered }));
+            }
         }
-        pending.sort_by_key(|(turn, _)| *turn);
-        (pending.into_iter().map(|(_, removal)| removal).collect(), controller_at_work)
+        pending.sort_by_key(|(priority, _)| *priority);
+        ShownToAll { pending: pending.into_iter().map(|(_, removal)| removal).collect(), controller_at_work }
     }
+
+    /// Each working departure's place by its arrival, and whether it can still wait for an earlier one.
+    fn places(&self) -> HashMap<InstanceId, (usize, bool)> {
+        let mut order = Vec::from_iter(self.working().map(Departure::leaver));
+        order.sort_by_key(|leaver| (leaver.record().noticed(), leaver.instance()));
+        let mut places = HashMap::with_capacity(order.len());
+        for (place, leaver) in order.into_iter().enumerate() {
+            let is_out = leaver.exclusion.is_resolved() || leaver.node.is_taken_out();
+            places.insert(leaver.instance().clone(), (place, !leaver.policy().is_urgent() && !is_out));
+        }
+        places
+    }
+
+    /// The instance that each target is on, if the read says so or a departure has its address.
+    fn owners(&self, balancer: &BalancerState, sightings: &[Sighting]) -> Vec<Option<InstanceId>> {
+        let mut claimed: HashMap<IpNet, &InstanceId> = HashMap::new();
+        if balancer.is_by_address() {
+            for record in self.all().map(Departure::record) {
+                claimed.extend(record.addresses.iter().map(|network| (*network, &record.instance)));
+            }
+        }
+        let owner = |sighting: &Sighting| {
+            let Some(address) = sighting.target.address else { return sighting.instance.clone() };
+            let mut networks = std::iter::successors(Some(IpNet::from(address)), IpNet::supernet);
+            networks
+                .find_map(|network| claimed.get(&network).copied())
+                .or_else(|| self.with_pod_at(address))
+                .cloned()
+        };
+        sightings.iter().map(owner).collect()
+    }
+
+    /// A pod that has gone may have left its address to one on another leaving node.
+    fn with_pod_at(&self, address: IpAddr) -> Option<&InstanceId> {
+        let candidates = self.working().map(Departure::leaver).filter_map(|leaver| {
+            let progress = leaver.ip_targets.owner(address, leaver.record())?;
+            Some((progress == PodProgress::Gone, leaver.record().noticed(), leaver.instance()))
+        });
+        candidates.min().map(|(.., instance)| instance)
+    }
+}
+
+fn zone_of<'a>(sighting: &'a Sighting, cx: &Context<'a>) -> Option<&'a str> {
+    if let Some(zone) = sighting.instance.as_ref().and_then(|instance| cx.inventory.zone(instance)) {
+        return Some(zone);
+    }
+    // An address from outside the VPC is in the zone `all`.
+    sighting.target.placement.as_ref()?.zone.as_deref().filter(|zone| *zone != "all")
 }
 
 /// The least time between two stores of a record. A small board stores at once. A busy one lets a few seconds'

@@ -4,12 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 use offramp_model::{
-    drain::{BalancerId, MOST_REMARKS, Stage},
+    drain::{BalancerId, MOST_REMARKS, Record, Stage},
     node::{Pod, PodKind, PodState},
+    routes,
 };
 
 use super::{Context, Journal, Memberships, Pods};
-use crate::rules::routes;
 
 #[derive(Debug, Default)]
 pub(crate) struct Ties {
@@ -32,8 +32,8 @@ impl Ties {
         self.basis.is_some()
     }
 
-    pub(crate) fn of(&self, it: &Pod) -> Option<&BTreeSet<BalancerId>> {
-        self.known.get(&it.id.uid)
+    pub(crate) fn of(&self, pod: &Pod) -> Option<&BTreeSet<BalancerId>> {
+        self.known.get(&pod.id.uid)
     }
 
     /// The pods that are serving, or may be, and are known to be tied.
@@ -41,14 +41,15 @@ impl Ties {
         &'a self,
         pods: &'a Pods,
     ) -> impl Iterator<Item = (&'a Pod, &'a BTreeSet<BalancerId>)> {
-        let pods = pods.all().iter().take(if self.known.is_empty() { 0 } else { usize::MAX });
-        pods.filter(|it| it.pod().state == PodState::Live)
-            .filter_map(|it| Some((it.pod(), self.of(it.pod())?)))
+        // Most nodes have none, and every decision asks.
+        let candidates = if self.known.is_empty() { &[] } else { pods.all() };
+        let live = candidates.iter().map(|watched| watched.pod()).filter(|pod| pod.state == PodState::Live);
+        live.filter_map(|pod| Some((pod, self.of(pod)?)))
     }
 
     /// Those that its evictable pods are tied to, each once for every such pod.
     pub(crate) fn balancers<'a>(&'a self, pods: &'a Pods) -> impl Iterator<Item = &'a BalancerId> {
-        self.live(pods).filter(|(it, _)| it.is_evictable()).flat_map(|(_, ids)| ids)
+        self.live(pods).filter(|(pod, _)| pod.is_evictable()).flat_map(|(_, ids)| ids)
     }
 
     /// Whether any pod is tied to it, or was until it stopped.
@@ -56,52 +57,69 @@ impl Ties {
         self.known.values().any(|ids| ids.contains(id))
     }
 
-    pub(crate) fn on_membership(&mut self, id: &BalancerId) {
-        self.found.extend(self.basis.map(|_| id.clone()));
+    pub(super) fn on_membership(&mut self, id: &BalancerId) {
+        if self.is_current() {
+            self.found.push(id.clone());
+        }
     }
 
-    pub(crate) fn on_view(&mut self, has_new_pods: bool, stopped: impl Iterator<Item = Pod>) {
-        self.stopped.extend(stopped.filter(|_| !self.is_recorded));
-        self.basis.take_if(|_| has_new_pods);
+    pub(super) fn on_view<'a>(&mut self, has_new_pods: bool, stopped: impl Iterator<Item = &'a Pod>) {
+        if !self.is_recorded {
+            self.stopped.extend(stopped.cloned());
+        }
+        if has_new_pods {
+            self.basis = None;
+        }
     }
 
-    /// `searched`: the node is in no load balancer that the record lacks.
-    pub(crate) fn update(&mut self, pods: &Pods, searched: bool, journal: &mut Journal, cx: &Context<'_>) {
-        let (record, services) = (journal.record(), &cx.inventory.services);
-        let Some(listed) = services.call().fresh().filter(|_| pods.has_viewed()) else { return };
-        if self.basis.replace(listed) != Some(listed) {
-            self.found = record.balancers.keys().cloned().collect();
-        } else if self.found.is_empty() && (self.is_recorded || !searched) {
+    /// `is_searched`: the node is in no load balancer that the record lacks.
+    pub(super) fn update(&mut self, pods: &Pods, is_searched: bool, journal: &mut Journal, cx: &Context<'_>) {
+        let (Some(listed), true) = (cx.inventory.services.call().fresh(), pods.has_viewed()) else { return };
+        if self.basis != Some(listed) {
+            self.basis = Some(listed);
+            self.found = journal.record().balancers.keys().cloned().collect();
+        } else if self.found.is_empty() && (self.is_recorded || !is_searched) {
             return;
         }
-        let residents = Vec::from_iter(pods.residents().into_iter().chain(&self.stopped));
-        let began = record.notices.last().map(|it| it.at);
-        for id in std::mem::take(&mut self.found).into_iter().filter(|_| !residents.is_empty()) {
-            // A hold before this notice may have seen the wait to its end.
-            let is_left = matches!(record.balancers[&id].stage, Stage::Gone | Stage::Deleted);
-            if is_left && record.balancers[&id].due(cx.settings.nlb_settle) <= began {
-                continue;
-            }
-            match routes::tied(&Memberships::routes(&id, record, cx), &residents, services.answer()) {
-                Some(tied) => tied
-                    .iter()
-                    .for_each(|it| _ = self.known.entry(it.id.uid.clone()).or_default().insert(id.clone())),
-                None => self.unexplained = Some(id),
+        let stopped = std::mem::take(&mut self.stopped);
+        let residents = Vec::from_iter(pods.residents().into_iter().chain(&stopped));
+        for id in std::mem::take(&mut self.found) {
+            if !residents.is_empty() && !was_left_earlier(&id, journal.record(), cx) {
+                self.tie(id, &residents, journal.record(), cx);
             }
         }
-        // Its own target may have come and gone unseen.
-        let may_be_unseen = |it: &Pod| {
-            let by_address = it.kind != PodKind::Workload && it.holds_own_address();
-            by_address && cx.inventory.balancers.kinds().by_address && self.stopped.contains(it)
-        };
-        let unseen = Vec::from_iter(residents.iter().filter(|it| may_be_unseen(it)).map(|it| &it.id));
-        for it in &residents {
-            let ids = self.of(it).into_iter().flatten().take(MOST_REMARKS).chain(&self.unexplained);
+        for pod in &residents {
+            let ids = self.of(pod).into_iter().flatten().take(MOST_REMARKS).chain(&self.unexplained);
             let ids = BTreeSet::from_iter(ids.cloned());
-            if !ids.is_empty() || (searched && !unseen.contains(&&it.id)) {
-                journal.tie(&it.id.uid, ids);
+            // Its own target may have come and gone unseen.
+            let may_be_unseen = pod.kind != PodKind::Workload
+                && pod.holds_own_address()
+                && cx.inventory.balancers.kinds().by_address
+                && stopped.contains(pod);
+            if !ids.is_empty() || (is_searched && !may_be_unseen) {
+                journal.tie(&pod.id.uid, ids);
             }
         }
-        self.is_recorded = searched;
+        self.stopped = stopped;
+        self.is_recorded = is_searched;
     }
+
+    fn tie(&mut self, id: BalancerId, residents: &[&Pod], record: &Record, cx: &Context<'_>) {
+        let entries = Memberships::entries(&id, record, cx);
+        let Some(tied) = routes::tied(&entries, residents, cx.inventory.services.answer()) else {
+            self.unexplained = Some(id);
+            return;
+        };
+        for pod in tied {
+            self.known.entry(pod.id.uid.clone()).or_default().insert(id.clone());
+        }
+    }
+}
+
+/// Whether a hold before the latest notice saw that load balancer's wait to its end.
+fn was_left_earlier(id: &BalancerId, record: &Record, cx: &Context<'_>) -> bool {
+    let membership = &record.balancers[id];
+    let began = record.notices.last().map(|notice| notice.at);
+    matches!(membership.stage, Stage::Gone | Stage::Deleted)
+        && membership.due(cx.settings.nlb_settle) <= began
 }

@@ -6,13 +6,16 @@ use jiff::Timestamp;
 use offramp_model::{
     drain::{Api, Balancer, BalancerId, ByBalancer, Leaving, Removal, Reserves, Sighting, TargetType},
     ec2::Tags,
+    routes::{self, Bindings},
 };
 
 use super::{BalancerState, Lookup};
 use crate::{
     action::{Action, Failure},
+    blocker::Blocker,
     recurring::{Recurring, Timing},
-    rules::label::{self, TagSample},
+    rules::reach::{self, TagSample},
+    wait::{Need, Progress, Wait},
 };
 
 /// How likely a departing node is to be in a load balancer. It orders the search, and never shortens it.
@@ -34,10 +37,9 @@ pub(crate) struct Balancers {
     /// Those that may have something to deregister.
     with_pending: BTreeSet<BalancerId>,
     kinds: Kinds,
-    /// The ARNs and names in the cluster's TargetGroupBindings.
-    pub(super) bindings: Lookup<BTreeSet<String>>,
+    pub bindings: Lookup<Bindings>,
     /// The fingerprints of those in which earlier drains found a node.
-    pub(super) hints: Lookup<BTreeSet<u64>>,
+    pub hints: Lookup<BTreeSet<u64>>,
     /// The same, for the drains on this board.
     found: BTreeSet<u64>,
     has_new_hints: bool,
@@ -54,11 +56,11 @@ pub(crate) struct Kinds {
 }
 
 impl Kinds {
-    fn and(self, it: &BalancerState) -> Self {
+    fn and(self, balancer: &BalancerState) -> Self {
         Self {
-            settling: self.settling || it.settles(),
-            by_address: self.by_address || it.is_by_address(),
-            classic: self.classic || it.id().api() == Api::Classic,
+            settling: self.settling || balancer.settles(),
+            by_address: self.by_address || balancer.is_by_address(),
+            classic: self.classic || balancer.id().api() == Api::Classic,
         }
     }
 }
@@ -84,12 +86,15 @@ impl Balancers {
         self.listings.iter().all(|listing| listing.succeeded_since(time))
     }
 
-    pub(crate) fn bindings(&self) -> &Recurring {
-        self.bindings.call()
-    }
-
-    pub(crate) fn hints(&self) -> &Recurring {
-        self.hints.call()
+    /// Done once both kinds have been listed since then.
+    pub(crate) fn wait_for_listing(&self, since: Timestamp) -> Progress {
+        let mut why = Vec::new();
+        for api in Api::BOTH {
+            if !self.listing(api).succeeded_since(since) {
+                why.push(Blocker::Unlisted { api, failure: self.listing(api).failure().cloned() });
+            }
+        }
+        Wait::on_any(why).map_or(Ok(()), |wait| wait.needing([Need::Balancers(since)]).pause())
     }
 
     pub(crate) fn untagged(&self) -> impl Iterator<Item = &BalancerId> {
@@ -116,31 +121,31 @@ impl Balancers {
         self.controller_seen
     }
 
-    fn is_bound(&self, it: &BalancerState) -> bool {
-        let bindings = self.bindings.answer();
-        !bindings.is_empty() && (bindings.contains(it.id().as_str()) || bindings.contains(it.id().name()))
+    fn is_bound(&self, balancer: &BalancerState) -> bool {
+        self.bindings.answer().name(balancer.id())
     }
 
     /// Whether one of the cluster's controllers is known to manage it.
-    pub(crate) fn is_managed(&self, it: &BalancerState) -> bool {
-        it.tagged() == Some(true) || self.is_bound(it)
+    pub(crate) fn is_managed(&self, balancer: &BalancerState) -> bool {
+        balancer.tagged() == Some(true) || self.is_bound(balancer)
     }
 
     /// Whether the label could take out a Node that began to leave at `since`.
-    pub(crate) fn is_within_labels_reach(&self, it: &BalancerState, since: Timestamp) -> bool {
-        label::acts_on(it.targets(), it.tagged(), self.bindings.since(since).map(|_| self.is_bound(it)))
+    pub(crate) fn is_within_labels_reach(&self, balancer: &BalancerState, since: Timestamp) -> bool {
+        let is_bound = self.bindings.call().succeeded_since(since).then(|| self.is_bound(balancer));
+        reach::acts_on(balancer.targets(), balancer.tagged(), is_bound)
     }
 
     /// Whether a recent read showed more healthy instances than have begun to leave since.
-    pub(crate) fn vouches_for(&self, it: &BalancerState, now: Timestamp) -> bool {
-        self.reserves.vouch_for(it.id(), now - label::pass(self.known.len()))
+    pub(crate) fn vouches_for(&self, balancer: &BalancerState, now: Timestamp) -> bool {
+        self.reserves.vouch_for(balancer.id(), now - reach::pass(self.known.len()))
     }
 
-    pub(crate) fn likelihood(&self, it: &BalancerState) -> Likelihood {
+    pub(crate) fn likelihood(&self, balancer: &BalancerState) -> Likelihood {
         let hinted =
-            [self.hints.answer(), &self.found].iter().any(|seen| seen.contains(&it.id().fingerprint()));
-        match it.tagged() {
-            _ if hinted || (self.is_managed(it) && !it.is_by_address()) => Likelihood::Likely,
+            [self.hints.answer(), &self.found].iter().any(|seen| seen.contains(&balancer.id().fingerprint()));
+        match balancer.tagged() {
+            _ if hinted || (self.is_managed(balancer) && !balancer.is_by_address()) => Likelihood::Likely,
             None if self.hints.answer().is_empty() => Likelihood::Unknown,
             _ => Likelihood::Unlikely,
         }
@@ -148,25 +153,33 @@ impl Balancers {
 
     /// The hints to store, if there is a new one. Those of load balancers that are gone are dropped.
     pub(crate) fn new_hints(&self) -> Option<BTreeSet<u64>> {
-        let is_hint = |it: &u64| self.found.contains(it) || self.hints.answer().contains(it);
-        (self.has_new_hints && self.hints.call().fresh().is_some())
-            .then(|| self.known.keys().map(BalancerId::fingerprint).filter(is_hint).collect())
+        let stored = self.hints.known()?;
+        if !self.has_new_hints {
+            return None;
+        }
+        let is_hint = |fingerprint: &u64| self.found.contains(fingerprint) || stored.contains(fingerprint);
+        Some(self.known.keys().map(BalancerId::fingerprint).filter(is_hint).collect())
     }
 
-    pub(crate) fn begin(&mut self, action: &Action, now: Timestamp) {
+    pub(super) fn start(&mut self, action: &Action) {
         match action {
-            Action::List { api, .. } => _ = self.listings[*api as usize].start(true, now),
-            Action::ListBindings => self.bindings.begin(now),
-            Action::ReadHints => self.hints.begin(now),
+            Action::List { api, .. } => self.listings[*api as usize].start(),
             Action::SaveHints(_) => self.has_new_hints = false,
             Action::ReadTags { balancers } => {
-                self.tags.asked += balancers.iter().filter(|id| self.untagged.remove(id)).count();
+                self.tags.asked += balancers.len();
+                for id in balancers {
+                    self.untagged.remove(id);
+                }
             }
             Action::Read { balancer: id, .. }
             | Action::ReadDelay { balancer: id, .. }
             | Action::ReadCrossing { balancer: id }
             | Action::DeregisterPods { balancer: id, .. }
-            | Action::Deregister { balancer: id, .. } => _ = self.get_mut(id).map(|it| it.begin(action, now)),
+            | Action::Deregister { balancer: id, .. } => {
+                if let Some(balancer) = self.get_mut(id) {
+                    balancer.start(action);
+                }
+            }
             _ => {}
         }
     }
@@ -194,15 +207,11 @@ impl Balancers {
         new
     }
 
-    /// For one that a record names. Paging can skip a group, so only its own answer shows that it is gone. Gives
-    /// the copy of its id that all departures share, and whether it is new.
-    pub(crate) fn recall(&mut self, id: BalancerId, settles: bool) -> (BalancerId, bool) {
-        if let Some(known) = self.known.get(&id) {
-            return (known.id().clone(), false);
-        }
-        let known = self.known.entry(id.clone()).or_insert(BalancerState::new(id.clone(), settles));
-        self.kinds = self.kinds.and(known);
-        (id, true)
+    /// For one that a record names. Paging can skip a group, so only its own answer shows that it is gone.
+    pub(crate) fn add_unlisted(&mut self, id: BalancerId, settles: bool) {
+        let balancer = BalancerState::new(id.clone(), settles);
+        self.kinds = self.kinds.and(&balancer);
+        self.known.insert(id, balancer);
     }
 
     pub(crate) fn forget(&mut self, id: &BalancerId) {
@@ -213,10 +222,12 @@ impl Balancers {
 
     pub(crate) fn on_tags(&mut self, tags: Vec<(BalancerId, Tags)>, cluster: &str) {
         for (id, tags) in tags {
-            let tagged = label::is_tagged_for(cluster, &tags);
+            let tagged = routes::is_tagged_for(cluster, &tags);
             self.tags.read += 1;
             self.tags.unmanaged += usize::from(!tagged);
-            _ = self.get_mut(&id).map(|it| it.on_tags(tagged));
+            if let Some(balancer) = self.get_mut(&id) {
+                balancer.on_tags(tagged);
+            }
         }
     }
 
@@ -234,14 +245,20 @@ impl Balancers {
 
     /// `pending` is what the read just taken left to deregister.
     pub(crate) fn on_pending(&mut self, id: &BalancerId, pending: Vec<Removal>, now: Timestamp) {
-        if !pending.is_empty() && self.found.insert(id.fingerprint()) {
+        if !pending.is_empty() && !self.found.contains(&id.fingerprint()) {
+            self.found.insert(id.fingerprint());
             self.has_new_hints |= !self.hints.answer().contains(&id.fingerprint());
         }
-        _ = self.get_mut(id).map(|it| it.set_pending(pending));
+        if let Some(balancer) = self.get_mut(id) {
+            balancer.set_pending(pending);
+        }
         self.with_pending.insert(id.clone());
-        let stale = |id: &BalancerId| self.known.get(id).is_none_or(|it| it.pending(now).is_empty());
+        let stale =
+            |id: &BalancerId| self.known.get(id).is_none_or(|balancer| balancer.pending(now).is_empty());
         for id in Vec::from_iter(self.with_pending.extract_if(.., stale)) {
-            _ = self.get_mut(&id).map(|it| it.set_pending(Vec::new()));
+            if let Some(balancer) = self.get_mut(&id) {
+                balancer.set_pending(Vec::new());
+            }
         }
     }
 
@@ -258,12 +275,12 @@ mod tests {
     use super::*;
     use crate::{
         cases::{at, instance},
-        departure::fixture::{Shared, id, timing},
+        departure::fixture::{Scene, id, timing},
     };
 
     #[test]
     fn a_read_vouches_only_while_it_is_recent_and_shows_more_healthy_instances_than_have_begun_to_leave() {
-        let balancers = &mut Shared::new(&["web"]).inventory.balancers;
+        let balancers = &mut Scene::new(&["web"]).inventory.balancers;
         let healthy = |it| Sighting {
             instance: Some(instance(it)),
             target: Target::default(),
@@ -281,16 +298,16 @@ mod tests {
 
     #[test]
     fn only_its_own_answer_shows_that_a_load_balancer_is_gone() {
-        let mut shared = Shared::new(&["web", "nlb"]);
-        shared.list(&["web"], 5);
-        assert!(shared.inventory.balancers.kinds().settling);
-        shared.inventory.balancers.forget(&id("nlb"));
-        assert!(!shared.inventory.balancers.kinds().settling && shared.inventory.balancers.all().len() == 1);
+        let mut scene = Scene::new(&["web", "nlb"]);
+        scene.list(&["web"], 5);
+        assert!(scene.inventory.balancers.kinds().settling);
+        scene.inventory.balancers.forget(&id("nlb"));
+        assert!(!scene.inventory.balancers.kinds().settling && scene.inventory.balancers.all().len() == 1);
     }
 
     #[test]
     fn what_is_pending_goes_stale_and_a_failed_call_needs_a_new_read() {
-        let balancers = &mut Shared::new(&["web"]).inventory.balancers;
+        let balancers = &mut Scene::new(&["web"]).inventory.balancers;
         balancers.on_read(&id("web"), Ok(Vec::new()), timing(0));
         balancers.on_pending(&id("web"), vec![Removal { instance: instance(1), targets: Vec::new() }], at(0));
         let web = balancers.get_mut(&id("web")).unwrap();

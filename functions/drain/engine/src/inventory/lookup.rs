@@ -23,12 +23,17 @@ impl<T> Lookup<T> {
         &self.answer
     }
 
-    pub(crate) fn since(&self, time: Timestamp) -> Option<&T> {
+    /// The latest, if there has been one.
+    pub(crate) fn known(&self) -> Option<&T> {
+        self.call.has_succeeded().then_some(&self.answer)
+    }
+
+    pub(crate) fn newer_than(&self, time: Timestamp) -> Option<&T> {
         self.call.succeeded_since(time).then_some(&self.answer)
     }
 
-    pub(crate) fn begin(&mut self, now: Timestamp) {
-        self.call.start(true, now);
+    pub(crate) fn start(&mut self) {
+        self.call.start();
     }
 
     pub(crate) fn take(&mut self, result: Result<T, Failure>, timing: Timing) {

@@ -1,4 +1,4 @@
-//! What is known of AWS and the cluster. One read serves every departure.
+//! What is known of AWS and the cluster, and the queries that add to it. One answer serves every departure.
 
 mod balancers;
 mod lookup;
@@ -11,36 +11,106 @@ use std::{
     net::IpAddr,
 };
 
-pub(super) use balancers::{Balancers, Likelihood};
-use jiff::Timestamp;
-pub(super) use lookup::Lookup;
-pub(super) use nodes::Nodes;
-pub(super) use state::BalancerState;
-
-pub(super) use tied::{Arrival, TiedPod, TiedPods};
-
 use offramp_model::{
-    drain::{DisruptionBudget, Terms},
+    drain::{Addresses, DisruptionBudget, NodeIndex, Terms},
     ec2::Instance,
     ids::InstanceId,
     node::Pod,
+    routes::{Bindings, Services},
 };
 
-use super::rules::routes;
-use crate::{
-    action::{Action, Observation},
-    recurring::{Recurring, Timing},
-    rules::routes::Services,
+pub(crate) use self::{
+    balancers::{Balancers, Likelihood},
+    lookup::Lookup,
+    nodes::Nodes,
+    state::BalancerState,
+    tied::{Arrival, TiedPod, TiedPods},
 };
+use crate::{
+    action::{Action, Failure},
+    recurring::{Recurring, Timing},
+};
+
+/// Each is answered by the [`Reply`] of its name.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Query {
+    /// The load balancers in which earlier drains found a node.
+    Hints,
+    /// The hook and tags of that Auto Scaling group.
+    Terms(String),
+    Instances(BTreeSet<InstanceId>),
+    Addresses(BTreeSet<InstanceId>),
+    /// Of the VPC's instances.
+    Zones,
+
+    Nodes,
+    /// The cluster's TargetGroupBindings.
+    Bindings,
+    Services,
+    Budgets,
+    Attachments,
+    /// Of that namespace.
+    Pods(String),
+    /// Which of these addresses a live pod has.
+    Holders(BTreeSet<IpAddr>),
+}
+
+#[derive(Debug)]
+pub enum Reply {
+    /// Their fingerprints.
+    Hints(Result<BTreeSet<u64>, Failure>),
+    Terms(String, Result<Terms, Failure>),
+    /// Those that EC2 shows.
+    Instances(Result<Vec<Instance>, Failure>),
+    Addresses(Result<BTreeMap<InstanceId, Addresses>, Failure>),
+    Zones(Result<BTreeMap<InstanceId, String>, Failure>),
+
+    /// `None`: EKS knows no such cluster.
+    Nodes(Result<Option<NodeIndex>, Failure>),
+    Bindings(Result<Bindings, Failure>),
+    Services(Result<Services, Failure>),
+    Budgets(Result<Vec<DisruptionBudget>, Failure>),
+    /// Attached volumes, by Node name.
+    Attachments(Result<BTreeMap<String, BTreeSet<String>>, Failure>),
+    Pods(String, Result<Vec<Pod>, Failure>),
+    Holders(Result<BTreeMap<IpAddr, bool>, Failure>),
+}
+
+impl Query {
+    pub(crate) fn is_for_the_cluster(&self) -> bool {
+        !matches!(self, Self::Hints | Self::Terms(_) | Self::Instances(_) | Self::Addresses(_) | Self::Zones)
+    }
+
+    /// Whether one call answers both.
+    pub(crate) fn goes_with(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Instances(_), Self::Instances(_))
+            | (Self::Addresses(_), Self::Addresses(_))
+            | (Self::Holders(_), Self::Holders(_)) => true,
+            _ => self == other,
+        }
+    }
+
+    /// Adds what the other asks about.
+    pub(crate) fn widen(&mut self, other: &Self) {
+        match (self, other) {
+            (Self::Instances(all), Self::Instances(more)) | (Self::Addresses(all), Self::Addresses(more)) => {
+                all.extend(more.iter().cloned());
+            }
+            (Self::Holders(all), Self::Holders(more)) => {
+                /// Each takes a call, and the first answers of a longer lookup would be stale by its end.
+                const MOST_ADDRESSES: usize = 40;
+                all.extend(more);
+                *all = all.iter().copied().take(MOST_ADDRESSES).collect();
+            }
+            _ => {}
+        }
+    }
+}
 
 #[derive(Debug, Default)]
-pub(super) struct Inventory {
+pub(crate) struct Inventory {
     pub balancers: Balancers,
-    pub nodes: Nodes,
-    pub services: Lookup<Services>,
-    pub budgets: Lookup<Vec<DisruptionBudget>>,
-    /// Attached volumes, by Node name.
-    pub attachments: Lookup<BTreeMap<String, BTreeSet<String>>>,
     /// By Auto Scaling group.
     pub terms: BTreeMap<String, Lookup<Terms>>,
     pub instances: Lookup<BTreeMap<InstanceId, Instance>>,
@@ -48,70 +118,93 @@ pub(super) struct Inventory {
     pub addresses: Recurring,
     /// For instances that are no Nodes.
     pub zones: Lookup<BTreeMap<InstanceId, String>>,
+
+    pub nodes: Nodes,
+    pub services: Lookup<Services>,
+    pub budgets: Lookup<Vec<DisruptionBudget>>,
+    pub attachments: Lookup<BTreeMap<String, BTreeSet<String>>>,
     /// By namespace: they may be replacements, or on nodes that others are draining.
     pub pods: BTreeMap<String, Lookup<Vec<Pod>>>,
-    /// Whether a live pod has each of the addresses that were last asked for.
+    /// For the addresses that were last asked about.
     pub holders: Lookup<BTreeMap<IpAddr, bool>>,
     pub tied: TiedPods,
 }
 
 impl Inventory {
-    pub(super) fn new(has_cluster: bool) -> Self {
+    pub(crate) fn new(has_cluster: bool) -> Self {
         Self { nodes: Nodes::new(has_cluster), ..Self::default() }
     }
 
-    pub(super) fn is_leaving(&self, node: &str) -> bool {
-        self.balancers.leaving().keys().any(|it| self.nodes.name(it) == Some(node))
+    pub(crate) fn is_leaving(&self, node: &str) -> bool {
+        self.balancers.leaving().keys().any(|instance| self.nodes.name(instance) == Some(node))
     }
 
-    pub(super) fn zone(&self, instance: &InstanceId) -> Option<&str> {
+    pub(crate) fn zone(&self, instance: &InstanceId) -> Option<&str> {
         self.nodes.zone(instance).or_else(|| self.zones.answer().get(instance).map(String::as_str))
     }
 
-    /// Takes in an answer that concerns no departure in particular.
-    pub(super) fn observe(&mut self, observation: Observation, cluster: &str, timing: Timing) {
-        match observation {
-            Observation::Hints(result) => self.balancers.hints.take(result, timing),
-            Observation::Tags(tags) => self.balancers.on_tags(tags, cluster),
-            Observation::Bindings(result) => self.balancers.bindings.take(result, timing),
-            Observation::Terms(group, result) => self.terms.entry(group).or_default().take(result, timing),
-            Observation::Instances(result) => self.instances.merge(result, timing, |all, shown| {
-                all.extend(shown.into_iter().map(|it| (it.id.clone(), it)));
-            }),
-            Observation::Nodes(result) => self.nodes.take(result, timing),
-            Observation::Services(result) => {
-                self.services.take(result.map(|it| routes::by_port(&it)), timing)
-            }
-            Observation::Zones(result) => self.zones.take(result, timing),
-            Observation::Pods(of, result) => self.pods.entry(of).or_default().take(result, timing),
-            Observation::AddressesFound(result) => self.holders.take(result, timing),
-            Observation::Crossing(id, result) => {
-                _ = self.balancers.get_mut(&id).map(|it| it.on_crossing(result, timing))
-            }
-            Observation::PodsDeregistered(id, failure) => {
-                _ = self.balancers.get_mut(&id).map(|it| it.on_removal(&[], failure, timing))
-            }
-            Observation::Budgets(result) => self.budgets.take(result, timing),
-            Observation::Attachments(result) => self.attachments.take(result, timing),
-            _ => {}
-        }
+    /// The call that answers the query. `None` if it has never been made.
+    pub(crate) fn call(&self, query: &Query) -> Option<&Recurring> {
+        Some(match query {
+            Query::Hints => self.balancers.hints.call(),
+            Query::Terms(group) => self.terms.get(group)?.call(),
+            Query::Instances(_) => self.instances.call(),
+            Query::Addresses(_) => &self.addresses,
+            Query::Zones => self.zones.call(),
+            Query::Nodes => self.nodes.listing(),
+            Query::Bindings => self.balancers.bindings.call(),
+            Query::Services => self.services.call(),
+            Query::Budgets => self.budgets.call(),
+            Query::Attachments => self.attachments.call(),
+            Query::Pods(namespace) => self.pods.get(namespace)?.call(),
+            Query::Holders(_) => self.holders.call(),
+        })
     }
 
     /// Notes that a call which the schedule chose is under way.
-    pub(super) fn begin(&mut self, action: &Action, now: Timestamp) {
+    pub(crate) fn start(&mut self, action: &Action) {
         match action {
-            Action::ListNodes => self.nodes.begin(now),
-            Action::ListServices => self.services.begin(now),
-            Action::ListBudgets => self.budgets.begin(now),
-            Action::ListAttachments => self.attachments.begin(now),
-            Action::ReadTerms { group } => self.terms.entry(group.clone()).or_default().begin(now),
-            Action::ReadInstances { .. } => self.instances.begin(now),
-            Action::ReadAddresses { .. } => _ = self.addresses.start(true, now),
-            Action::ListZones => self.zones.begin(now),
-            Action::ListPods { namespace } => self.pods.entry(namespace.clone()).or_default().begin(now),
-            Action::FindAddresses(_) => self.holders.begin(now),
+            Action::Look(query) => self.start_lookup(query),
             Action::Unmark { instance, .. } => self.nodes.note_unmarked(instance),
-            _ => self.balancers.begin(action, now),
+            _ => self.balancers.start(action),
+        }
+    }
+
+    fn start_lookup(&mut self, query: &Query) {
+        match query {
+            Query::Hints => self.balancers.hints.start(),
+            Query::Terms(group) => self.terms.entry(group.clone()).or_default().start(),
+            Query::Instances(_) => self.instances.start(),
+            Query::Addresses(_) => self.addresses.start(),
+            Query::Zones => self.zones.start(),
+            Query::Nodes => self.nodes.start(),
+            Query::Bindings => self.balancers.bindings.start(),
+            Query::Services => self.services.start(),
+            Query::Budgets => self.budgets.start(),
+            Query::Attachments => self.attachments.start(),
+            Query::Pods(namespace) => self.pods.entry(namespace.clone()).or_default().start(),
+            Query::Holders(_) => self.holders.start(),
+        }
+    }
+
+    pub(crate) fn on_reply(&mut self, reply: Reply, timing: Timing) {
+        match reply {
+            Reply::Hints(result) => self.balancers.hints.take(result, timing),
+            Reply::Terms(group, result) => self.terms.entry(group).or_default().take(result, timing),
+            Reply::Instances(result) => self.instances.merge(result, timing, |all, shown| {
+                all.extend(shown.into_iter().map(|instance| (instance.id.clone(), instance)));
+            }),
+            Reply::Addresses(result) => {
+                self.addresses.finish(result, timing);
+            }
+            Reply::Zones(result) => self.zones.take(result, timing),
+            Reply::Nodes(result) => self.nodes.take(result, timing),
+            Reply::Bindings(result) => self.balancers.bindings.take(result, timing),
+            Reply::Services(result) => self.services.take(result, timing),
+            Reply::Budgets(result) => self.budgets.take(result, timing),
+            Reply::Attachments(result) => self.attachments.take(result, timing),
+            Reply::Pods(namespace, result) => self.pods.entry(namespace).or_default().take(result, timing),
+            Reply::Holders(result) => self.holders.take(result, timing),
         }
     }
 }

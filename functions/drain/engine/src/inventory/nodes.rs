@@ -44,7 +44,10 @@ impl Nodes {
 
     /// How many Nodes would be excluded with this one, of how many, by a listing from `since` or later.
     pub(crate) fn census(&self, with: &InstanceId, since: Timestamp) -> Option<(usize, usize)> {
-        self.listing.succeeded_since(since).then(|| self.index.census(with, self.labelled.keys()))
+        if !self.listing.succeeded_since(since) {
+            return None;
+        }
+        Some(self.index.census(with, self.labelled.keys()))
     }
 
     pub(crate) fn zone(&self, instance: &InstanceId) -> Option<&str> {
@@ -69,8 +72,8 @@ impl Nodes {
         self.index.remove(instance);
     }
 
-    pub(crate) fn begin(&mut self, now: Timestamp) {
-        self.listing.start(true, now);
+    pub(crate) fn start(&mut self) {
+        self.listing.start();
     }
 
     pub(crate) fn take(&mut self, result: Result<Option<NodeIndex>, Failure>, timing: Timing) {

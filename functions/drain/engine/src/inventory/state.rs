@@ -1,8 +1,10 @@
 //! What we know of one load balancer.
 
+use std::collections::HashSet;
+
 use jiff::{SignedDuration, Timestamp};
 use offramp_model::{
-    drain::{Api, Balancer, BalancerId, Health, Removal, Reserves, Sighting, TargetType},
+    drain::{Api, Balancer, BalancerId, Health, Leaving, Removal, Reserves, Sighting, TargetType},
     ids::InstanceId,
     seconds,
 };
@@ -11,7 +13,6 @@ use super::Lookup;
 use crate::{
     action::{Action, Failure},
     recurring::{Recurring, Timing},
-    rules::guard,
 };
 
 /// A deregistration rests on a read at most this old. Someone else may have made the call since.
@@ -115,10 +116,10 @@ impl BalancerState {
 
     /// Until it has been read, what AWS and Kubernetes choose by default.
     pub(crate) fn crosses_zones(&self) -> bool {
-        self.crossing.since(Timestamp::MIN).copied().unwrap_or(!self.settles && self.id.api() == Api::V2)
+        self.crossing.known().copied().unwrap_or(!self.settles && self.id.api() == Api::V2)
     }
 
-    pub(super) fn on_crossing(&mut self, result: Result<bool, Failure>, timing: Timing) {
+    pub(crate) fn on_crossing(&mut self, result: Result<bool, Failure>, timing: Timing) {
         self.crossing.take(result, timing);
     }
 
@@ -136,7 +137,8 @@ impl BalancerState {
     }
 
     pub(super) fn on_listing(&mut self, balancer: Balancer) {
-        (self.targets, self.settles) = (Some(balancer.targets), balancer.settles);
+        self.targets = Some(balancer.targets);
+        self.settles = balancer.settles;
         if !balancer.ports.is_empty() {
             self.ports = balancer.ports;
         }
@@ -146,13 +148,13 @@ impl BalancerState {
         self.tagged = Some(tagged);
     }
 
-    pub(super) fn begin(&mut self, action: &Action, now: Timestamp) {
+    pub(super) fn start(&mut self, action: &Action) {
         match action {
-            Action::Read { .. } => _ = self.read.start(true, now),
-            Action::ReadDelay { .. } => _ = self.delay_read.start(true, now),
-            Action::ReadCrossing { .. } => self.crossing.begin(now),
-            // Its pause after a failure is the next read's to keep.
-            _ => _ = self.removal.start(true, Timestamp::MAX),
+            Action::Read { .. } => self.read.start(),
+            Action::ReadDelay { .. } => self.delay_read.start(),
+            Action::ReadCrossing { .. } => self.crossing.start(),
+            Action::Deregister { .. } | Action::DeregisterPods { .. } => self.removal.start(),
+            _ => {}
         }
     }
 
@@ -163,33 +165,30 @@ impl BalancerState {
         timing: Timing,
     ) -> Option<Vec<Sighting>> {
         self.pending = Vec::new();
-        let targets = self.read.finish(result, timing)?;
-        let (sightings, leaving) = (&targets, reserves.leaving());
-        let draining = sightings.iter().filter(|it| it.health == Health::Draining);
-        for port in draining.chain(sightings.first()).filter_map(|it| it.target.port) {
+        let sightings = self.read.finish(result, timing)?;
+        let draining = sightings.iter().filter(|sighting| sighting.health == Health::Draining);
+        for port in draining.chain(sightings.first()).filter_map(|sighting| sighting.target.port) {
             if !self.ports.contains(&port) {
                 self.ports.push(port);
             }
         }
-        let staying = |health| {
-            let such = sightings.iter().filter(move |it| it.health == health);
-            such.filter_map(|it| it.instance.as_ref()).filter(|it| !leaving.contains_key(it))
-        };
-        let is_covered = staying(Health::Healthy).next().is_some();
-        self.hopefuls = if is_covered { Vec::new() } else { staying(Health::Registered).cloned().collect() };
-        let shown = |it: &Sighting| if it.instance.is_some() { TargetType::Instance } else { TargetType::Ip };
-        self.targets = self.targets.or(sightings.first().map(shown));
-        let balancer = |targets| Balancer {
-            id: self.id.clone(),
-            targets,
-            settles: self.settles,
-            ports: Vec::new(),
-            attached: true,
-            in_other_vpc: false,
-        };
-        let reserve = self.targets.map_or(0, |it| guard::reserve(&balancer(it), sightings, leaving));
-        reserves.on_read(&self.id, reserve, timing.began);
-        Some(targets)
+        if let (None, Some(first)) = (self.targets, sightings.first()) {
+            self.targets = Some(if first.instance.is_some() { TargetType::Instance } else { TargetType::Ip });
+        }
+
+        let healthy = staying(Health::Healthy, &sightings, reserves.leaving()).collect::<HashSet<_>>().len();
+        self.hopefuls = Vec::new();
+        if healthy == 0 {
+            self.hopefuls.extend(staying(Health::Registered, &sightings, reserves.leaving()).cloned());
+        }
+        reserves.on_read(&self.id, if self.can_vouch() { healthy } else { 0 }, timing.began);
+        Some(sightings)
+    }
+
+    /// Whether a read can speak for a later departure. It cannot where a draining target may be left out of the
+    /// answers, or where an address could be that departure's.
+    fn can_vouch(&self) -> bool {
+        !self.settles && self.id.api() == Api::V2 && self.targets == Some(TargetType::Instance)
     }
 
     pub(super) fn set_pending(&mut self, pending: Vec<Removal>) {
@@ -197,7 +196,7 @@ impl BalancerState {
     }
 
     pub(crate) fn on_removal(&mut self, removed: &[InstanceId], failure: Option<Failure>, timing: Timing) {
-        let removed: std::collections::HashSet<_> = removed.iter().collect();
+        let removed: HashSet<_> = removed.iter().collect();
         // A call that failed may still have worked, and repeating it could restart the delay: read first.
         self.pending.retain(|removal| failure.is_none() && !removed.contains(&removal.instance));
         self.removal_tried = Some(timing.began);
@@ -207,5 +206,56 @@ impl BalancerState {
     pub(crate) fn on_delay(&mut self, result: Result<u32, Failure>, timing: Timing) -> Option<u32> {
         self.delay = Some(self.delay_read.finish(result, timing)?);
         self.delay
+    }
+}
+
+/// The instances in that state that nobody is draining.
+fn staying<'a>(
+    health: Health,
+    sightings: &'a [Sighting],
+    leaving: &'a Leaving,
+) -> impl Iterator<Item = &'a InstanceId> {
+    let such = sightings.iter().filter(move |sighting| sighting.health == health);
+    such.filter_map(|sighting| sighting.instance.as_ref()).filter(|instance| !leaving.contains_key(instance))
+}
+
+#[cfg(test)]
+mod tests {
+    use offramp_model::drain::Target;
+
+    use super::*;
+    use crate::{
+        cases::{at, instance},
+        departure::fixture::timing,
+    };
+
+    #[test]
+    fn only_an_http_group_of_instances_vouches_and_each_instance_that_stays_counts_once() {
+        let seen = |(number, health)| Sighting {
+            instance: Some(instance(number)),
+            target: Target::default(),
+            health,
+            starting: false,
+            shifted: false,
+        };
+        let up = Health::Healthy;
+        for (id, targets, settles, expected) in [
+            ("arn:web", TargetType::Instance, false, [true, true, false]),
+            ("arn:tcp", TargetType::Instance, true, [false; 3]),
+            ("arn:ip", TargetType::Ip, false, [false; 3]),
+            ("classic", TargetType::Instance, false, [false; 3]),
+        ] {
+            let mut balancer =
+                BalancerState { targets: Some(targets), ..BalancerState::new(id.to_owned().into(), settles) };
+            let mut reserves = Reserves::default();
+            reserves.note_leaving(&instance(1));
+            let sightings = [(1, up), (2, up), (2, up), (3, Health::Draining), (4, up)].map(seen);
+            balancer.on_read(Ok(sightings.into()), &mut reserves, timing(1));
+            let vouches = [1, 8, 9].map(|arrival| {
+                reserves.note_leaving(&instance(arrival));
+                reserves.vouch_for(balancer.id(), at(0))
+            });
+            assert_eq!(vouches, expected, "{id}");
+        }
     }
 }

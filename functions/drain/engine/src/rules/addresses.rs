@@ -35,7 +35,7 @@ pub(crate) fn claims(addresses: &Addresses, host: Host<'_>) -> BTreeSet<IpNet> {
     match host {
         Host::Plain => addresses.all().clone(),
         Host::Node(pods) => {
-            addresses.own().iter().copied().chain(pods.iter().map(|it| IpNet::from(*it))).collect()
+            addresses.own().iter().copied().chain(pods.iter().map(|address| IpNet::from(*address))).collect()
         }
         Host::Unknown => addresses.own().clone(),
     }
@@ -49,9 +49,11 @@ pub(crate) fn lost(
     host: Host<'_>,
     traffic_moved: bool,
 ) -> Vec<IpAddr> {
-    let watched = matches!(host, Host::Node(_)) && !traffic_moved;
-    let is_single = |it: &&IpNet| it.prefix_len() == it.max_prefix_len();
-    before.difference(claims).filter(|_| watched).filter(is_single).map(IpNet::addr).collect()
+    if traffic_moved || !matches!(host, Host::Node(_)) {
+        return Vec::new();
+    }
+    let is_single = |network: &&IpNet| network.prefix_len() == network.max_prefix_len();
+    before.difference(claims).filter(is_single).map(IpNet::addr).collect()
 }
 
 /// Whose word shows that an address is still the instance's.

@@ -52,7 +52,7 @@ pub(crate) struct Cover<'a> {
 
 /// What that means for one departure.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub(crate) struct Outlook {
+pub(crate) struct HealthyTargets {
     /// It can count on another healthy target.
     pub covered: bool,
     /// And on one that nobody is draining.
@@ -90,12 +90,17 @@ impl<'a> Cover<'a> {
     }
 
     /// Drains by hand take turns: a later one counts the earlier as gone, so the earlier can count on it.
-    pub(crate) fn outlook(&self, by_hand: Option<u64>, on_board: usize, zone: Option<&str>) -> Outlook {
+    pub(crate) fn for_one(
+        &self,
+        by_hand: Option<u64>,
+        on_board: usize,
+        zone: Option<&str>,
+    ) -> HealthyTargets {
         let stays = self.has_unplaced || !self.staying.0.is_empty();
         let serves_elsewhere =
             |zone: &str| self.has_unplaced || self.healthy.0.iter().flatten().any(|it| *it != zone);
         let zone = zone.filter(|zone| serves_elsewhere(zone) && !self.staying.may_have(zone));
-        Outlook {
+        HealthyTargets {
             stays,
             covered: stays || by_hand.is_some_and(|ours| self.last.by_hand > Some(ours)),
             followed: self.last.on_board > Some(on_board),
@@ -131,7 +136,7 @@ mod tests {
             ([turn(Some(1)), turn(None), unhealthy], [false, false, false]),
             ([turn(Some(2)), STAYS, unhealthy], [true, true, true]),
         ] {
-            let covers = |by_hand| cover(&healthy).outlook(by_hand, 0, None).covered;
+            let covers = |by_hand| cover(&healthy).for_one(by_hand, 0, None).covered;
             assert_eq!([Some(1), Some(2), None].map(covers), covered, "{healthy:?}");
         }
     }
@@ -150,7 +155,7 @@ mod tests {
             (vec![ours, Seen { zone: None, unplaced: true, ..STAYS }], [true, false]),
             (vec![ours], [false; 2]),
         ] {
-            let it = cover(&targets).outlook(None, 0, Some("a"));
+            let it = cover(&targets).for_one(None, 0, Some("a"));
             assert_eq!([it.zone_uncovered, it.zone_starting], expected, "{targets:?}");
         }
     }

@@ -31,19 +31,22 @@ pub(crate) mod patience {
 
 /// The deadline that these notices set. A hold's cap counts only until something else has begun the departure.
 pub fn of(notices: &[Notice], terms: &Terms, settings: &Settings) -> Timestamp {
-    let allowed = terms.max_drain_tag.as_deref().and_then(|tag| whole_number(tag, 1));
-    let allowed = allowed.map_or(settings.max_drain, seconds);
-    let own = |notice: &Notice| {
-        let limit = match notice.cause {
-            Cause::Hold { .. } => return None,
-            Cause::Spot { reclaim_at, .. } => reclaim_at,
-            Cause::Hook(_) => terms.hook.map_or(Timestamp::MAX, |hook| hook_limit(notice.at, hook)),
-            Cause::Manual { .. } => Timestamp::MAX,
-        };
-        Some(limit.min(notice.at + allowed))
-    };
-    let cap = |notice: &Notice| if let Cause::Hold { cap, .. } = notice.cause { Some(cap) } else { None };
-    notices.iter().filter_map(own).min().or_else(|| notices.iter().rev().find_map(cap)).unwrap_or_default()
+    let tagged = terms.max_drain_tag.as_deref().and_then(|tag| whole_number(tag, 1));
+    let allowed = tagged.map_or(settings.max_drain, seconds);
+    let (mut limits, mut latest_cap) = (Vec::new(), None);
+    for notice in notices {
+        match notice.cause {
+            Cause::Hold { cap, .. } => {
+                latest_cap = Some(cap);
+                continue;
+            }
+            Cause::Spot { reclaim_at, .. } => limits.push(reclaim_at),
+            Cause::Hook(_) => limits.extend(terms.hook.map(|hook| hook_limit(notice.at, hook))),
+            Cause::Manual { .. } => {}
+        }
+        limits.push(notice.at + allowed);
+    }
+    limits.into_iter().min().or(latest_cap).unwrap_or_default()
 }
 
 /// The action was live when its notice came, so it began at most one heartbeat timeout before.
@@ -71,18 +74,25 @@ pub enum CannotExtend {
 
 /// The record with its deadline `by` later, or as much later as its hook allows.
 pub fn extended(record: &Record, hook: Option<Hook>, by: SignedDuration) -> Result<Record, CannotExtend> {
-    let noticed = record.notices.iter().find(|notice| notice.action().is_some()).map(|notice| notice.at);
-    let limit = noticed.zip(hook).map_or(Timestamp::MAX, |(noticed, hook)| hook_limit(noticed, hook));
-    match record.reclaim_at() {
-        _ if record.outcome.is_some() => Err(CannotExtend::Ended),
-        Some(reclaim_at) => Err(CannotExtend::Spot(reclaim_at)),
-        None if record.is_hold_only() => Err(CannotExtend::Hold),
-        None if limit <= record.deadline => Err(CannotExtend::HookLimit(limit)),
-        None => {
-            let deadline = record.deadline + by.clamp(SignedDuration::ZERO, seconds(u32::MAX));
-            Ok(Record { deadline: deadline.min(limit), terms_pending: false, ..record.clone() })
-        }
+    if record.outcome.is_some() {
+        return Err(CannotExtend::Ended);
     }
+    if let Some(reclaim_at) = record.reclaim_at() {
+        return Err(CannotExtend::Spot(reclaim_at));
+    }
+    if record.is_hold_only() {
+        return Err(CannotExtend::Hold);
+    }
+    let mut deadline = record.deadline + by.clamp(SignedDuration::ZERO, seconds(u32::MAX));
+    let hooks_notice = record.notices.iter().find(|notice| notice.action().is_some());
+    if let (Some(notice), Some(hook)) = (hooks_notice, hook) {
+        let limit = hook_limit(notice.at, hook);
+        if limit <= record.deadline {
+            return Err(CannotExtend::HookLimit(limit));
+        }
+        deadline = deadline.min(limit);
+    }
+    Ok(Record { deadline, terms_pending: false, ..record.clone() })
 }
 
 /// When a hold must end for a pod with this grace to get all of it before its NodeClaim's deadline.
@@ -92,18 +102,25 @@ pub(crate) fn let_go_by(hold: &Notice, grace: SignedDuration) -> Option<Timestam
     Some(hold.pods_end? - RETRY - grace)
 }
 
+fn is_for_the_autoscaler(notice: &Notice) -> bool {
+    matches!(notice.cause, Cause::Hold { sign: Sign::Autoscaler, .. })
+}
+
 /// How long Cluster Autoscaler bore our last hold before it gave the node up, if that is how the hold ended.
 fn given_up_after(last: &Record) -> Option<SignedDuration> {
-    let hold = last.hold().filter(|_| last.is_hold_only() && last.reason == Some(Reason::CalledOff))?;
-    let is_its = matches!(hold.cause, Cause::Hold { sign: Sign::Autoscaler, .. });
-    Some(last.at(Step::Completed).filter(|_| is_its)?.duration_since(hold.at))
+    let hold = last.hold()?;
+    if !last.is_hold_only() || last.reason != Some(Reason::CalledOff) || !is_for_the_autoscaler(hold) {
+        return None;
+    }
+    Some(last.at(Step::Completed)?.duration_since(hold.at))
 }
 
 /// Held for as long again, it would give the node up again, and again.
 pub(crate) fn sooner_than(last: &Record, mut next: Record) -> Record {
     const SOONER: SignedDuration = seconds(20);
-    let is_its = |it: &Notice| matches!(it.cause, Cause::Hold { sign: Sign::Autoscaler, .. });
-    if let Some(borne) = given_up_after(last).filter(|_| next.notices.iter().all(is_its)) {
+    if let Some(borne) = given_up_after(last)
+        && next.notices.iter().all(is_for_the_autoscaler)
+    {
         next.deadline = next.deadline.min(next.noticed() + (borne - SOONER).max(SignedDuration::ZERO));
         next.warn(Warning::GaveUp(borne.as_secs()));
     }

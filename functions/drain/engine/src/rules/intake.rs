@@ -24,7 +24,8 @@ const TAIL: SignedDuration = seconds(300);
 
 /// When EC2 takes the instance. `None` if that is past.
 pub fn reclaim_at(warned: Option<Timestamp>, now: Timestamp) -> Option<Timestamp> {
-    Some(warned.unwrap_or(now).min(now) + SPOT_NOTICE).filter(|reclaim_at| *reclaim_at > now)
+    let reclaim_at = warned.unwrap_or(now).min(now) + SPOT_NOTICE;
+    (reclaim_at > now).then_some(reclaim_at)
 }
 
 /// Who is responsible for an instance that has had a spot warning.
@@ -48,7 +49,8 @@ pub fn spot_owner(member: Option<Member>, hooked: bool) -> SpotOwner {
 
 /// Events are best effort. These are the actions, of instances that wait in a hook, that no notice tells of.
 pub fn unnoticed(waiting: Vec<Member>, notices: &[Notice]) -> Vec<(InstanceId, HookAction)> {
-    let noticed = |id: &InstanceId| notices.iter().any(|it| it.instance == *id && it.action().is_some());
+    let noticed =
+        |id: &InstanceId| notices.iter().any(|notice| notice.instance == *id && notice.action().is_some());
     let unnoticed = waiting.into_iter().filter(|member| !noticed(&member.instance));
     unnoticed.map(|Member { instance, group, .. }| (instance, HookAction { group, token: None })).collect()
 }
@@ -102,35 +104,37 @@ pub(crate) enum Relation {
 
 /// Whether the notice tells only of a departure that is over.
 pub(crate) fn repeats(last: &Record, notice: &Notice) -> bool {
+    let Some(completed) = last.at(Step::Completed) else { return false };
+    if notice.action().is_some() {
+        return false;
+    }
     let is_news_of_others = notice.is_hold() || notice.reclaim_at().is_some();
-    let is_tail = |completed| is_news_of_others && last.action().is_some() && notice.at <= completed + TAIL;
-    let is_of = |completed| last.holds(notice) || is_tail(completed);
-    notice.action().is_none() && last.at(Step::Completed).is_some_and(is_of)
+    let is_tail = is_news_of_others && last.action().is_some() && notice.at <= completed + TAIL;
+    last.holds(notice) || is_tail
 }
 
 /// How the notices relate to the instance's latest record.
 pub(crate) fn relation(last: &Record, notices: &Sorted) -> Relation {
     let Sorted { live, ended, unproved, dropped, .. } = notices;
-    let mut news = live.iter().filter(|it| !repeats(last, it));
+    let news = Vec::from_iter(live.iter().filter(|notice| !repeats(last, notice)));
     let is_sequel = |notice: &Notice| notice.at <= last.deadline + SEQUEL;
-    let follows = |it: &Notice| !last.holds(it) && is_sequel(it) && !matches!(it.cause, Cause::Manual { .. });
-    if last.is_hold_only() && last.reason != Some(Reason::CalledOff) && news.clone().any(follows) {
+    let follows = |notice: &Notice| {
+        !last.holds(notice) && is_sequel(notice) && !matches!(notice.cause, Cause::Manual { .. })
+    };
+    if last.is_hold_only() && last.reason != Some(Reason::CalledOff) && news.iter().copied().any(follows) {
         return Relation::Continues;
     }
     if !last.reached(Step::Completed) {
         // Notices are deleted only once their record is closed, so an open record is ours if they remain. A drain
         // by hand's own is in no table, and only its command has it.
-        let is_its = |it: &Notice| last.by_hand().map_or(last.holds(it), |own| own == it);
-        let ours = [live, ended, unproved, dropped].into_iter().flatten().any(is_its);
+        let is_of_record = |notice: &Notice| last.by_hand().map_or(last.holds(notice), |own| own == notice);
+        let ours = [live, ended, unproved, dropped].into_iter().flatten().any(is_of_record);
         return if ours { Relation::Resumes } else { Relation::Unrelated };
     }
-    match news.clone().next().map(is_sequel) {
-        None => Relation::Repeats,
-        Some(true) if last.reclaim_at().is_some() && news.any(|it| it.action().is_some()) => {
-            Relation::Resumes
-        }
-        Some(_) => Relation::Unrelated,
-    }
+    let Some(first) = news.first() else { return Relation::Repeats };
+    let is_hook_after_spot =
+        last.reclaim_at().is_some() && news.iter().any(|notice| notice.action().is_some());
+    if is_hook_after_spot && is_sequel(first) { Relation::Resumes } else { Relation::Unrelated }
 }
 
 /// Whether the notice is to be added to the record. An outcome never answers for a notice that came after it, unless
@@ -147,9 +151,9 @@ pub(crate) fn open(
     now: Timestamp,
 ) -> Option<(Record, u64)> {
     let begin = |after: Option<&str>, first: Option<&Notice>| {
-        first.map(|it| Record {
-            terms_pending: it.group().is_some(),
-            ..Record::new(it.clone(), after, deadline(it))
+        first.map(|notice| Record {
+            terms_pending: notice.group().is_some(),
+            ..Record::new(notice.clone(), after, deadline(notice))
         })
     };
     let (last, revision) = match previous {
@@ -166,20 +170,22 @@ pub(crate) fn open(
     let Sorted { live, ended, dropped, .. } = notices;
     match relation(&last, notices) {
         Relation::Repeats => None,
-        Relation::Resumes if [live, ended, dropped].iter().all(|it| it.is_empty()) => None,
+        Relation::Resumes if live.is_empty() && ended.is_empty() && dropped.is_empty() => None,
         Relation::Resumes => Some((last, revision)),
         Relation::Continues => {
             let record = begin(None, last.notices.first())?;
             Some((carry(last, record, Beginning::AfterHold), revision))
         }
         Relation::Unrelated => {
-            let record = begin(Some(&last.id), notices.live.iter().find(|it| !repeats(&last, it)))?;
-            let record =
-                if record.noticed() <= last.deadline + SEQUEL { sooner_than(&last, record) } else { record };
-            Some((
-                if last.is_restorable() { carry(last, record, Beginning::AfterDrainByHand) } else { record },
-                0,
-            ))
+            let mut record =
+                begin(Some(&last.id), notices.live.iter().find(|notice| !repeats(&last, notice)))?;
+            if record.noticed() <= last.deadline + SEQUEL {
+                record = sooner_than(&last, record);
+            }
+            if last.is_restorable() {
+                record = carry(last, record, Beginning::AfterDrainByHand);
+            }
+            Some((record, 0))
         }
     }
 }
@@ -187,8 +193,9 @@ pub(crate) fn open(
 /// Whether the notices show that the record's lifecycle action is over, or can never be completed.
 pub(crate) fn ends(record: &Record, notices: &Sorted) -> bool {
     let token = |action: Option<&HookAction>| action?.token.clone();
-    let is_later = |it: &Notice| token(record.action()).zip(token(it.action())).is_some_and(|(a, b)| a != b);
-    notices.ended.iter().chain(&notices.dropped).any(|it| record.holds(it))
+    let is_later =
+        |notice: &Notice| token(record.action()).zip(token(notice.action())).is_some_and(|(a, b)| a != b);
+    notices.ended.iter().chain(&notices.dropped).any(|notice| record.holds(notice))
         || notices.live.iter().any(is_later)
 }
 

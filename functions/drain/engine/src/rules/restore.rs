@@ -2,7 +2,7 @@
 
 use offramp_model::{
     drain::{Addresses, BalancerId, NodeView, Previous, Record, Target},
-    node::PodState,
+    node::{Pod, PodState},
 };
 
 use super::addresses::{Host, witness};
@@ -14,8 +14,13 @@ pub fn applies(record: &Record) -> bool {
 
 /// The record to undo, of an instance's, newest first. The holds that its cordon has brought since change nothing.
 pub fn latest(records: Vec<Previous>) -> Option<Record> {
-    let readable = |it| if let Previous::Record { record, .. } = it { Some(*record) } else { None };
-    records.into_iter().map_while(readable).find(|it| !it.is_hold_only()).filter(applies)
+    for stored in records {
+        let Previous::Record { record, .. } = stored else { return None };
+        if !record.is_hold_only() {
+            return applies(&record).then_some(*record);
+        }
+    }
+    None
 }
 
 /// The targets to register again, and a note for each load balancer in which one is left out: a retired pod's
@@ -25,37 +30,54 @@ pub fn registrations<'a>(
     addresses: &Addresses,
     view: Option<&NodeView>,
 ) -> (Vec<(&'a BalancerId, Vec<Target>)>, Vec<String>) {
-    let host = if record.node.is_some() { Host::Unknown } else { Host::Plain };
-    let live = || view.iter().flat_map(|it| &it.pods).map(|it| it).filter(|it| it.state == PodState::Live);
-    let obstacle = |id: &BalancerId, target: &Target| {
-        let Some(address) = target.address else {
-            let is_refused = view.is_some_and(|it| it.node.deleted || it.node.is_taken_out());
-            return is_refused.then_some("an autoscaler is removing the Node");
-        };
-        let mut tied = record
-            .pods
-            .iter()
-            .filter(|(_, it)| it.is_on_host && it.tied_to.iter().any(|ids| ids.contains(id)))
-            .peekable();
-        let is_served = match witness(address, addresses, host) {
-            Some(_) => {
-                view.is_none()
-                    || tied.peek().is_none()
-                    || tied.any(|(uid, _)| live().any(|it| it.id.uid == *uid))
-            }
-            None => live().any(|it| it.addresses.contains(&address) && record.pods.contains_key(&it.id.uid)),
-        };
-        (!is_served).then_some("the pod that was its target is gone")
-    };
     let (mut registrations, mut notes) = (Vec::new(), Vec::new());
     for (id, membership) in &record.balancers {
-        let targets =
-            Vec::from_iter(membership.targets.iter().filter(|it| obstacle(id, it).is_none()).cloned());
-        registrations.extend((!targets.is_empty()).then_some((id, targets)));
-        let why = membership.targets.iter().find_map(|it| obstacle(id, it));
-        notes.extend(why.map(|why| format!("{} was left out of {id}: {why}", record.instance)));
+        let (mut targets, mut first_obstacle) = (Vec::new(), None);
+        for target in &membership.targets {
+            match obstacle(id, target, record, addresses, view) {
+                None => targets.push(target.clone()),
+                why => first_obstacle = first_obstacle.or(why),
+            }
+        }
+        if !targets.is_empty() {
+            registrations.push((id, targets));
+        }
+        if let Some(why) = first_obstacle {
+            notes.push(format!("{} was left out of {id}: {why}", record.instance));
+        }
     }
     (registrations, notes)
+}
+
+/// Why the target must not be registered again.
+fn obstacle(
+    id: &BalancerId,
+    target: &Target,
+    record: &Record,
+    addresses: &Addresses,
+    view: Option<&NodeView>,
+) -> Option<&'static str> {
+    let Some(address) = target.address else {
+        let is_being_removed = view.is_some_and(|view| view.node.deleted || view.node.is_taken_out());
+        return is_being_removed.then_some("an autoscaler is removing the Node");
+    };
+    let live: Vec<&Pod> =
+        view.iter().flat_map(|view| &view.pods).filter(|pod| pod.state == PodState::Live).collect();
+    let host = if record.node.is_some() { Host::Unknown } else { Host::Plain };
+    let is_served = if witness(address, addresses, host).is_some() {
+        // It is the node's own address. If pods on the host were behind it, one of them must still be there.
+        let is_behind = |uid: &str| {
+            record
+                .pods
+                .get(uid)
+                .is_some_and(|pod| pod.is_on_host && pod.tied_to.iter().any(|ids| ids.contains(id)))
+        };
+        let had_pods = record.pods.keys().any(|uid| is_behind(uid));
+        view.is_none() || !had_pods || live.iter().any(|pod| is_behind(&pod.id.uid))
+    } else {
+        live.iter().any(|pod| pod.addresses.contains(&address) && record.pods.contains_key(&pod.id.uid))
+    };
+    if is_served { None } else { Some("the pod that was its target is gone") }
 }
 
 #[cfg(test)]

@@ -1,16 +1,13 @@
 //! Which marks and holds have outlived their reason?
 
-use std::collections::BTreeSet;
-
 use jiff::Timestamp;
 use offramp_model::{
-    drain::{BalancerId, Health, Hold, HoldState, NodeView, Notice, Record, Service, Sighting},
+    drain::{BalancerId, Health, Hold, HoldState, NodeView, Notice, Record, Sighting},
     marks::{self, Fate, Mark, Marks, Why},
     node::{Node, PodState, Sign},
+    routes::{self, Entry, Services},
     scaling::Lifecycle,
 };
-
-use super::routes::{self, Route};
 
 /// What must be known before a Node's marks can be judged.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -49,38 +46,42 @@ pub fn has_lost_its_sign(node: &Node, marks: &Marks, now: Timestamp) -> bool {
 /// Whether our label on this Node follows a cordon alone, with no departure at work on it.
 pub fn is_parked(node: &Node, is_leaving: bool) -> bool {
     let is_ours =
-        node.marks().is_some_and(|it| it.why.follows_another() && it.marks == [Mark::Exclude].into());
+        node.marks().is_some_and(|ours| ours.why.follows_another() && ours.marks == [Mark::Exclude].into());
     is_ours && node.ready && !is_leaving && !node.is_taken_out() && Sign::on(node) == Some(Sign::Cordon)
 }
 
 /// The load balancers that a parked node has left and could serve, those with a pod on it first.
-pub fn could_serve<'a>(record: &'a Record, view: &NodeView, services: &[Service]) -> Vec<&'a BalancerId> {
-    let services = routes::by_port(services);
-    let ready = Vec::from_iter(view.pods.iter().filter(|it| it.ready && it.state == PodState::Live));
-    let ranked = record.balancers.iter().filter_map(|(id, membership)| {
-        let routes = Vec::from_iter(membership.targets.iter().flat_map(|it| Route::of(it, &[])));
-        let has_pod = routes::behind(&routes, &ready, &services).is_some_and(|pods| !pods.is_empty());
-        let needs_pod = routes.iter().any(|it| it.service(&services).is_some_and(|it| !it.forwards));
-        (!membership.is_by_address() && (has_pod || !needs_pod)).then_some((!has_pod, id))
-    });
-    BTreeSet::from_iter(ranked).into_iter().map(|(_, id)| id).collect()
+pub fn could_serve<'a>(record: &'a Record, view: &NodeView, services: &Services) -> Vec<&'a BalancerId> {
+    let ready = Vec::from_iter(view.pods.iter().filter(|pod| pod.ready && pod.state == PodState::Live));
+    let (mut with_pod, mut forwarding) = (Vec::new(), Vec::new());
+    for (id, membership) in record.balancers.iter().filter(|(_, membership)| !membership.is_by_address()) {
+        let entries = Vec::from_iter(membership.targets.iter().flat_map(|target| Entry::of(target, &[])));
+        let is_local = |entry: &Entry| entry.service(services).is_some_and(|service| !service.forwards);
+        if routes::behind(&entries, &ready, services).is_some_and(|pods| !pods.is_empty()) {
+            with_pod.push(id);
+        } else if !entries.iter().any(is_local) {
+            forwarding.push(id);
+        }
+    }
+    [with_pod, forwarding].concat()
 }
 
 /// Whether a load balancer would be better off with the node back.
 pub fn is_dark(sightings: &[Sighting]) -> bool {
-    sightings.iter().all(|it| it.health != Health::Healthy)
+    sightings.iter().all(|sighting| sighting.health != Health::Healthy)
 }
 
 /// The Node without the note that lets evictions past the gate, if a command that was killed has left that on it.
 pub fn guarded_again(node: &Node, is_by_hand: bool, now: Timestamp) -> Option<Node> {
     let was_left = !is_by_hand && node.marks()?.why == Why::ManualEvicting;
-    was_left.then(|| node.marked(&[], Why::Manual, now))
+    if was_left { Some(node.marked(&[], Why::Manual, now)) } else { None }
 }
 
 /// Whether the gate may hold the node again. `seen` is the Node of that name.
 pub fn is_spent(hold: &Hold, seen: Option<&Node>) -> bool {
-    let is_its = |node: &&Node| node.instance.as_ref() == Some(hold.instance());
-    hold.state() == HoldState::Released && seen.filter(is_its).is_none_or(|node| Sign::on(node).is_none())
+    let is_still_leaving =
+        |node: &Node| node.instance.as_ref() == Some(hold.instance()) && Sign::on(node).is_some();
+    hold.state() == HoldState::Released && !seen.is_some_and(is_still_leaving)
 }
 
 /// The record of a hold whose Node has lost its sign. `None` if there is nothing to add to it.

@@ -1,89 +1,60 @@
-//! When to read the table's hints, Auto Scaling, EC2 and Kubernetes. One listing serves every departure.
+//! When to read the table's hints, Auto Scaling, EC2 and Kubernetes. One answer serves every departure.
 
-use std::collections::{BTreeMap, BTreeSet};
+use crate::{action::Action, departure::Context, inventory::Query, wait::Need};
 
-use jiff::Timestamp;
-use offramp_model::ids::InstanceId;
-
-use crate::{
-    action::Action,
-    departure::{Context, Wants},
-    recurring::Recurring,
-};
-
-/// Each takes a call, and the first answers of a longer lookup would be stale by its end.
-const MOST_ADDRESSES: usize = 40;
-
-type Oldest<'a> = fn(&Wants<'a>) -> Option<Timestamp>;
-
-pub(super) fn due<'a>(wants: &[(&InstanceId, Wants<'a>)], cx: &Context<'_>) -> Vec<Action> {
-    let (inventory, now) = (cx.inventory, cx.now);
-    let (balancers, nodes) = (&inventory.balancers, &inventory.nodes);
-    let is_due = |call: &Recurring, oldest| call.is_free(now) && !call.succeeded_since(oldest);
-    let mut calls = Vec::from_iter(is_due(balancers.hints(), Timestamp::MIN).then_some(Action::ReadHints));
-    for (group, oldest) in BTreeMap::from_iter(wants.iter().filter_map(|(_, it)| it.terms)) {
-        let due = inventory.terms.get(group).is_none_or(|it| is_due(it.call(), oldest));
-        calls.extend(due.then(|| Action::ReadTerms { group: group.to_owned() }));
+/// Each lookup is made if anybody's need for it is unmet, and then asks about all that anybody needs.
+pub(super) fn due<'a>(needs: impl Iterator<Item = &'a Need>, cx: &Context<'_>) -> Vec<Action> {
+    let mut lookups: Vec<(Query, bool)> = Vec::new();
+    for need in needs {
+        let Need::Lookup(query, oldest) = need else { continue };
+        if query.is_for_the_cluster() && !cx.inventory.nodes.has_cluster() {
+            continue;
+        }
+        let call = cx.inventory.call(query);
+        let is_due = call.is_none_or(|call| call.is_free(cx.now) && !call.succeeded_since(*oldest));
+        match lookups.iter_mut().find(|(other, _)| other.goes_with(query)) {
+            Some((shared, is_any_due)) => {
+                shared.widen(query);
+                *is_any_due |= is_due;
+            }
+            None => lookups.push((query.clone(), is_due)),
+        }
     }
-
-    // Who wants the call, if it is due for any of them.
-    let wanting = |call: &Recurring, oldest: Oldest<'a>| {
-        let wanting = wants.iter().filter_map(move |(instance, it)| Some((*instance, oldest(it)?)));
-        let due = wanting.clone().any(|(_, oldest)| is_due(call, oldest));
-        due.then(|| wanting.map(|(instance, _)| instance.clone()).collect())
-    };
-    let instances = wanting(inventory.instances.call(), |it| it.instance);
-    calls.extend(instances.map(|instances| Action::ReadInstances { instances }));
-    let instances = wanting(&inventory.addresses, |it| it.addresses);
-    calls.extend(instances.map(|instances| Action::ReadAddresses { instances }));
-
-    calls.extend(wanting(inventory.zones.call(), |it| it.zones).map(|_| Action::ListZones));
-    let addresses =
-        BTreeSet::from_iter(wants.iter().flat_map(|(_, it)| &it.holders).take(MOST_ADDRESSES).copied());
-    let due = !addresses.is_empty() && inventory.holders.call().is_free(now);
-    calls.extend(due.then_some(Action::FindAddresses(addresses)));
-    let mut namespaces = BTreeSet::from_iter(wants.iter().flat_map(|(_, it)| &it.pods));
-    namespaces.retain(|(name, oldest)| inventory.pods.get(*name).is_none_or(|it| is_due(it.call(), *oldest)));
-    for namespace in BTreeSet::from_iter(namespaces.into_iter().map(|(name, _)| (*name).to_owned())) {
-        calls.push(Action::ListPods { namespace });
-    }
-
-    let listings: [(_, Oldest<'a>, _); _] = [
-        (nodes.listing(), |it| it.nodes, Action::ListNodes),
-        (balancers.bindings(), |it| it.bindings, Action::ListBindings),
-        (inventory.services.call(), |it| it.services, Action::ListServices),
-        (inventory.budgets.call(), |it| it.budgets, Action::ListBudgets),
-        (inventory.attachments.call(), |it| it.attachments, Action::ListAttachments),
-    ];
-    let listings = listings.into_iter().filter(|_| nodes.has_cluster());
-    calls.extend(listings.filter_map(|(call, oldest, action)| wanting(call, oldest).and(Some(action))));
-    calls
+    lookups.into_iter().filter(|(_, is_due)| *is_due).map(|(query, _)| Action::Look(query)).collect()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::{
-        action::Observation,
         cases::{at, instance},
-        departure::fixture::Shared,
+        departure::fixture::Scene,
+        inventory::Reply,
     };
 
     #[test]
     fn one_listing_serves_all_who_want_it_and_is_made_again_only_for_one_that_needs_it_fresher() {
-        let (mut shared, both) = (Shared::new(&[]), [instance(1), instance(2)]);
-        let mut calls = |oldest: [u32; 2], answer: Option<Observation>, second| {
-            answer.into_iter().for_each(|it| shared.observe(it, second));
-            let wants =
-                [0, 1].map(|it| (&both[it], Wants { budgets: Some(at(oldest[it])), ..Wants::default() }));
-            let calls = due(&wants, &shared.at(second));
-            calls.iter().for_each(|call| shared.inventory.begin(call, at(second)));
-            format!("{calls:?}")
+        let mut scene = Scene::new(&[]);
+        let mut calls = |oldest: [u32; 2], reply: Option<Reply>, second| {
+            if let Some(reply) = reply {
+                scene.reply(reply, second);
+            }
+            let needs = oldest.map(|oldest| Need::Lookup(Query::Budgets, at(oldest)));
+            let calls = due(needs.iter(), &scene.at(second));
+            calls.iter().for_each(|call| scene.inventory.start(call));
+            calls.len()
         };
-        assert_eq!(calls([0, 0], None, 1), "[ReadHints]");
-        assert_eq!([calls([1, 2], None, 2), calls([1, 2], None, 3)], ["[ListBudgets]", "[]"]);
-        let failed = Some(Observation::Budgets(Err("denied".into())));
-        assert_eq!([calls([1, 2], failed, 4), calls([1, 2], None, 5)], ["[]", "[ListBudgets]"]);
-        assert_eq!(calls([1, 2], Some(Observation::Budgets(Ok(Vec::new()))), 6), "[]");
+        assert_eq!(calls([0, 0], None, 1), 0);
+        assert_eq!([calls([0, 2], None, 2), calls([0, 2], None, 3)], [1, 0]);
+        let failed = Some(Reply::Budgets(Err("denied".into())));
+        assert_eq!([calls([1, 2], failed, 4), calls([1, 2], None, 5)], [0, 1]);
+        assert_eq!(calls([1, 2], Some(Reply::Budgets(Ok(Vec::new()))), 6), 0);
+    }
+
+    #[test]
+    fn one_call_asks_ec2_about_every_instance() {
+        let needs = [1, 2].map(|number| Need::Lookup(Query::Instances([instance(number)].into()), at(0)));
+        let calls = due(needs.iter(), &Scene::new(&[]).at(0));
+        assert!(matches!(&calls[..], [Action::Look(Query::Instances(both))] if both.len() == 2), "{calls:?}");
     }
 }

@@ -1,21 +1,19 @@
 //! Who gets the next call that a rate limit allows.
 
 mod balancers;
+mod demand;
+mod deregister;
 mod lookups;
-mod needs;
+mod reads;
 
 use offramp_model::{
     drain::{RateLimits, Step},
-    ids::InstanceId,
     rate::{Budget, Quota},
     settings::Settings,
 };
 
-use crate::{
-    action::Action,
-    departure::{Context, Demand},
-    rules::deregister::CONTROLLER_QUIET,
-};
+pub(crate) use self::demand::Demand;
+use crate::{action::Action, departure::Context, rules::reach::CONTROLLER_QUIET};
 
 /// Of our share, while a controller is taking out the Nodes that we labelled. Its calls are made on our behalf,
 /// and it makes about as many as we would.
@@ -35,34 +33,42 @@ impl Schedule {
     /// The shared calls to make for these departures, which come the most pressing first.
     pub(super) fn calls(
         &mut self,
-        departures: &[Demand<'_>],
+        demands: &[Demand<'_>],
         limits: RateLimits,
         cx: &Context<'_>,
     ) -> Vec<Action> {
-        if departures.is_empty() {
+        if demands.is_empty() {
             return Vec::new();
         }
-        let is_at_work =
-            cx.inventory.balancers.controller_seen().is_some_and(|at| cx.now < at + CONTROLLER_QUIET)
-                || departures.iter().any(Demand::awaits_controller);
-        let slower = is_at_work.then_some(&mut self.beside_controller);
-        let wants = Vec::from_iter(departures.iter().map(|it| (it.journal.instance(), it.wants())));
-        let mut calls = lookups::due(&wants, cx);
-        // They would count against the half of the cluster that may be labelled.
-        if departures.iter().any(|it| it.record().is_hold_only() && !it.dry_run) {
-            let unmark = |(instance, node): (&InstanceId, &String)| Action::Unmark {
-                instance: instance.clone(),
-                node: node.clone(),
-            };
-            let leaving = cx.inventory.balancers.leaving();
-            calls.extend(cx.inventory.nodes.stale().filter(|(it, _)| !leaving.contains_key(it)).map(unmark));
+        let balancers = &cx.inventory.balancers;
+        let mut calls = lookups::due(demands.iter().flat_map(|demand| demand.needs), cx);
+
+        let acting = || demands.iter().filter(|demand| !demand.leaver.dry_run).map(Demand::record);
+        if acting().any(|record| record.is_hold_only()) {
+            calls.extend(undo_stale_labels(cx));
         }
-        if departures.iter().any(|it| !it.dry_run && it.record().reached(Step::Found)) {
-            calls.extend(cx.inventory.balancers.new_hints().map(Action::SaveHints));
+        if acting().any(|record| record.reached(Step::Found)) {
+            calls.extend(balancers.new_hints().map(Action::SaveHints));
         }
-        calls.extend(balancers::Round::new(limits, slower, cx).plan(departures));
+
+        let was_seen_lately =
+            balancers.controller_seen().is_some_and(|seen| cx.now < seen + CONTROLLER_QUIET);
+        let is_controller_at_work = was_seen_lately || demands.iter().any(Demand::awaits_controller);
+        let slower = is_controller_at_work.then_some(&mut self.beside_controller);
+        calls.extend(balancers::Round::new(limits, slower, cx).plan(demands));
         calls
     }
+}
+
+/// Labels whose cordon has gone would count against the half of the cluster that may be labelled.
+fn undo_stale_labels(cx: &Context<'_>) -> Vec<Action> {
+    let mut calls = Vec::new();
+    for (instance, node) in cx.inventory.nodes.stale() {
+        if !cx.inventory.balancers.leaving().contains_key(instance) {
+            calls.push(Action::Unmark { instance: instance.clone(), node: node.clone() });
+        }
+    }
+    calls
 }
 
 #[cfg(test)]

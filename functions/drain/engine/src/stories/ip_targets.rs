@@ -129,7 +129,7 @@ fn a_gone_pods_address_that_another_pod_has_now_is_left_registered() {
 fn an_address_whose_owner_cannot_be_looked_up_is_neither_deregistered_nor_called_left() {
     let world = api(&["a", "b"], sleeps(0)).with_group("api", |it| it.is_neglected = true);
     let mut world = world.set(|it| it.max_drain = seconds(100));
-    world.fail(|it| format!("{it:?}").starts_with("FindAddresses"));
+    world.fail(|it| matches!(it, Action::Look(Query::Holders(_))));
     assert_eq!((world.scale_in("a").rest().reason("a"), stand_ins(&world)), (Some(Reason::Deadline), 0));
 }
 
@@ -229,12 +229,12 @@ fn a_deregistration_that_failed_is_not_repeated_on_an_old_look_at_the_address() 
                 it,
                 Action::DeregisterPods { .. }
                     | Action::Inspect { .. }
-                    | Action::FindAddresses(_)
+                    | Action::Look(Query::Holders(_))
                     | Action::Read { .. }
             )
         });
         world.wait(20).cluster.pods.last_mut().unwrap().addresses = vec![IpAddr::from([10, 0, 1, 1])];
-        world.fail(|it| matches!(it, Action::Inspect { .. } | Action::FindAddresses(_))).wait(40);
+        world.fail(|it| matches!(it, Action::Inspect { .. } | Action::Look(Query::Holders(_)))).wait(40);
         assert!(world.heal().rest().groups["api"].has("10.0.1.1"), "{lives} s");
     }
 }

@@ -13,7 +13,10 @@ use offramp_model::{
     seconds,
 };
 
-use crate::{action::Action, world::World};
+use crate::{
+    action::{Action, Query},
+    world::World,
+};
 
 #[track_caller]
 fn assert_between(second: Option<i64>, range: std::ops::Range<i64>) {

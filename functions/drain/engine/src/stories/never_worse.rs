@@ -332,7 +332,7 @@ fn a_target_that_joined_after_the_nodes_were_listed_covers_only_its_own_zone() {
         world.scale_in("c").wait(5).cluster.add_node("d");
         world.cluster.host("d").node.labels.insert(ZONE.into(), zone.into());
         world.groups.get_mut("web").unwrap().register("d", world.now);
-        world.fail(move |it| !is_listed && matches!(it, Action::ListZones));
+        world.fail(move |it| !is_listed && matches!(it, Action::Look(Query::Zones)));
         assert_eq!(world.wait(15).scale_in("a").rest().reason("a"), expected, "{zone}, listed: {is_listed}");
     }
 }
@@ -349,7 +349,11 @@ fn a_hold_that_could_not_see_its_pods_at_first_is_not_clean() {
 #[test]
 fn a_load_balancer_that_goes_dark_as_a_healthy_target_drains_is_named_although_the_cluster_is_silent() {
     let mut world = World::web(30);
-    world.fail(|it| matches!(it, Action::ListServices)).scale_in("a").wait(20).taint("b", KARPENTERS_TAINT);
+    world
+        .fail(|it| matches!(it, Action::Look(Query::Services)))
+        .scale_in("a")
+        .wait(20)
+        .taint("b", KARPENTERS_TAINT);
     assert!(world.rest().reason("a") == AT_RISK && world.warns("a", &["web was left"]));
 }
 

@@ -21,7 +21,7 @@ fn a_target_pod_that_stops_while_the_table_the_cluster_or_ec2_is_silent_is_owned
     let outages: [fn(&Action) -> bool; 3] = [
         |it| matches!(it, Action::Save { .. }),
         |it| matches!(it, Action::Inspect { .. }),
-        |it| matches!(it, Action::ReadAddresses { .. }),
+        |it| matches!(it, Action::Look(Query::Addresses(_))),
     ];
     for (index, outage) in outages.into_iter().enumerate() {
         let mut world = daemon_target();
@@ -69,7 +69,7 @@ fn a_node_that_left_before_its_label_went_on_is_read_again_whoever_took_it_out()
 fn a_hold_that_had_no_time_to_wait_for_its_guard_still_lets_go_once_nothing_serves() {
     let world = World::new(&["a", "b"]).service("web", 60).pod("web", "a");
     let mut world = world.target_group("legacy", 300, &["a", "b"]);
-    world.fail(|it| matches!(it, Action::ListServices)).scale_down("a", 120).wait(5).heal();
+    world.fail(|it| matches!(it, Action::Look(Query::Services))).scale_down("a", 120).wait(5).heal();
     assert_between(world.rest().stopped("web-a"), 10..26);
 }
 

@@ -6,6 +6,7 @@ use offramp_model::{
     drain::{Answer, BalancerId, Cause, HookAction, Notice, Previous, Record, Refusal, Step},
     marks::{self, Fate},
     node::{AUTOSCALERS_TAINT, CORDONS_TAINT, PodKind, PodState, Taint},
+    routes::Services,
     seconds,
 };
 
@@ -251,7 +252,9 @@ impl World {
             let is_dark =
                 |id: &&BalancerId| upkeep::is_dark(&self.groups[id.name()].read(&self.cluster, now));
             if parked.is_some_and(|(view, record)| {
-                upkeep::could_serve(record, &view, &self.cluster.services).iter().any(is_dark)
+                upkeep::could_serve(record, &view, &Services::new(self.cluster.services.clone()))
+                    .iter()
+                    .any(is_dark)
             }) {
                 self.cluster.host(&name).node = self.node(&name).spared();
             }

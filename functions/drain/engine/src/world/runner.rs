@@ -8,6 +8,7 @@ use offramp_model::{
     ec2::{Instance, InstanceState, Tags},
     ids::InstanceId,
     rate::Budget,
+    routes::Services,
     scaling::Lifecycle,
     seconds,
 };
@@ -17,7 +18,7 @@ use super::{
     cluster::{Host, ZONE},
 };
 use crate::{
-    action::{Action, Checked, Observation, Proof, Report},
+    action::{Action, Checked, Observation, OwnResult, Proof, Query, Reply, Report},
     board::Board,
 };
 
@@ -100,7 +101,7 @@ impl World {
         run.board.suppose(notice, self.now);
         for _ in 0..100 {
             let Some(actions) = run.board.survey([Budget::elb(50); 2], self.now) else {
-                return run.board.previews(self.now).remove(0);
+                return run.board.plans(self.now).remove(0);
             };
             self.perform(&mut run, actions);
         }
@@ -177,7 +178,7 @@ impl World {
                     Some(_) => Proof::Ended,
                 };
                 let proofs = notices.iter().map(|it| (it.clone(), proof(it))).collect();
-                Seen::Checked(instance, Box::new(Checked::new(Ok(previous), proofs)))
+                Seen::Checked(instance, Box::new(Checked { previous: Ok(previous), proofs }))
             }
             Action::Discard { instance, notices } => {
                 run.by_hand.take_if(|own| notices.contains(own));
@@ -185,16 +186,19 @@ impl World {
                 self.table.notices.retain(|it| !notices.contains(it));
                 Seen::Discarded(instance)
             }
-            Action::Save { record, loaded, version } => Seen::Saved(
-                record.instance.clone(),
-                version,
-                Ok(self.table.save(*record, loaded, version, run.began)),
-            ),
-            Action::ReadHints => Seen::Hints(Ok(BTreeSet::new())),
-            Action::ReadTerms { group } => Seen::Terms(group, Ok(Terms::default())),
+            Action::Save { record, loaded, version } => {
+                let instance = record.instance.clone();
+                let is_saved = self.table.save(*record, loaded, version, run.began);
+                if is_saved {
+                    Seen::Own(instance, OwnResult::Saved(version, Ok(())))
+                } else {
+                    Seen::Outvoted(instance)
+                }
+            }
+            Action::Look(query) => Seen::Looked(self.look_up(query)),
             Action::Heartbeat { instance, .. } => {
                 let is_live = self.cluster.hosts[&self.cluster.name_of(&instance)].action.is_some();
-                Seen::Heartbeat(instance, Ok(is_live))
+                Seen::Own(instance, OwnResult::Heartbeat(Ok(is_live)))
             }
             Action::Complete { instance, .. } => {
                 let node = self.cluster.name_of(&instance);
@@ -202,16 +206,16 @@ impl World {
                 if host.action.take().is_some() {
                     (host.released, host.ends_at) = (Some((now, reaching)), Some(now));
                 }
-                Seen::Completed(instance, Ok(()))
+                Seen::Own(instance, OwnResult::Completed(Ok(())))
             }
             Action::RenewHold { instance } => {
                 let renewed = self.table.holds.get(&instance).and_then(|hold| hold.renewed(now));
                 self.table.holds.extend(renewed.clone().map(|hold| (instance.clone(), hold)));
-                Seen::HoldRenewed(instance, Ok(renewed.is_some()))
+                Seen::Own(instance, OwnResult::HoldRenewed(Ok(renewed.is_some())))
             }
             Action::ReleaseHold { notice } => {
                 self.table.release(&notice);
-                Seen::HoldReleased(notice.instance, Ok(()))
+                Seen::Own(notice.instance, OwnResult::HoldReleased(Ok(())))
             }
 
             Action::List { api, .. } => {
@@ -242,46 +246,29 @@ impl World {
                 }
                 Seen::Deregistered(balancer, removals.into_iter().map(|it| it.instance).collect(), None)
             }
-            Action::ReadInstances { instances } => {
-                let (state, vpc) = (InstanceState::Alive, self.settings.vpc().ok());
-                let shown = |id| Instance {
-                    id,
-                    state,
-                    vpc: vpc.cloned(),
-                    address: None,
-                    dns_name: None,
-                    tags: Tags::new(),
-                };
-                Seen::Instances(Ok(instances.into_iter().map(shown).collect()))
-            }
-            Action::ReadAddresses { instances } => {
-                let of = |it: InstanceId| (it.clone(), self.cluster.addresses(&self.cluster.name_of(&it)));
-                Seen::Addresses(Ok(instances.into_iter().map(of).collect()))
-            }
 
-            Action::ListNodes => Seen::Nodes(Ok(Some(self.cluster.index()))),
-            Action::ListBindings => Seen::Bindings(Ok(BTreeSet::new())),
-            Action::ListServices => Seen::Services(Ok(self.cluster.services.clone())),
-            Action::ListBudgets => Seen::Budgets(Ok(self.cluster.disruption_budgets())),
-            Action::ListAttachments => Seen::Attachments(Ok(BTreeMap::new())),
-            Action::Inspect { instance, node } => Seen::Inspected(instance, Ok(self.cluster.view(&node))),
+            Action::Inspect { instance, node } => {
+                Seen::Own(instance, OwnResult::Inspected(Ok(self.cluster.view(&node))))
+            }
             Action::Mark { instance, node, marks, why } => {
                 self.cluster.host(&node.name).node = self.node(&node.name).marked(&marks, why, now);
-                Seen::Marked(instance, Ok(()))
+                Seen::Own(instance, OwnResult::Marked(Ok(())))
             }
             Action::Evict { instance, pod } => {
                 // A webhook turns the first of these into a dry run.
                 let asked = self.count(|it| matches!(it, Action::Evict { pod: its, .. } if its.id == pod.id));
                 let is_dry = pod.id.name.starts_with("dry") && asked == 1;
-                Seen::Evicted(
+                Seen::Own(
                     instance,
-                    pod.id.clone(),
-                    Ok(if is_dry { Answer::Accepted } else { self.evict_past_the_gate(&pod.id.name) }),
+                    OwnResult::Evicted(
+                        pod.id.clone(),
+                        Ok(if is_dry { Answer::Accepted } else { self.evict_past_the_gate(&pod.id.name) }),
+                    ),
                 )
             }
             Action::Delete { instance, pod, .. } => {
                 self.delete_pod(&pod.id.name);
-                Seen::Deleted(instance, pod.id, Ok(()))
+                Seen::Own(instance, OwnResult::Deleted(pod.id, Ok(())))
             }
 
             Action::ReadCrossing { balancer } => {
@@ -291,16 +278,7 @@ impl World {
                 let (group, targets) =
                     (self.groups.get_mut(balancer.name())?, removals.iter().flat_map(|it| &it.targets));
                 targets.filter_map(|it| it.address).for_each(|it| group.deregister(&it.to_string(), now));
-                Seen::PodsDeregistered(balancer, None)
-            }
-            Action::ListZones => {
-                let zone = |it: &Host| Some((it.instance.clone(), it.node.labels.get(ZONE)?.clone()));
-                Seen::Zones(Ok(self.cluster.hosts.values().filter_map(zone).collect()))
-            }
-            Action::ListPods { namespace } => Seen::Pods(namespace, Ok(self.cluster.pods.clone())),
-            Action::FindAddresses(all) => {
-                let is_held = |address| self.cluster.pod_at(address).is_some_and(|it| it.holds_own_address());
-                Seen::AddressesFound(Ok(all.into_iter().map(|it| (it, is_held(it))).collect()))
+                Seen::Deregistered(balancer, Vec::new(), None)
             }
             Action::Unmark { node, .. } => {
                 self.cluster.host(&node).node = self.node(&node).unmarked();
@@ -314,24 +292,64 @@ impl World {
             Action::Report(_) | Action::SaveHints(_) => return None,
         })
     }
+
+    fn look_up(&self, query: Query) -> Reply {
+        let cluster = &self.cluster;
+        match query {
+            Query::Hints => Reply::Hints(Ok(BTreeSet::new())),
+            Query::Terms(group) => Reply::Terms(group, Ok(Terms::default())),
+            Query::Instances(instances) => {
+                let (state, vpc) = (InstanceState::Alive, self.settings.vpc().ok());
+                let shown = |id| Instance {
+                    id,
+                    state,
+                    vpc: vpc.cloned(),
+                    address: None,
+                    dns_name: None,
+                    tags: Tags::new(),
+                };
+                Reply::Instances(Ok(instances.into_iter().map(shown).collect()))
+            }
+            Query::Addresses(instances) => {
+                let of = |id: InstanceId| (id.clone(), cluster.addresses(&cluster.name_of(&id)));
+                Reply::Addresses(Ok(instances.into_iter().map(of).collect()))
+            }
+            Query::Zones => {
+                let zone = |host: &Host| Some((host.instance.clone(), host.node.labels.get(ZONE)?.clone()));
+                Reply::Zones(Ok(cluster.hosts.values().filter_map(zone).collect()))
+            }
+            Query::Nodes => Reply::Nodes(Ok(Some(cluster.index()))),
+            Query::Bindings => Reply::Bindings(Ok(Default::default())),
+            Query::Services => Reply::Services(Ok(Services::new(cluster.services.clone()))),
+            Query::Budgets => Reply::Budgets(Ok(cluster.disruption_budgets())),
+            Query::Attachments => Reply::Attachments(Ok(BTreeMap::new())),
+            Query::Pods(namespace) => Reply::Pods(namespace, Ok(cluster.pods.clone())),
+            Query::Holders(all) => {
+                let is_held = |address| cluster.pod_at(address).is_some_and(|pod| pod.holds_own_address());
+                Reply::Holders(Ok(all.into_iter().map(|address| (address, is_held(address))).collect()))
+            }
+        }
+    }
 }
 
 fn failure(action: Action) -> Observation {
     use Observation as Seen;
     let why = || "it is down".to_owned();
     match action {
-        Action::Save { record, version, .. } => Seen::Saved(record.instance, version, Err(why())),
+        Action::Save { record, version, .. } => {
+            Seen::Own(record.instance, OwnResult::Saved(version, Err(why())))
+        }
         Action::Read { balancer, .. } => Seen::Read(balancer, Err(why())),
-        Action::ReadAddresses { .. } => Seen::Addresses(Err(why())),
-        Action::FindAddresses(_) => Seen::AddressesFound(Err(why())),
-        Action::ListNodes => Seen::Nodes(Err(why())),
-        Action::ListZones => Seen::Zones(Err(why())),
-        Action::DeregisterPods { balancer, .. } => Seen::PodsDeregistered(balancer, Some(why())),
-        Action::Evict { instance, pod } => Seen::Evicted(instance, pod.id, Err(why())),
-        Action::ListServices => Seen::Services(Err(why())),
-        Action::ListBudgets => Seen::Budgets(Err(why())),
-        Action::Inspect { instance, .. } => Seen::Inspected(instance, Err(why())),
-        Action::Mark { instance, .. } => Seen::Marked(instance, Err(why())),
+        Action::Look(Query::Addresses(_)) => Seen::Looked(Reply::Addresses(Err(why()))),
+        Action::Look(Query::Holders(_)) => Seen::Looked(Reply::Holders(Err(why()))),
+        Action::Look(Query::Nodes) => Seen::Looked(Reply::Nodes(Err(why()))),
+        Action::Look(Query::Zones) => Seen::Looked(Reply::Zones(Err(why()))),
+        Action::DeregisterPods { balancer, .. } => Seen::Deregistered(balancer, Vec::new(), Some(why())),
+        Action::Evict { instance, pod } => Seen::Own(instance, OwnResult::Evicted(pod.id, Err(why()))),
+        Action::Look(Query::Services) => Seen::Looked(Reply::Services(Err(why()))),
+        Action::Look(Query::Budgets) => Seen::Looked(Reply::Budgets(Err(why()))),
+        Action::Inspect { instance, .. } => Seen::Own(instance, OwnResult::Inspected(Err(why()))),
+        Action::Mark { instance, .. } => Seen::Own(instance, OwnResult::Marked(Err(why()))),
         other => panic!("no story has made this fail yet: {other:?}"),
     }
 }

@@ -6,29 +6,30 @@ use jiff::{SignedDuration, Timestamp};
 use offramp_model::{
     drain::{BalancerId, Health, Membership, Reason, Record, Stage, Step, Warning},
     node::Pod,
+    routes::{self, Entry},
 };
 
-use super::{Advance, Progress, turn::Stake};
 use crate::{
     blocker::Blocker,
-    departure::{Context, Journal, Memberships, Pods},
-    policy,
+    departure::{Context, Journal, LOOK_AGAIN, Leaver, Memberships, Pods, Ties},
+    inventory::Query,
+    policy::AtLastTarget,
     rules::{
-        cover::Outlook,
+        cover::HealthyTargets,
         deadline::patience,
-        guard::{self, Exposure, Stand, Verdict},
-        routes,
+        guard::{self, Exposure, LastTargetAction, Verdict},
     },
+    wait::{Need, Pause, Progress, Wait},
 };
 
 /// With more load balancers than this, only those that do not cross zones by default hold the node until we know.
-pub(super) const FEW: usize = 20;
+pub(crate) const FEW: usize = 20;
 
 /// A load balancer that might miss the node.
 #[derive(Debug, Clone, Copy, Default)]
 struct Exposed {
     /// `None` until this invocation has read it.
-    outlook: Option<Outlook>,
+    outlook: Option<HealthyTargets>,
     /// Whether the node was serving it, or was about to. Only a healthy target says.
     served: Option<bool>,
     /// We first saw the target failing its health checks.
@@ -37,18 +38,32 @@ struct Exposed {
     /// Since when it has had a healthy target whose zone we do not know, and none that stays in the node's.
     unplaced_since: Option<Timestamp>,
     /// `None` while something that decides it has yet to be read.
-    stand: Option<Stand>,
+    stand: Option<LastTargetAction>,
 }
 
 #[derive(Debug, Default)]
 pub(crate) struct Guard {
     exposed: BTreeMap<BalancerId, Exposed>,
     /// Those that lack a healthy target where the node would be, and that it may have left before our first read.
-    vacant: BTreeMap<BalancerId, Outlook>,
+    vacant: BTreeMap<BalancerId, HealthyTargets>,
     /// The latest eviction whose replacement we are waiting for.
     replaced: Timestamp,
     /// `None` if no load balancer needs it.
     verdict: Option<Verdict>,
+}
+
+pub(super) fn advance(leaver: &mut Leaver, cx: &Context<'_>) -> Progress {
+    let Leaver { journal, node, pods, memberships, guard, gate, .. } = leaver;
+    let progress = guard.advance(memberships, journal, cx);
+    let goes_on = !matches!(progress, Err(Pause::Stop(..)));
+    if goes_on && journal.policy().empties_the_node() && node.view().is_some() {
+        let evicts_early = guard.pick_pods(pods, journal, cx);
+        if evicts_early {
+            // The replacement may be waiting for another party's eviction.
+            gate.let_go();
+        }
+    }
+    progress
 }
 
 impl Guard {
@@ -62,23 +77,29 @@ impl Guard {
         matches!(self.verdict, Some(Verdict::HoldUntil(_)))
     }
 
-    pub(crate) fn is_exposed(&self, id: &BalancerId) -> bool {
-        self.exposed.get(id).is_some_and(|it| it.outlook.is_none_or(|it| !it.covered))
-    }
-
-    /// When the latest of them was found to be.
-    pub(crate) fn exposed_since(&self) -> Timestamp {
-        self.exposed.values().map(|it| it.since).max().unwrap_or_default()
-    }
-
-    /// From when the instances' zones must have been listed.
-    pub(crate) fn unplaced_since(&self) -> Option<Timestamp> {
-        self.exposed.values().filter(|it| it.stand.is_none()).filter_map(|it| it.unplaced_since).max()
+    /// What it assesses by: the pods that may be replacements, and the zones of instances that are new.
+    pub(crate) fn needs(&self, pods: &Pods, ties: &Ties, cx: &Context<'_>) -> Vec<Need> {
+        let Some(exposed_since) = self.exposed.values().map(|it| it.since).max() else { return Vec::new() };
+        let is_exposed = |id| self.exposed.get(id).is_some_and(|it| it.outlook.is_none_or(|it| !it.covered));
+        let mut needs = Vec::new();
+        for (pod, ids) in ties.live(pods) {
+            if pod.is_evictable() && ids.iter().any(is_exposed) {
+                needs.push(Need::Lookup(
+                    Query::Pods(pod.id.namespace.clone()),
+                    exposed_since.max(cx.now - LOOK_AGAIN),
+                ));
+            }
+        }
+        let unplaced =
+            self.exposed.values().filter(|it| it.stand.is_none()).filter_map(|it| it.unplaced_since);
+        needs.extend(unplaced.max().map(|since| Need::Lookup(Query::Zones, since)));
+        needs
     }
 
     /// Whether the node must stay in that load balancer.
     pub(crate) fn holds(&self, id: &BalancerId) -> bool {
-        let keeps = |it: &Exposed| !matches!(it.stand, Some(Stand::Leave | Stand::Abandon));
+        let keeps =
+            |it: &Exposed| !matches!(it.stand, Some(LastTargetAction::Leave | LastTargetAction::Abandon));
         self.verdict != Some(Verdict::GoOn) && self.exposed.get(id).is_some_and(keeps)
     }
 
@@ -94,7 +115,7 @@ impl Guard {
         self.exposed.iter().filter(move |(_, it)| is_zoned(it)).map(|(id, _)| id)
     }
 
-    pub(crate) fn stands(&self) -> impl Iterator<Item = (&BalancerId, Stand)> {
+    pub(crate) fn actions(&self) -> impl Iterator<Item = (&BalancerId, LastTargetAction)> {
         self.exposed.iter().filter_map(|(id, it)| Some((id, it.stand?)))
     }
 
@@ -102,7 +123,7 @@ impl Guard {
     pub(crate) fn on_read(
         &mut self,
         id: &BalancerId,
-        outlook: Outlook,
+        outlook: HealthyTargets,
         health: Option<Health>,
         now: Timestamp,
     ) {
@@ -120,7 +141,7 @@ impl Guard {
     }
 
     /// The node is not in it, and a controller may have taken it out.
-    pub(crate) fn on_absence(&mut self, id: &BalancerId, outlook: Outlook) {
+    pub(crate) fn on_absence(&mut self, id: &BalancerId, outlook: HealthyTargets) {
         self.vacant.extend((outlook.dark || outlook.zone_uncovered).then(|| (id.clone(), outlook)));
     }
 
@@ -130,10 +151,10 @@ impl Guard {
         pods: &Pods,
         record: &Record,
         cx: &Context<'_>,
-    ) -> Vec<(BalancerId, Outlook)> {
+    ) -> Vec<(BalancerId, HealthyTargets)> {
         let leads_to_a_pod = |id| {
             routes::tied(
-                &Memberships::routes(id, record, cx),
+                &Memberships::entries(id, record, cx),
                 &pods.residents(),
                 cx.inventory.services.answer(),
             )
@@ -146,7 +167,8 @@ impl Guard {
     /// Works out where it stands with each. `has_pods` is false if the instance is known to have none.
     pub(crate) fn assess(
         &mut self,
-        stake: Stake<'_>,
+        pods: &Pods,
+        ties: &Ties,
         of: &Memberships,
         has_pods: bool,
         journal: &Journal,
@@ -159,28 +181,28 @@ impl Guard {
             let Some(known) = inventory.balancers.get(id) else { continue };
             let is_patient_since = |since| cx.now < since + journal.times().patience(patience::CLUSTER);
             let is_patient = is_patient_since(it.since);
-            let knows_ties = !has_pods || stake.ties.is_current();
+            let knows_ties = !has_pods || ties.is_current();
             let outlook = it.outlook.unwrap_or_default();
             if (it.served.is_none() || (it.was_unhealthy && it.served == Some(false)))
                 && (knows_ties || !is_patient)
             {
                 let services = inventory.services.answer();
-                let is_local = |route: &routes::Route| route.service(services).is_some_and(|it| !it.forwards);
-                let is_local = Memberships::routes(id, record, cx).iter().any(is_local);
+                let is_local = |route: &Entry| route.service(services).is_some_and(|it| !it.forwards);
+                let is_local = Memberships::entries(id, record, cx).iter().any(is_local);
                 it.served = Some(if it.was_unhealthy {
                     // A pod behind it may be the very replacement that the load balancer is waiting for.
                     let is_coming = |it: &Pod| {
                         it.is_evictable() && (it.ready || cx.now < it.created + cx.settings.last_target_wait)
                     };
                     (!outlook.covered || outlook.zone_uncovered)
-                        && stake.ties.live(stake.pods).any(|(it, ids)| is_coming(it) && ids.contains(id))
+                        && ties.live(pods).any(|(it, ids)| is_coming(it) && ids.contains(id))
                 } else {
-                    stake.ties.leads_to_a_pod(id)
+                    ties.leads_to_a_pod(id)
                         || (!knows_ties && of.was_serving(id, record))
                         || (!is_local && (outlook.alone || !outlook.dark))
                 });
             }
-            let tied = stake.ties.live(stake.pods).find(|(it, ids)| it.is_evictable() && ids.contains(id));
+            let tied = ties.live(pods).find(|(it, ids)| it.is_evictable() && ids.contains(id));
             let replaced = tied.map_or(Some(None), |(pod, _)| replacement(pod, id, it.since, journal, cx));
             let exposure = Exposure {
                 outlook,
@@ -189,15 +211,21 @@ impl Guard {
                 crosses_zones: known.crosses_zones(),
                 replacing: replaced.flatten().is_some(),
             };
-            let stand = if it.served == Some(false) { Stand::Leave } else { guard::stand(exposure) };
-            self.replaced =
-                self.replaced.max(replaced.flatten().filter(|_| stand == Stand::Await).unwrap_or_default());
+            let stand =
+                if it.served == Some(false) { LastTargetAction::Leave } else { guard::action(exposure) };
+            self.replaced = self.replaced.max(
+                replaced
+                    .flatten()
+                    .filter(|_| stand == LastTargetAction::AwaitReplacement)
+                    .unwrap_or_default(),
+            );
 
             let zones_matter =
                 it.served != Some(false) && outlook.zone_uncovered && (is_few || !known.crosses_zones());
             let lacks_zones =
                 zones_matter && known.crossing().fresh().is_none() && known.crossing().failure().is_none();
-            let is_final = matches!(stand, Stand::Provoke | Stand::Abandon);
+            let is_final =
+                matches!(stand, LastTargetAction::EvictToGetReplacement | LastTargetAction::Abandon);
             let lacks_pods =
                 !knows_ties || replaced.is_none() || (tied.is_some() && inventory.tied.is_any_unknown());
             let is_unsure =
@@ -208,10 +236,10 @@ impl Guard {
         }
     }
 
-    pub(crate) fn advance(&mut self, of: &Memberships, journal: &mut Journal, cx: &Context<'_>) -> Advance {
+    fn advance(&mut self, of: &Memberships, journal: &mut Journal, cx: &Context<'_>) -> Progress {
         let is_in = |id: &BalancerId| of.registered().contains(id);
-        let gives_way = journal.policy().guard == policy::Guard::GiveWay;
-        let is_futile = gives_way && self.stands().any(|(_, it)| it == Stand::Abandon);
+        let gives_way = journal.policy().guard == AtLastTarget::GiveWay;
+        let is_futile = gives_way && self.actions().any(|(_, it)| it == LastTargetAction::Abandon);
         if is_futile || self.verdict != Some(Verdict::GoOn) {
             let has_left = of.registered().is_empty() && journal.record().reached(Step::LeftBalancers);
             self.verdict = if is_futile { Some(Verdict::Stop) } else { self.verdict(of, journal, cx) };
@@ -223,7 +251,7 @@ impl Guard {
                 continue;
             };
             let zone = cx.inventory.zone(journal.instance()).filter(|_| outlook.zone_uncovered);
-            if outlook.dark || (is_in(id) && !outlook.covered && it.stand != Some(Stand::Leave)) {
+            if outlook.dark || (is_in(id) && !outlook.covered && it.stand != Some(LastTargetAction::Leave)) {
                 journal.warn(Warning::LastTarget(id.clone()));
             } else if let Some(zone) =
                 zone.filter(|_| cx.inventory.balancers.get(id).is_some_and(|it| !it.crosses_zones()))
@@ -232,14 +260,18 @@ impl Guard {
             }
         }
         match self.verdict {
-            Some(Verdict::Stop) => Err(if gives_way { Reason::LastTarget } else { Reason::KeptLastTarget }),
+            Some(Verdict::Stop) => {
+                let reason = if gives_way { Reason::LastTarget } else { Reason::KeptLastTarget };
+                Err(Pause::Stop(reason, self.blockers()))
+            }
             Some(Verdict::HoldUntil(_)) => {
-                if self.stands().any(|(id, _)| self.holds(id)) {
+                if self.actions().any(|(id, _)| self.holds(id)) {
                     journal.reach(Step::Guarded, cx.now);
                 }
-                Ok(Progress::Wait)
+                let wait = Wait::on_any(self.blockers()).unwrap_or(Wait::on(Blocker::Cluster(None)));
+                wait.for_lookup(Query::Services, journal.joined()).pause()
             }
-            Some(Verdict::GoOn) | None => Ok(Progress::Done),
+            Some(Verdict::GoOn) | None => Ok(()),
         }
     }
 
@@ -254,7 +286,7 @@ impl Guard {
             if it.delay.is_none() && !delays_due { it.settle(settle) } else { it.wait(settle) }
         };
         let is_unsure = self.exposed.values().any(|it| it.stand.is_none());
-        let facts = guard::Facts {
+        let facts = guard::Waiting {
             since: guarded.max(self.replaced),
             wait_for_replacement: cx.settings.last_target_wait.max(if is_unsure {
                 patience::CLUSTER
@@ -267,23 +299,28 @@ impl Guard {
                 .map(|id| wait(&record.balancers[id]))
                 .max()
                 .unwrap_or_default(),
-            is_coming: self.stands().all(|(_, it)| it != Stand::Provoke),
+            is_coming: self.actions().all(|(_, it)| it != LastTargetAction::EvictToGetReplacement),
         };
         // Only a target that is the last of a whole load balancer is worth stopping for.
-        let is_last =
-            held.any(|id| of.last_healthy().contains(id) || self.exposed[id].stand == Some(Stand::Provoke));
-        let kind = Some(journal.policy().guard).filter(|it| is_last || *it == policy::Guard::Skip);
-        Some(guard::verdict(facts, kind.unwrap_or(policy::Guard::Wait), &times, cx.now))
+        let is_last = held.any(|id| {
+            of.last_healthy().contains(id)
+                || self.exposed[id].stand == Some(LastTargetAction::EvictToGetReplacement)
+        });
+        let kind = Some(journal.policy().guard).filter(|it| is_last || *it == AtLastTarget::Skip);
+        Some(guard::verdict(facts, kind.unwrap_or(AtLastTarget::Wait), &times, cx.now))
     }
 
     /// Some load balancers get another target only once the pods behind them have been replaced. Says whether
     /// there is one.
-    pub(crate) fn pick_pods(&self, pods: &mut Pods, journal: &mut Journal, cx: &Context<'_>) -> bool {
-        let calls_for_it = |it: &Stand| *it == Stand::Abandon || (*it == Stand::Provoke && self.is_waiting());
+    fn pick_pods(&self, pods: &mut Pods, journal: &mut Journal, cx: &Context<'_>) -> bool {
+        let calls_for_it = |it: &LastTargetAction| {
+            *it == LastTargetAction::Abandon
+                || (*it == LastTargetAction::EvictToGetReplacement && self.is_waiting())
+        };
         let ids =
-            BTreeSet::from_iter(self.stands().filter(|(_, it)| calls_for_it(it)).map(|(id, _)| id.clone()));
+            BTreeSet::from_iter(self.actions().filter(|(_, it)| calls_for_it(it)).map(|(id, _)| id.clone()));
         for id in &ids - &journal.record().explained {
-            let routes = Memberships::routes(&id, journal.record(), cx);
+            let routes = Memberships::entries(&id, journal.record(), cx);
             let behind = routes::behind(&routes, &pods.residents(), cx.inventory.services.answer());
             let behind = behind.map(|pods| Vec::from_iter(pods.iter().map(|it| it.id.clone())));
             // Only a workload's pod gets a replacement elsewhere.
@@ -297,16 +334,22 @@ impl Guard {
         !ids.is_empty()
     }
 
-    pub(crate) fn blockers(&self) -> impl Iterator<Item = Blocker<'_>> {
+    fn blockers(&self) -> Vec<Blocker> {
         let until = if let Some(Verdict::HoldUntil(until)) = self.verdict { Some(until) } else { None };
         let blocks = move |(id, it): &(&BalancerId, &Exposed)| match it.stand {
             None => until.is_some(),
-            Some(stand) => self.holds(id) || (stand == Stand::Abandon && self.verdict == Some(Verdict::Stop)),
+            Some(stand) => {
+                self.holds(id) || (stand == LastTargetAction::Abandon && self.verdict == Some(Verdict::Stop))
+            }
         };
-        self.exposed.iter().filter(blocks).map(move |(balancer, it)| match (it.stand, until) {
-            (Some(Stand::Await), Some(until)) => Blocker::Replacement { balancer, until },
-            _ => Blocker::LastHealthy { balancer, until },
-        })
+        let blockers =
+            self.exposed.iter().filter(blocks).map(move |(balancer, it)| match (it.stand, until) {
+                (Some(LastTargetAction::AwaitReplacement), Some(until)) => {
+                    Blocker::Replacement { balancer: balancer.clone(), until }
+                }
+                _ => Blocker::LastHealthy { balancer: balancer.clone(), until },
+            });
+        Blocker::first_of(blockers.clone(), blockers.count())
     }
 }
 
@@ -322,14 +365,14 @@ fn replacement(
     if cx.inventory.tied.is_replacing(id, &journal.arrival(), cx.now) {
         return Some(Some(cx.now));
     }
-    let routes = Memberships::routes(id, journal.record(), cx);
+    let routes = Memberships::entries(id, journal.record(), cx);
     // One that is Ready is still to come only if its node is a target that has yet to become healthy.
     let hopefuls = cx.inventory.balancers.get(id)?.hopefuls();
     let is_its =
         |it: &Pod, node| cx.inventory.nodes.name(node).is_none_or(|name| it.node.as_deref() == Some(name));
     let is_to_come = |it: &&Pod| !it.ready || hopefuls.iter().any(|node| is_its(it, node));
     let stays = |it: &&Pod| it.node.as_ref().is_none_or(|node| !cx.inventory.is_leaving(node));
-    let new = cx.inventory.pods.get(&pod.id.namespace)?.since(since)?.iter().filter(is_to_come);
+    let new = cx.inventory.pods.get(&pod.id.namespace)?.newer_than(since)?.iter().filter(is_to_come);
     let new =
         new.filter(stays).filter(|it| routes::replaces(it, pod, &routes, cx.inventory.services.answer()));
     Some(new.map(|it| it.created.min(cx.now)).max().filter(|at| cx.now < *at + cx.settings.last_target_wait))
@@ -344,50 +387,57 @@ mod tests {
 
     use super::*;
     use crate::{
-        action::Observation,
         cases::{at, hold, hook, spot},
-        departure::fixture::{Own, Shared, id, pod},
+        departure::{
+            fixture::{Scene, id, pod},
+            keep_up,
+        },
+        inventory::Reply,
     };
 
     /// The last healthy target of `web`, which leads to its pod.
-    fn last(notice: Notice, outlook: Outlook, shared: &Shared) -> (Guard, Own) {
-        let (mut guard, mut it) = (Guard::default(), Own::new(notice, shared));
-        it.view(Node::default(), vec![pod("web")], 0);
-        it.read("web", Some(Health::Healthy), false, shared, 0);
-        guard.on_read(&id("web"), outlook, Some(Health::Healthy), at(0));
-        (guard, it)
+    fn last(notice: Notice, healthy: HealthyTargets, scene: &Scene) -> Leaver {
+        let mut leaver = scene.leaver(notice);
+        scene.view(&mut leaver, Node::default(), vec![pod("web")], 0);
+        scene.read(&mut leaver, "web", Some(Health::Healthy), false, 0);
+        leaver.guard.on_read(&id("web"), healthy, Some(Health::Healthy), at(0));
+        leaver
     }
 
-    fn advance(guard: &mut Guard, it: &mut Own, cx: &Context<'_>) -> (Advance, bool) {
-        guard.assess(Stake { pods: &it.pods, ties: &it.ties }, &it.memberships, true, &it.journal, cx);
-        (
-            guard.advance(&it.memberships, &mut it.journal, cx),
-            guard.pick_pods(&mut it.pods, &mut it.journal, cx),
-        )
+    /// How it goes on, and whether its pod goes first.
+    fn decide(leaver: &mut Leaver, cx: &Context<'_>) -> (&'static str, bool) {
+        keep_up::with_inventory(leaver, cx);
+        let how = match advance(leaver, cx) {
+            Ok(()) => "goes",
+            Err(Pause::Wait(_)) => "waits",
+            Err(Pause::Stop(..)) => "stops",
+        };
+        (how, leaver.pods.all()[0].goes_first())
     }
 
     #[test]
     fn waits_gives_way_or_goes_on_by_what_began_the_departure() {
-        let mut shared = Shared::new(&["web"]);
-        shared.observe(Observation::Pods(String::new(), Ok(Vec::new())), 0);
-        let (alone, starting) = (Outlook::default(), Outlook { starting: true, ..Outlook::default() });
-        for (notice, outlook, expected, at_risk) in [
-            (hook("a", 0), alone, (Ok(Progress::Wait), true), false),
-            (hook("a", 0), starting, (Ok(Progress::Wait), false), false),
-            (hold(Sign::Cordon, 0), alone, (Err(Reason::LastTarget), false), false),
-            (hold(Sign::Cordon, 0), starting, (Ok(Progress::Wait), false), false),
-            (spot(0), alone, (Ok(Progress::Done), false), true),
+        let mut scene = Scene::new(&["web"]);
+        scene.reply(Reply::Pods(String::new(), Ok(Vec::new())), 0);
+        let (alone, starting) =
+            (HealthyTargets::default(), HealthyTargets { starting: true, ..Default::default() });
+        for (notice, healthy, expected, at_risk) in [
+            (hook("a", 0), alone, ("waits", true), false),
+            (hook("a", 0), starting, ("waits", false), false),
+            (hold(Sign::Cordon, 0), alone, ("stops", false), false),
+            (hold(Sign::Cordon, 0), starting, ("waits", false), false),
+            (spot(0), alone, ("goes", false), true),
         ] {
-            let (mut guard, mut it) = last(notice, outlook, &shared);
-            assert_eq!(advance(&mut guard, &mut it, &shared.at(1)), expected, "{outlook:?}");
-            assert_eq!(it.journal.record().noted.iter().any(Warning::is_a_risk), at_risk);
+            let mut leaver = last(notice, healthy, &scene);
+            assert_eq!(decide(&mut leaver, &scene.at(1)), expected, "{healthy:?}");
+            assert_eq!(leaver.record().noted.iter().any(Warning::is_a_risk), at_risk);
         }
     }
 
     #[test]
     fn evicts_nothing_until_it_has_looked_for_a_replacement_or_run_out_of_patience() {
-        let shared = Shared::new(&["web"]);
-        let (mut guard, mut it) = last(hook("a", 0), Outlook::default(), &shared);
-        assert_eq!([14, 15].map(|second| advance(&mut guard, &mut it, &shared.at(second)).1), [false, true]);
+        let scene = Scene::new(&["web"]);
+        let mut leaver = last(hook("a", 0), HealthyTargets::default(), &scene);
+        assert_eq!([14, 15].map(|second| decide(&mut leaver, &scene.at(second)).1), [false, true]);
     }
 }

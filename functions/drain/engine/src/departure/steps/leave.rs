@@ -1,62 +1,96 @@
 //! Waits until no load balancer can send the instance a request. The schedule makes the calls, for all at once.
 
-use jiff::Timestamp;
-use offramp_model::drain::{BalancerId, PodProgress, Record, Step, Warning};
+use offramp_model::drain::{BalancerId, Step, Warning};
 
-use crate::departure::{Context, Journal, Memberships};
+use super::streak::Streak;
+use crate::{
+    action::Failure,
+    blocker::Blocker,
+    departure::{Context, Leaver},
+    wait::{Progress, Wait, together, wait_on_any},
+};
 
 #[derive(Debug, Default)]
-pub(crate) struct Leave {
+pub(super) struct Leave {
     /// Since when no known load balancer has held it back.
-    clear_since: Option<Timestamp>,
+    clear: Streak,
 }
 
 impl Leave {
-    pub(crate) fn clear_since(&self) -> Option<Timestamp> {
-        self.clear_since
-    }
+    pub(super) fn advance(&mut self, leaver: &mut Leaver, cx: &Context<'_>) -> Progress {
+        together([
+            wait_for_unseen_nlb(leaver, cx),
+            leaver.search.progress(cx),
+            wait_for_deregistrations(leaver, cx),
+            wait_for_delays(leaver, cx),
+        ])?;
+        // A load balancer may have been made meanwhile.
+        let clear_since = self.clear.extend(leaver.decision(), cx.now);
+        cx.inventory.balancers.wait_for_listing(clear_since)?;
 
-    /// Gives since when it has been out of every load balancer, once a listing from after that shows no new one.
-    /// `deregistered`: the search is complete, and nothing is left to take out.
-    pub(crate) fn advance(
-        &mut self,
-        deregistered: bool,
-        (memberships, is_dead): (&Memberships, bool),
-        journal: &mut Journal,
-        cx: &Context<'_>,
-    ) -> Option<Timestamp> {
-        let record = journal.record();
-        let clear = deregistered
-            && memberships.has_waited(is_dead, record, cx.now)
-            && Self::settling_until(record, cx).is_none();
-        self.clear_since = clear.then(|| self.clear_since.unwrap_or(cx.now));
-        let left = self.clear_since.filter(|since| cx.inventory.balancers.is_listed_since(*since))?;
-        memberships.registered().iter().for_each(|id| journal.warn(Warning::StillRegistered(id.clone())));
-        if !journal.record().reached(Step::LeftBalancers) {
-            journal.reach(Step::LeftBalancers, cx.now);
-            // After a crash, nothing else would show that the pods stopped after this.
-            journal.store_soon();
+        leaver.pods.note_left(clear_since);
+        for id in leaver.memberships.registered() {
+            leaver.journal.warn(Warning::StillRegistered(id.clone()));
         }
-        Some(left)
+        if !leaver.record().reached(Step::LeftBalancers) {
+            leaver.journal.reach(Step::LeftBalancers, cx.now);
+            // After a crash, nothing else would show that the pods stopped after this.
+            leaver.journal.store_soon();
+        }
+        Ok(())
     }
+}
 
-    /// The other party is about to evict the pods, and some are still behind a target that nobody took out.
-    pub(crate) fn warn_of_pods_in_traffic(memberships: &Memberships, journal: &mut Journal) {
-        let running = journal.record().pods.values().filter(|it| it.progress == PodProgress::Running);
-        let warnings = Vec::from_iter(running.filter_map(|it| {
-            let is_tied = |id: &&BalancerId| it.tied_to.as_ref().is_none_or(|ids| ids.contains(id));
-            Some(Warning::LetGoEarly {
-                pod: it.name.clone(),
-                balancer: memberships.serving().find(is_tied)?.clone(),
-            })
-        }));
-        warnings.into_iter().for_each(|it| journal.warn(it));
+fn wait_for_unseen_nlb(leaver: &Leaver, cx: &Context<'_>) -> Progress {
+    let Some(blind_since) = leaver.record().blind_since else { return Ok(()) };
+    let settled = blind_since + cx.settings.nlb_settle;
+    if cx.now < settled && cx.inventory.balancers.kinds().settling {
+        return Wait::on(Blocker::Settling(settled)).pause();
     }
+    Ok(())
+}
 
-    /// For an NLB that it may have left unseen.
-    pub(crate) fn settling_until(record: &Record, cx: &Context<'_>) -> Option<Timestamp> {
-        let until = record.blind_since? + cx.settings.nlb_settle;
-        (cx.now < until && cx.inventory.balancers.kinds().settling).then_some(until)
+fn wait_for_deregistrations(leaver: &Leaver, cx: &Context<'_>) -> Progress {
+    if leaver.is_deregistered() {
+        return Ok(());
+    }
+    let blocker = |id: &BalancerId| {
+        if leaver.record().balancers[id].keeps_returning() {
+            return Blocker::KeepsReturning(id.clone());
+        }
+        let failure = failure_of(id, cx).or_else(|| leaver.journal.saving().failure().cloned());
+        Blocker::Registered { balancer: id.clone(), failure }
+    };
+    let registered = leaver.memberships.registered();
+    wait_on_any(Blocker::first_of(registered.iter().map(blocker), registered.len()))
+}
+
+fn wait_for_delays(leaver: &Leaver, cx: &Context<'_>) -> Progress {
+    let memberships = &leaver.memberships;
+    if memberships.has_waited(leaver.node.is_dead(), leaver.record(), cx.now) {
+        return Ok(());
+    }
+    let end = memberships.end();
+    let blocker = |(due, id): (_, &BalancerId)| Blocker::Leaving {
+        balancer: id.clone(),
+        due,
+        failure: failure_of(id, cx),
+    };
+    let leaving = memberships.leaving();
+    let mut why = Blocker::first_of(leaving.clone().rev().map(blocker), leaving.len());
+    if why.is_empty() {
+        let unconfirmed = Vec::from_iter(memberships.left_long_ago(leaver.record()).map(|id| (end, id)));
+        why = Blocker::first_of(unconfirmed.iter().copied().map(blocker), unconfirmed.len());
+    }
+    // An NLB's target group that has been deleted still gets its settle time.
+    Wait::on_any(why).unwrap_or(Wait::on(Blocker::Settling(end))).until(end).pause()
+}
+
+fn failure_of(id: &BalancerId, cx: &Context<'_>) -> Option<Failure> {
+    let balancer = cx.inventory.balancers.get(id)?;
+    match balancer.failure() {
+        None if balancer.is_by_address() => cx.inventory.addresses.failure().cloned(),
+        failure => failure.cloned(),
     }
 }
 
@@ -67,23 +101,21 @@ mod tests {
     use super::*;
     use crate::{
         cases::{at, hook},
-        departure::fixture::{Own, Shared},
+        departure::fixture::Scene,
     };
 
     #[test]
     fn has_left_only_by_a_read_after_the_wait_and_a_listing_after_that() {
-        let (mut shared, mut leave) = (Shared::new(&["web", "nlb"]), Leave::default());
-        let mut it = Own::new(hook("a", 0), &shared);
-        let mut advance = |it: &mut Own, cx: &Context<'_>| {
-            leave.advance(true, (&it.memberships, false), &mut it.journal, cx)
-        };
-        it.read("web", Some(Health::Draining), true, &shared, 0);
-        assert_eq!(advance(&mut it, &shared.at(400)), None);
-        it.read("web", None, true, &shared, 400);
-        it.journal.note_blindness(at(400));
-        shared.list(&[], 500);
-        assert_eq!([519, 520].map(|second| advance(&mut it, &shared.at(second))), [None, None]);
-        shared.list(&[], 521);
-        assert_eq!(advance(&mut it, &shared.at(522)), Some(at(520)));
+        let (mut scene, mut leave) = (Scene::new(&["web", "nlb"]), Leave::default());
+        let mut leaver = scene.leaver(hook("a", 0));
+        scene.read(&mut leaver, "nlb", None, true, 0);
+        scene.read(&mut leaver, "web", Some(Health::Draining), true, 0);
+        assert!(leave.advance(&mut leaver, &scene.at(400)).is_err());
+        scene.read(&mut leaver, "web", None, true, 400);
+        leaver.journal.note_blindness(at(400));
+        scene.list(&[], 500);
+        assert!([519, 520].iter().all(|second| leave.advance(&mut leaver, &scene.at(*second)).is_err()));
+        scene.list(&[], 521);
+        assert_eq!(leave.advance(&mut leaver, &scene.at(522)), Ok(()));
     }
 }

@@ -1,23 +1,48 @@
-//! A departure's steps, in their order. Each can be repeated, by this invocation or the next.
+//! A departure's steps, in their order.
+//!
+//! Every decision takes them from the top, until one must wait or ends the departure. So each can be repeated, by this
+//! invocation or the next. A step makes no call: it says what it wants, and what it is waiting for.
 
-pub(super) mod backstop;
-pub(super) mod evict;
+mod confirm;
+mod cordon;
+mod evict;
+pub(super) mod finish;
 pub(super) mod guard;
-pub(super) mod label;
-pub(super) mod leave;
-pub(super) mod retire;
-pub(super) mod search;
-mod sighting;
-pub(super) mod targets;
-pub(super) mod turn;
-mod unsearched;
-pub(super) mod volumes;
+mod hand_back;
+mod label;
+mod leave;
+mod retire;
+mod room;
+mod streak;
+pub(crate) mod turn;
+mod volumes;
 
-/// Or why the whole departure ends here.
-pub(crate) type Advance = Result<Progress, offramp_model::drain::Reason>;
+use self::{finish::Finish, leave::Leave, room::Room};
+use super::{Context, Leaver};
+use crate::wait::Progress;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Progress {
-    Done,
-    Wait,
+/// The steps that remember something between decisions.
+#[derive(Debug, Default)]
+pub(super) struct Steps {
+    room: Room,
+    leave: Leave,
+    finish: Finish,
+}
+
+impl Steps {
+    pub(super) fn take(&mut self, leaver: &mut Leaver, cx: &Context<'_>) -> Progress {
+        cordon::advance(leaver, cx)?;
+        self.room.advance(leaver, cx)?;
+        label::advance(leaver, cx)?;
+        self.leave.advance(leaver, cx)?;
+        confirm::advance(leaver, cx)?;
+        if !leaver.policy().empties_the_node() {
+            hand_back::advance(leaver, cx)?;
+        } else if !leaver.node.is_absent() {
+            evict::advance(leaver, cx)?;
+            volumes::advance(leaver, cx)?;
+            retire::advance(leaver, cx)?;
+        }
+        self.finish.advance(leaver, cx)
+    }
 }

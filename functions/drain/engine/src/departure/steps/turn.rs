@@ -5,156 +5,178 @@ use std::collections::BTreeSet;
 use offramp_model::{
     drain::{BalancerId, Stage, Step},
     ids::InstanceId,
+    marks::Mark,
     node::{Pod, PodState},
 };
 
-use super::Progress;
 use crate::{
-    departure::{Context, Journal, LOOK_AGAIN, Pods, Search, Ties},
-    inventory::TiedPod,
-    rules::{deadline::patience, turn},
+    blocker::Blocker,
+    departure::{Context, Journal, LOOK_AGAIN, Leaver},
+    inventory::{Query, TiedPod},
+    rules::turn,
+    wait::{Need, Progress, Wait, together},
 };
 
 #[derive(Debug, Default)]
-pub(crate) struct Turn {
-    /// Some pod may be tied, so the budgets matter.
-    needs_budgets: bool,
-    /// The budget that has no room.
-    awaited: Option<String>,
-    /// Those of the pods that may be tied, and have a budget.
-    namespaces: BTreeSet<String>,
-}
-
-/// What the node has at stake.
-#[derive(Debug, Clone, Copy)]
-pub(crate) struct Stake<'a> {
-    pub pods: &'a Pods,
-    pub ties: &'a Ties,
+pub(super) struct Turn {
+    was_kept_waiting: bool,
 }
 
 impl Turn {
-    pub(crate) fn needs_budgets(&self) -> bool {
-        self.needs_budgets
-    }
+    pub(super) fn advance(&mut self, leaver: &mut Leaver, cx: &Context<'_>) -> Progress {
+        let node = &leaver.node;
+        let is_out = leaver.exclusion.is_resolved()
+            || node.has(Mark::Exclude)
+            || node.is_taken_out()
+            || node.is_dead();
+        if is_out || node.is_absent() || leaver.policy().is_urgent() {
+            return Ok(());
+        }
+        let (inventory, joined) = (cx.inventory, leaver.journal.joined());
+        let candidates =
+            Vec::from_iter(leaver.pods.residents().into_iter().filter(|pod| may_be_tied(pod, cx)));
+        let budgeted = candidates
+            .iter()
+            .filter(|pod| inventory.budgets.answer().iter().any(|budget| budget.covers(pod)));
+        let namespaces = BTreeSet::from_iter(budgeted.map(|pod| pod.id.namespace.clone()));
+        let is_budgeted = !namespaces.is_empty();
+        let needs = needs(!candidates.is_empty(), &namespaces, &leaver.journal, cx);
 
-    pub(crate) fn awaited(&self) -> Option<&str> {
-        self.awaited.as_deref()
-    }
-
-    pub(crate) fn namespaces(&self) -> impl Iterator<Item = &str> {
-        self.namespaces.iter().map(String::as_str)
-    }
-
-    /// For a Ready Node that nobody has taken out yet, and that has time to wait.
-    pub(crate) fn advance(
-        &mut self,
-        stake: Stake<'_>,
-        search: &mut Search,
-        journal: &Journal,
-        cx: &Context<'_>,
-    ) -> Progress {
-        let (inventory, times, record) = (cx.inventory, journal.times(), journal.record());
-        let may_be_tied = |it: &&Pod| {
-            let is_local =
-                || inventory.services.answer().values().any(|its| !its.forwards && its.selects(it));
-            counts(it) && (!it.host_ports.is_empty() || is_local())
-        };
-        let candidates = Vec::from_iter(stake.pods.residents().into_iter().filter(may_be_tied));
-        self.needs_budgets = !candidates.is_empty();
-        let budgeted =
-            candidates.iter().filter(|it| inventory.budgets.answer().iter().any(|its| its.covers(it)));
-        self.namespaces = budgeted.map(|it| it.id.namespace.clone()).collect();
-        let is_budgeted = !self.namespaces.is_empty();
-
-        let lacks_budgets = self.needs_budgets && !inventory.budgets.call().succeeded_since(journal.joined());
-        let oldest = journal.joined().max(cx.now - LOOK_AGAIN * 2);
+        let lacks_budgets = !candidates.is_empty() && !inventory.budgets.call().succeeded_since(joined);
+        let oldest = joined.max(cx.now - LOOK_AGAIN * 2);
         let lacks_pods = |namespace| {
-            let listed = inventory.pods.get(namespace).and_then(|it| it.call().fresh());
+            let listed = inventory.pods.get(namespace).and_then(|pods| pods.call().fresh());
             // A pod that has just been evicted must show in one of the two listings.
             listed.is_none_or(|at| at < oldest || !inventory.budgets.call().succeeded_since(at))
         };
-        let is_early = cx.now < journal.joined() + times.patience(patience::CLUSTER);
-        let is_unsure = !stake.ties.is_current()
+        let is_unsure = !leaver.ties.is_current()
             || lacks_budgets
             || (is_budgeted && inventory.tied.is_any_unknown())
-            || self.namespaces.iter().any(lacks_pods);
-        let is_searching = is_budgeted && !record.reached(Step::Found) && cx.now < times.search_until();
-        let tied = || stake.ties.live(stake.pods).filter(|(it, _)| counts(it));
-        let waits = tied().flat_map(|(it, ids)| {
-            ids.iter().map(|id| record.balancers[id].wait(cx.settings.nlb_settle) + it.grace())
-        });
-        // A hold that runs out leaves the pod in service, and its budget then guards it as it would without us.
-        let must_go = journal.policy().doomed
-            && !(is_early && tied().flat_map(|(_, ids)| ids).any(|id| record.balancers[id].delay.is_none()))
-            && !record.is_hold_only()
-            && waits.max().is_some_and(|it| cx.now >= times.deregister_by(it));
-        // A pod that is known to have a budget is worth waiting for, even if the cluster is silent.
-        if (is_unsure && (is_early || is_budgeted) && !must_go) || is_searching {
-            return Progress::Wait;
+            || namespaces.iter().any(lacks_pods);
+        let must_go = must_go(leaver, cx);
+        if is_budgeted && !leaver.record().reached(Step::Found) && cx.now < leaver.times().search_until() {
+            return together([
+                leaver.search.progress(cx),
+                Wait::on(Blocker::TurnUnknown(None)).needing(needs).pause(),
+            ]);
         }
-        let awaited =
-            (is_budgeted && !must_go).then(|| Self::without_room(stake, journal, cx).next()).flatten();
-        if std::mem::replace(&mut self.awaited, awaited).is_some() && self.awaited.is_none() {
+        // A pod that is known to have a budget is worth waiting for, even if the cluster is silent.
+        if is_unsure && (leaver.is_patient(cx.now) || is_budgeted) && !must_go {
+            let failure = inventory.budgets.call().failure().cloned();
+            return Wait::on(Blocker::TurnUnknown(failure)).needing(needs).pause();
+        }
+        let is_bound = is_budgeted && !must_go;
+        if let (true, Some(budget)) = (is_bound, without_room(leaver, cx).into_iter().next()) {
+            self.was_kept_waiting = true;
+            return Wait::on(Blocker::Turn(budget)).needing(needs).pause();
+        }
+        if std::mem::take(&mut self.was_kept_waiting) {
             // The guard must not rest on reads from before the wait.
-            tied().flat_map(|(_, ids)| ids).for_each(|id| search.read_again(id));
+            for id in leaver.ties.balancers(&leaver.pods) {
+                leaver.search.read_again(id);
+            }
         }
         // A long list, so it is asked for again only when nothing else stands in the way.
         let nodes = inventory.nodes.listing();
-        let lacks_nodes =
-            is_budgeted && !must_go && !nodes.succeeded_since(oldest) && nodes.failure().is_none();
-        if self.awaited.is_some() || lacks_nodes { Progress::Wait } else { Progress::Done }
+        if is_bound && !nodes.succeeded_since(oldest) && !nodes.is_failing() {
+            return Wait::on(Blocker::TurnUnknown(None))
+                .needing(needs)
+                .for_lookup(Query::Nodes, oldest)
+                .pause();
+        }
+        Ok(())
     }
+}
 
-    /// Its turn no longer matters.
-    pub(crate) fn skip(&mut self) {
-        *self = Self::default();
-    }
+fn may_be_tied(pod: &Pod, cx: &Context<'_>) -> bool {
+    let services = cx.inventory.services.answer().selecting(pod);
+    let is_local = services.iter().any(|service| !service.forwards && !service.node_ports.is_empty());
+    counts(pod) && (is_local || !pod.host_ports.is_empty())
+}
 
-    /// The budgets that it must wait for.
-    pub(crate) fn without_room<'a>(
-        stake: Stake<'_>,
-        journal: &Journal,
-        cx: &Context<'a>,
-    ) -> impl Iterator<Item = String> + use<'a> {
-        let (inventory, arrival) = (cx.inventory, journal.arrival());
-        let ours = Self::tied_pods(stake, false, journal, cx);
-        let ahead =
-            inventory.nodes.excluded().chain(go_first(journal, cx)).filter(|it| *it != journal.instance());
-        let ahead = BTreeSet::from_iter(ahead.filter_map(|it| inventory.nodes.name(it)));
-        let count = |all: usize| all.try_into().unwrap_or(u32::MAX);
-        inventory.budgets.answer().iter().filter_map(move |budget| {
-            let (name, listed) = (budget.to_string(), inventory.budgets.call().fresh()?);
-            let tied = ours.iter().filter(|(_, it)| !it.is_out && it.budgets.contains(&name)).count();
-            let mut taken = inventory.tied.taken(&name, &arrival, listed);
-            let is_ahead = |it: &&Pod| {
-                counts(it) && budget.covers(it) && it.node.as_deref().is_some_and(|it| ahead.contains(it))
-            };
-            let pods = inventory.pods.values().flat_map(|it| it.answer()).filter(|_| !ahead.is_empty());
-            taken.extend(pods.filter(is_ahead).map(|it| &*it.id.uid));
-            (!turn::has_room(budget, count(tied), count(taken.len()))).then_some(name)
-        })
+fn needs(
+    has_candidates: bool,
+    namespaces: &BTreeSet<String>,
+    journal: &Journal,
+    cx: &Context<'_>,
+) -> Vec<Need> {
+    let again = journal.joined().max(cx.now - LOOK_AGAIN);
+    let mut needs = Vec::new();
+    if has_candidates {
+        needs.push(Need::Lookup(Query::Budgets, journal.joined()));
     }
+    for namespace in namespaces {
+        let listed = cx.inventory.pods.get(namespace).and_then(|pods| pods.call().fresh());
+        needs.push(Need::Lookup(Query::Pods(namespace.clone()), again));
+        needs.push(Need::Lookup(Query::Budgets, listed.map_or(again, |listed| listed.max(again))));
+    }
+    needs
+}
 
-    /// What the other departures must know, by UID. `is_out`: the node has begun to leave.
-    pub(crate) fn tied_pods(
-        stake: Stake<'_>,
-        is_out: bool,
-        journal: &Journal,
-        cx: &Context<'_>,
-    ) -> Vec<(String, TiedPod)> {
-        let tied = |(it, ids): (&Pod, &BTreeSet<BalancerId>)| {
-            let budgets = cx.inventory.budgets.answer().iter().filter(|its| its.covers(it));
-            let is_out =
-                is_out || ids.iter().all(|id| journal.record().balancers[id].stage != Stage::Registered);
-            let pod = TiedPod {
-                budgets: budgets.map(ToString::to_string).collect(),
-                balancers: ids.clone(),
-                is_out,
-            };
-            (it.id.uid.clone(), pod)
-        };
-        stake.ties.live(stake.pods).filter(|(it, _)| counts(it)).map(tied).collect()
+/// Whether its longest delay must begin. A hold that runs out leaves the pod in service, and its budget then guards it
+/// as it would without us.
+fn must_go(leaver: &Leaver, cx: &Context<'_>) -> bool {
+    let record = leaver.record();
+    if !leaver.policy().doomed || record.is_hold_only() {
+        return false;
     }
+    let mut longest = None;
+    for (pod, ids) in leaver.ties.live(&leaver.pods).filter(|(pod, _)| counts(pod)) {
+        for membership in ids.iter().map(|id| &record.balancers[id]) {
+            if membership.delay.is_none() && leaver.is_patient(cx.now) {
+                return false;
+            }
+            longest = longest.max(Some(membership.wait(cx.settings.nlb_settle) + pod.grace()));
+        }
+    }
+    longest.is_some_and(|wait| cx.now >= leaver.times().deregister_by(wait))
+}
+
+/// The budgets that it must wait for.
+pub(crate) fn without_room(leaver: &Leaver, cx: &Context<'_>) -> Vec<String> {
+    let (inventory, journal) = (cx.inventory, &leaver.journal);
+    let arrival = journal.arrival();
+    let ours = tied_pods(leaver, false, cx);
+    let Some(listed) = inventory.budgets.call().fresh().filter(|_| !ours.is_empty()) else {
+        return Vec::new();
+    };
+    let ahead =
+        inventory.nodes.excluded().chain(go_first(journal, cx)).filter(|other| *other != journal.instance());
+    let ahead = BTreeSet::from_iter(ahead.filter_map(|other| inventory.nodes.name(other)));
+    let count = |all: usize| all.try_into().unwrap_or(u32::MAX);
+    let mut full = Vec::new();
+    for budget in inventory.budgets.answer() {
+        let name = budget.to_string();
+        let tied = ours.iter().filter(|(_, pod)| !pod.is_out && pod.budgets.contains(&name)).count();
+        if tied == 0 {
+            continue;
+        }
+        let mut taken = inventory.tied.taken(&name, &arrival, listed);
+        for pod in inventory.pods.values().flat_map(|pods| pods.answer()) {
+            if counts(pod)
+                && budget.covers(pod)
+                && pod.node.as_deref().is_some_and(|node| ahead.contains(node))
+            {
+                taken.insert(&pod.id.uid);
+            }
+        }
+        if !turn::has_room(budget, count(tied), count(taken.len())) {
+            full.push(name);
+        }
+    }
+    full
+}
+
+/// What the other departures must know, by UID. `is_out`: the node has begun to leave.
+pub(crate) fn tied_pods(leaver: &Leaver, is_out: bool, cx: &Context<'_>) -> Vec<(String, TiedPod)> {
+    let tied = |(pod, ids): (&Pod, &BTreeSet<BalancerId>)| {
+        let budgets = cx.inventory.budgets.answer().iter().filter(|budget| budget.covers(pod));
+        let is_out = is_out || ids.iter().all(|id| leaver.record().balancers[id].stage != Stage::Registered);
+        let tied =
+            TiedPod { budgets: budgets.map(ToString::to_string).collect(), balancers: ids.clone(), is_out };
+        (pod.id.uid.clone(), tied)
+    };
+    leaver.ties.live(&leaver.pods).filter(|(pod, _)| counts(pod)).map(tied).collect()
 }
 
 /// Those that a drain by hand lets go first, whichever process drains them: the function's, which have deadlines to
@@ -166,8 +188,8 @@ fn go_first<'a>(journal: &Journal, cx: &Context<'a>) -> impl Iterator<Item = &'a
 }
 
 /// Whether its budget counts it, and its eviction would bring a replacement.
-fn counts(it: &Pod) -> bool {
-    it.ready && it.state == PodState::Live && it.is_evictable()
+fn counts(pod: &Pod) -> bool {
+    pod.ready && pod.state == PodState::Live && pod.is_evictable()
 }
 
 #[cfg(test)]
@@ -179,35 +201,33 @@ mod tests {
 
     use super::*;
     use crate::{
-        action::Observation,
         cases::{by_hand, hold, hook},
-        departure::fixture::{Own, Shared, id, pod},
+        departure::fixture::{Scene, id, pod},
+        inventory::Reply,
     };
 
     #[test]
     fn only_a_hook_goes_out_of_turn_and_only_when_its_delay_must_begin() {
-        let mut shared = Shared::new(&["web"]);
+        let mut scene = Scene::new(&["web"]);
 
         for (notice, second, expected) in [
-            (hook("a", 0), 1469, Progress::Wait),
-            (hook("a", 0), 1470, Progress::Done),
-            (by_hand(0), 1799, Progress::Wait),
-            (hold(Sign::Deletion, 0), 419, Progress::Wait),
+            (hook("a", 0), 1469, false),
+            (hook("a", 0), 1470, true),
+            (by_hand(0), 1799, false),
+            (hold(Sign::Deletion, 0), 419, false),
         ] {
-            let (mut turn, mut it) = (Turn::default(), Own::new(notice, &shared));
-            it.view(Node::default(), vec![pod("web")], 0);
-            it.read("web", Some(Health::Healthy), true, &shared, 0);
-            it.search.advance(&mut it.journal, &shared.at(0));
-            let stake = Stake { pods: &it.pods, ties: &it.ties };
+            let (mut turn, mut leaver) = (Turn::default(), scene.leaver(notice));
+            scene.view(&mut leaver, Node::default(), vec![pod("web")], 0);
+            scene.read(&mut leaver, "web", Some(Health::Healthy), true, 0);
+            leaver.search.note_progress(&mut leaver.journal, &scene.at(0));
+
             let seen = [1, second].map(|second| {
-                shared.observe(Observation::Pods(String::new(), Ok(Vec::new())), second);
-                shared.observe(Observation::Budgets(Ok(vec![DisruptionBudget::default()])), second);
-                turn.advance(stake, &mut it.search, &it.journal, &shared.at(second))
+                scene.reply(Reply::Pods(String::new(), Ok(Vec::new())), second);
+                scene.reply(Reply::Budgets(Ok(vec![DisruptionBudget::default()])), second);
+                scene.reply(Reply::Nodes(Ok(Some(Default::default()))), second);
+                turn.advance(&mut leaver, &scene.at(second)).is_ok()
             });
-            assert_eq!(
-                (seen, it.search.unread().contains(&id("web"))),
-                ([Progress::Wait, expected], expected == Progress::Done)
-            );
+            assert_eq!((seen, leaver.search.unread().contains(&id("web"))), ([false, expected], expected));
         }
     }
 }

@@ -1,75 +1,92 @@
 //! Gives the node's volumes a while to detach, so that their pods can start elsewhere.
 
-use offramp_model::drain::{NodeView, Step, Warning};
+use jiff::SignedDuration;
+use offramp_model::{
+    drain::{Step, Warning},
+    seconds,
+};
 
-use super::Progress;
-use crate::departure::{Context, Journal};
+use crate::{
+    blocker::Blocker,
+    departure::{Context, Leaver},
+    inventory::Query,
+    wait::{Progress, Wait},
+};
+
+const ASK_AGAIN: SignedDuration = seconds(1);
 
 /// The record has all its state: the wait counts from when the pods were gone.
-pub(crate) fn advance(view: &NodeView, journal: &mut Journal, cx: &Context<'_>) -> Progress {
-    let (record, attachments) = (journal.record(), &cx.inventory.attachments);
-    let Some(since) = record.at(Step::Evicted).filter(|_| !record.reached(Step::VolumesDetached)) else {
-        return Progress::Done;
-    };
-    let listed = attachments.since(since).map(|all| all.get(&view.node.name));
-    let attached = listed.map(|its| its.is_some_and(|volumes| !volumes.is_subset(&view.staying_volumes)));
-    let (failure, expected) = (attachments.call().failure(), record.pods.values().any(|it| it.has_volumes));
-    let out_of_time = cx.now >= journal.times().volumes_until(since);
-    match attached {
-        _ if attached == Some(false) || !view.node.ready => {}
-        None if !expected && (failure.is_some() || out_of_time) => {}
-        _ if out_of_time => {
-            let cause = failure.map_or("they were still attached", String::as_str);
-            journal.warn(Warning::Other(format!("stopped waiting for its volumes: {cause}")));
-        }
-        _ => return Progress::Wait,
+pub(super) fn advance(leaver: &mut Leaver, cx: &Context<'_>) -> Progress {
+    let (record, attachments) = (leaver.record(), &cx.inventory.attachments);
+    let (Some(view), Some(evicted)) = (leaver.node.view(), record.at(Step::Evicted)) else { return Ok(()) };
+    if record.reached(Step::VolumesDetached) {
+        return Ok(());
     }
-    journal.reach(Step::VolumesDetached, cx.now);
-    Progress::Done
+    let failure = attachments.call().failure();
+    let out_of_time = cx.now >= leaver.times().volumes_until(evicted);
+    let may_be_attached = match attachments.newer_than(evicted) {
+        // With no kubelet, nothing unmounts them.
+        _ if !view.node.ready => false,
+        Some(all) => {
+            all.get(&view.node.name).is_some_and(|volumes| !volumes.is_subset(&view.staying_volumes))
+        }
+        None if failure.is_some() || out_of_time => record.pods.values().any(|pod| pod.has_volumes),
+        None => true,
+    };
+    if may_be_attached && !out_of_time {
+        return Wait::on(Blocker::Volumes)
+            .for_lookup(Query::Attachments, evicted.max(cx.now - ASK_AGAIN))
+            .pause();
+    }
+    if may_be_attached {
+        let cause = failure.map_or("they were still attached", String::as_str);
+        leaver.journal.warn(Warning::Other(format!("stopped waiting for its volumes: {cause}")));
+    }
+    leaver.journal.reach(Step::VolumesDetached, cx.now);
+    Ok(())
 }
 
 #[cfg(test)]
 mod tests {
-    use offramp_model::node::Node;
+    use offramp_model::{drain::NodeView, node::Node};
 
     use super::*;
     use crate::{
-        action::Observation,
-        cases::{at, hook},
-        departure::fixture::{Own, Shared},
+        cases::{at, hook, instance},
+        departure::fixture::{Scene, timing},
+        inventory::Reply,
     };
 
     #[test]
     fn warns_only_of_volumes_that_there_is_reason_to_believe_in() {
-        use Progress::*;
-        let (attached, failed) = (
-            |name: &str| Some(Ok([(String::new(), [name.into()].into())].into())),
-            || Some(Err("denied".into())),
-        );
-        for (listing, expected, ready, second, outcome) in [
-            (attached("stays"), true, true, 1, (Done, 0)),
-            (attached("data"), false, true, 59, (Wait, 0)),
-            (attached("data"), false, true, 60, (Done, 1)),
-            (attached("data"), true, false, 1, (Done, 0)),
-            (None, false, true, 59, (Wait, 0)),
-            (None, false, true, 60, (Done, 0)),
-            (failed(), false, true, 1, (Done, 0)),
-            (failed(), true, true, 59, (Wait, 0)),
-            (failed(), true, true, 60, (Done, 1)),
+        let attached = |name: &str| Some(Ok([(String::new(), [name.into()].into())].into()));
+        let failed = || Some(Err("denied".into()));
+        for (listing, expected, ready, second, is_done, warnings) in [
+            (attached("stays"), true, true, 1, true, 0),
+            (attached("data"), false, true, 59, false, 0),
+            (attached("data"), false, true, 60, true, 1),
+            (attached("data"), true, false, 1, true, 0),
+            (None, false, true, 59, false, 0),
+            (None, false, true, 60, true, 0),
+            (failed(), false, true, 1, true, 0),
+            (failed(), true, true, 59, false, 0),
+            (failed(), true, true, 60, true, 1),
         ] {
-            let mut shared = Shared::new(&[]);
-            listing.into_iter().for_each(|it| shared.observe(Observation::Attachments(it), 0));
-            let Own { mut journal, .. } = Own::new(hook("a", 0), &shared);
-            journal.reach(Step::Evicted, at(0));
-            journal.pod("db").has_volumes = expected;
-            let view = NodeView {
-                node: Node { ready, ..Node::default() },
-                staying_volumes: ["stays".into()].into(),
-                ..NodeView::default()
-            };
+            let mut scene = Scene::new(&[]);
+            if let Some(listing) = listing {
+                scene.reply(Reply::Attachments(listing), 0);
+            }
+            let mut leaver = scene.leaver(hook("a", 0));
+            leaver.journal.reach(Step::Evicted, at(0));
+            leaver.journal.pod("db").has_volumes = expected;
+            let node = Node { ready, instance: Some(instance(1)), ..Node::default() };
+            let view = NodeView { node, staying_volumes: ["stays".into()].into(), ..NodeView::default() };
+            leaver.node.on_view(Ok(Some(Box::new(view))), &leaver.journal, timing(0));
+
+            let progress = advance(&mut leaver, &scene.at(second));
             assert_eq!(
-                (advance(&view, &mut journal, &shared.at(second)), journal.record().warnings.len()),
-                outcome,
+                (progress.is_ok(), leaver.record().warnings.len()),
+                (is_done, warnings),
                 "at {second}"
             );
         }

@@ -1,30 +1,29 @@
 //! What is left to do in this load balancer?
 
 use jiff::{SignedDuration, Timestamp};
-use offramp_model::{drain::Membership, seconds};
+use offramp_model::drain::Membership;
 
-use super::deadline::{Timetable, patience};
-use crate::policy::Policy;
-
-/// A controller that has taken no target out for this long has finished, or is not there.
-pub(crate) const CONTROLLER_QUIET: SignedDuration = seconds(30);
+use crate::{
+    policy::Policy,
+    rules::deadline::{Timetable, patience},
+};
 
 /// Of a load balancer that the instance is still registered with.
 #[derive(Debug, Clone, Copy)]
-pub(crate) struct Facts {
-    /// The guard or the turn keeps it there.
-    pub held: bool,
+pub(super) struct Registration {
+    /// It cannot do without the instance yet.
+    pub is_kept: bool,
     /// The Node is labelled, there is none, or our patience with the cluster has run out.
-    pub past_label: bool,
+    pub is_past_label: bool,
     /// The table has these targets.
-    pub stored: bool,
+    pub is_stored: bool,
     /// While a controller is taking labelled Nodes out of such groups: by when it should have reached this one.
     pub controller_due: Option<Timestamp>,
     pub settle: SignedDuration,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Next {
+pub(super) enum TargetAction {
     Deregister,
     /// An unlabelled Node would only be registered again.
     AwaitLabel,
@@ -35,54 +34,62 @@ pub(crate) enum Next {
     GiveUp,
 }
 
-pub(crate) fn next(
+pub(super) fn next(
     membership: &Membership,
-    facts: Facts,
+    registration: Registration,
     policy: &Policy,
     times: &Timetable,
     now: Timestamp,
-) -> Next {
-    let in_time = || now < times.deregister_by(membership.wait(facts.settle));
+) -> TargetAction {
+    if registration.is_kept {
+        return TargetAction::AwaitReplacement;
+    }
+    if !registration.is_past_label {
+        return TargetAction::AwaitLabel;
+    }
+    if membership.keeps_returning() {
+        return TargetAction::GiveUp;
+    }
+    let has_time = now < times.deregister_by(membership.wait(registration.settle));
+    let is_controller_coming = registration.controller_due.is_some_and(|due| now < due);
+    if !policy.deregisters || (is_controller_coming && has_time) {
+        return TargetAction::AwaitController;
+    }
     // `restore` needs every target. Where there is nothing to undo, the record matters only if a crash would
     // leave no trace of the wait, and then not at the price of the wait itself.
-    let store_matters = || {
-        let patient = now < membership.since + times.patience(patience::TABLE) && in_time();
-        !policy.doomed || (membership.settles && patient)
-    };
-    match () {
-        () if facts.held => Next::AwaitReplacement,
-        () if !facts.past_label => Next::AwaitLabel,
-        () if membership.keeps_returning() => Next::GiveUp,
-        () if !policy.deregisters => Next::AwaitController,
-        () if facts.controller_due.is_some_and(|due| now < due) && in_time() => Next::AwaitController,
-        () if !facts.stored && store_matters() => Next::AwaitStore,
-        () => Next::Deregister,
-    }
+    let is_patient = has_time && now < membership.since + times.patience(patience::TABLE);
+    let store_matters = !policy.doomed || (membership.settles && is_patient);
+    if !registration.is_stored && store_matters { TargetAction::AwaitStore } else { TargetAction::Deregister }
 }
 
 #[cfg(test)]
 mod tests {
-    use offramp_model::node::Sign;
+    use offramp_model::{node::Sign, seconds};
 
     use super::*;
     use crate::cases::{at, until};
 
-    const READY: Facts =
-        Facts { held: false, past_label: true, stored: true, controller_due: None, settle: seconds(120) };
+    const READY: Registration = Registration {
+        is_kept: false,
+        is_past_label: true,
+        is_stored: true,
+        controller_due: None,
+        settle: seconds(120),
+    };
 
     #[test]
     fn deregisters_unless_something_better_is_worth_waiting_for() {
-        use Next::*;
+        use TargetAction::*;
         let web = Membership::new(false, Some(20), at(0));
         let nlb = Membership::new(true, Some(0), at(0));
 
         let returning = Membership { removals: 3, ..web.clone() };
-        let unstored = Facts { stored: false, ..READY };
-        let controlled = Facts { controller_due: Some(at(200)), ..READY };
+        let unstored = Registration { is_stored: false, ..READY };
+        let controlled = Registration { controller_due: Some(at(200)), ..READY };
         for (membership, facts, policy, deadline, now, expected) in [
             (&web, READY, Policy::HOOK, 1800, 0, Deregister),
-            (&web, Facts { past_label: false, ..READY }, Policy::HOOK, 1800, 0, AwaitLabel),
-            (&web, Facts { held: true, ..READY }, Policy::HOOK, 1800, 0, AwaitReplacement),
+            (&web, Registration { is_past_label: false, ..READY }, Policy::HOOK, 1800, 0, AwaitLabel),
+            (&web, Registration { is_kept: true, ..READY }, Policy::HOOK, 1800, 0, AwaitReplacement),
             (&returning, READY, Policy::HOOK, 1800, 0, GiveUp),
             (&web, unstored, Policy::HOOK, 1800, 0, Deregister),
             (&nlb, unstored, Policy::HOOK, 1800, 4, AwaitStore),

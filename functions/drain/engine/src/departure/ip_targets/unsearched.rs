@@ -31,7 +31,7 @@ impl Unsearched {
 
     /// Names the pods that went before the search for them was over: their targets may have gone with them.
     /// `is_blind`: no view shows which pods outlived it, so it is not over until one does.
-    pub(crate) fn own_up(
+    pub(crate) fn report_unseen(
         &mut self,
         search: &Search,
         is_blind: bool,

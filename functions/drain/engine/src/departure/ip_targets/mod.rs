@@ -3,6 +3,10 @@
 //! A controller deregisters such a pod once it has been told to stop, and its stop delay covers the gap. So nothing
 //! is changed while the pod lives. This checks the delay and paces the evictions, with a [`Backstop`] behind it.
 
+mod backstop;
+mod sighting;
+mod unsearched;
+
 use std::{
     collections::{BTreeMap, BTreeSet},
     net::IpAddr,
@@ -16,18 +20,17 @@ use offramp_model::{
     stop_delay::{StopDelay, StopDelays},
 };
 
-use super::{
-    Progress,
+use self::{
     backstop::{Backstop, CONTROLLERS_TIME, Open},
-    guard::FEW,
     sighting::Sighting,
     unsearched::Unsearched,
 };
 use crate::{
     blocker::Blocker,
-    departure::{Context, Journal, LOOK_AGAIN, Pace, Pods, WatchedPod},
-    inventory::BalancerState,
-    rules::cover::Outlook,
+    departure::{Context, Journal, LOOK_AGAIN, Pods, Throttle, WatchedPod, steps::guard::FEW},
+    inventory::{BalancerState, Query},
+    rules::cover::HealthyTargets,
+    wait::{Need, Progress, wait_on_any},
 };
 
 /// A pod that is asked to stop this soon after a view showed it unready has not served in between.
@@ -36,7 +39,7 @@ const AT_ONCE: SignedDuration = seconds(2);
 const YOUNG: SignedDuration = seconds(120);
 
 #[derive(Debug, Default)]
-pub(crate) struct PodTargets {
+pub(crate) struct IpTargets {
     /// The pods that have, or had, each address.
     owners: BTreeMap<IpAddr, (String, StopDelays)>,
     /// Those that may be registered after the search, each with when it was first seen Ready.
@@ -55,7 +58,7 @@ pub(crate) struct PodTargets {
     zoned: BTreeSet<BalancerId>,
 }
 
-impl PodTargets {
+impl IpTargets {
     pub(crate) fn new(record: &Record) -> Self {
         let mut all = Self { unsearched: Unsearched::new(record), ..Self::default() };
         for (uid, it) in record.pods.iter().flat_map(|(uid, pod)| pod.targets.iter().map(move |it| (uid, it)))
@@ -155,7 +158,7 @@ impl PodTargets {
         &mut self,
         known: &BalancerState,
         seen: &[(Target, Health)],
-        outlook: Outlook,
+        outlook: HealthyTargets,
         journal: &mut Journal,
         cx: &Context<'_>,
     ) {
@@ -230,13 +233,13 @@ impl PodTargets {
     }
 
     /// Notes which pods have begun to stop. `viewed`: when the latest view was asked for.
-    pub(crate) fn advance(
+    pub(crate) fn update(
         &mut self,
         pods: &Pods,
         viewed: Option<Timestamp>,
         journal: &mut Journal,
         cx: &Context<'_>,
-    ) -> Progress {
+    ) {
         self.settle_doubts(pods, viewed, journal, cx);
         self.open.retain(|id, _| {
             cx.inventory.balancers.get(id).is_some()
@@ -275,12 +278,18 @@ impl PodTargets {
             }
             is_unknown
         });
-        let is_open = !self.zoned.is_empty() || !self.unproved.is_empty();
-        if is_open || self.backstop(journal.record(), cx).is_waiting() {
-            Progress::Wait
-        } else {
-            Progress::Done
-        }
+    }
+
+    /// Done once every pod that has stopped has been seen out.
+    pub(crate) fn progress(&self, record: &Record, cx: &Context<'_>) -> Progress {
+        let mut why = self.backstop(record, cx).blockers();
+        why.extend(self.zoned.iter().map(|id| Blocker::Unread { balancer: id.clone(), failure: None }));
+        why.extend(
+            self.unproved
+                .iter()
+                .map(|uid| Blocker::Pod { pod: record.pods[uid].name.clone(), failure: None }),
+        );
+        wait_on_any(why)
     }
 
     fn settle_doubts(
@@ -311,7 +320,7 @@ impl PodTargets {
     }
 
     /// Tells the other departures which target groups have just lost a pod.
-    pub(crate) fn tell(&self, pods: &Pods, record: &Record, pace: &mut Pace, now: Timestamp) {
+    pub(crate) fn tell(&self, pods: &Pods, record: &Record, pace: &mut Throttle, now: Timestamp) {
         for (uid, entry) in record.pods.iter().filter(|(_, it)| !it.targets.is_empty()) {
             let is_asking = || pods.all().iter().any(|it| it.is_being_asked() && it.pod().id.uid == *uid);
             match entry.stopped_at {
@@ -337,18 +346,20 @@ impl PodTargets {
         self.uncovered.keys().filter(move |id| cx.inventory.balancers.get(id).is_some_and(is_old))
     }
 
-    /// The oldest view that will do.
-    pub(crate) fn view_needed(&self, record: &Record, cx: &Context<'_>) -> Option<Timestamp> {
+    pub(crate) fn needs(&self, record: &Record, cx: &Context<'_>) -> Vec<Need> {
+        let backstop = self.backstop(record, cx);
         let proofs = self.unproved.iter().filter_map(|uid| Some(proof_due(&record.pods[uid])?.0));
-        proofs.filter(|at| *at <= cx.now).max().max(self.backstop(record, cx).view_needed())
+        let view = proofs.filter(|at| *at <= cx.now).max().max(backstop.view_needed());
+        let mut needs = Vec::from_iter(view.map(Need::View));
+        needs.extend(
+            backstop.in_doubt().map(|address| Need::Lookup(Query::Holders([address].into()), cx.now)),
+        );
+        needs
     }
 
-    pub(crate) fn blockers<'a>(
-        &'a self,
-        record: &'a Record,
-        cx: &'a Context<'a>,
-    ) -> impl Iterator<Item = Blocker<'a>> {
-        self.backstop(record, cx).blockers().chain(self.uncovered.keys().map(Blocker::Paced))
+    /// The target groups whose pods are evicted one at a time.
+    pub(crate) fn paced(&self) -> impl Iterator<Item = &BalancerId> {
+        self.uncovered.keys()
     }
 }
 
@@ -382,13 +393,13 @@ mod tests {
     use super::*;
     use crate::{
         cases::{at, hook},
-        departure::fixture::{Own, Shared, id, pod, timing},
+        departure::fixture::{Scene, id, pod, timing},
     };
 
     #[test]
     fn a_target_is_ours_to_deregister_only_by_a_late_read_and_a_later_view_of_its_stopping_pod() {
-        let (mut shared, mut targets) = (Shared::new(&["api"]), PodTargets::default());
-        let mut it = Own::new(hook("a", 0), &shared);
+        let (mut scene, mut targets) = (Scene::new(&["api"]), IpTargets::default());
+        let mut leaver = scene.leaver(hook("a", 0));
         let mut api =
             Pod { stop_delays: StopDelays::uniform(StopDelay::of_sleep(15), seconds(30)), ..pod("api") };
         let seen =
@@ -401,20 +412,20 @@ mod tests {
             (PodState::Terminating, 25, 25, 1),
         ] {
             api.state = state;
-            it.view(Node::default(), vec![api.clone()], viewed);
-            targets.on_view(&it.pods, it.journal.record(), at(viewed));
-            shared.inventory.balancers.on_read(&id("api"), Ok(Vec::new()), timing(read));
-            let cx = shared.at(read);
+            scene.view(&mut leaver, Node::default(), vec![api.clone()], viewed);
+            targets.on_view(&leaver.pods, leaver.journal.record(), at(viewed));
+            scene.inventory.balancers.on_read(&id("api"), Ok(Vec::new()), timing(read));
+            let cx = scene.at(read);
             targets.on_read(
                 cx.inventory.balancers.get(&id("api")).unwrap(),
                 &seen,
-                Outlook::default(),
-                &mut it.journal,
+                HealthyTargets::default(),
+                &mut leaver.journal,
                 &cx,
             );
-            targets.advance(&it.pods, Some(at(viewed)), &mut it.journal, &cx);
+            targets.update(&leaver.pods, Some(at(viewed)), &mut leaver.journal, &cx);
             assert_eq!(
-                targets.backstop(it.journal.record(), &cx).removals(Some(at(viewed))).count(),
+                targets.backstop(leaver.journal.record(), &cx).removals(Some(at(viewed))).count(),
                 removals,
                 "at {read}"
             );

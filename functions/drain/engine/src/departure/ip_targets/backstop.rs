@@ -8,10 +8,9 @@ use offramp_model::{
     seconds,
 };
 
-use super::guard::FEW;
 use crate::{
     blocker::Blocker,
-    departure::{Context, LOOK_AGAIN},
+    departure::{Context, LOOK_AGAIN, steps::guard::FEW},
     inventory::BalancerState,
 };
 
@@ -36,7 +35,7 @@ impl Open {
         let holders = cx
             .inventory
             .holders
-            .since(self.read?.max(cx.now - FRESH_LOOK))
+            .newer_than(self.read?.max(cx.now - FRESH_LOOK))
             .filter(|_| self.is_gone(record))?;
         holders.get(&self.target.address?).copied()
     }
@@ -89,10 +88,6 @@ impl<'a> Backstop<'a> {
         self.cx.inventory.balancers.get(id)?.removal_tried()
     }
 
-    pub(super) fn is_waiting(self) -> bool {
-        self.stopping().next().is_some()
-    }
-
     /// The target groups to read now.
     pub(crate) fn reads(self) -> impl Iterator<Item = &'a BalancerId> {
         let is_due = |(id, it, due): &(&BalancerId, &Open, Timestamp)| {
@@ -134,11 +129,16 @@ impl<'a> Backstop<'a> {
         self.overdue().filter(is_due).map(|(id, it, _)| (id, &it.target))
     }
 
-    pub(crate) fn blockers(self) -> impl Iterator<Item = Blocker<'a>> {
-        self.stopping().map(move |(balancer, it, _)| {
+    pub(crate) fn blockers(self) -> Vec<Blocker> {
+        let blockers = self.stopping().map(move |(balancer, it, _)| {
             let failure = self.cx.inventory.balancers.get(balancer).and_then(BalancerState::failure);
             let failure = failure.or(self.cx.inventory.holders.call().failure());
-            Blocker::PodTarget { pod: &self.record.pods[&it.uid].name, balancer, failure }
-        })
+            Blocker::PodTarget {
+                pod: self.record.pods[&it.uid].name.clone(),
+                balancer: balancer.clone(),
+                failure: failure.cloned(),
+            }
+        });
+        Blocker::first_of(blockers, self.stopping().count())
     }
 }

@@ -18,8 +18,12 @@ const SHARE_PERCENT: u32 = 88;
 /// A target group's pods that are asked to stop within this time cost its controller, and us, one round of calls.
 const TOGETHER: SignedDuration = seconds(2);
 
+/// The call is under way, is pausing after a failure, or must wait for the rate limit.
 #[derive(Debug)]
-pub(crate) struct Pace {
+pub(crate) struct NotNow;
+
+#[derive(Debug)]
+pub(crate) struct Throttle {
     budget: Budget,
     now: Timestamp,
     /// A call has been put off in this decision.
@@ -38,7 +42,7 @@ struct Group {
     stop: Timestamp,
 }
 
-impl Pace {
+impl Throttle {
     pub(crate) fn new(settings: &Settings) -> Self {
         Self {
             budget: Budget::new(Quota::API_SERVER, SHARE_PERCENT),
@@ -51,7 +55,8 @@ impl Pace {
     }
 
     pub(crate) fn begin_decision(&mut self, now: Timestamp) {
-        (self.now, self.is_behind) = (now, false);
+        self.now = now;
+        self.is_behind = false;
     }
 
     pub(crate) fn is_behind(&self) -> bool {
@@ -93,10 +98,24 @@ impl Pace {
     }
 
     /// Starts the call, which takes so many requests, if it may be made and the rate limit allows them all.
-    pub(crate) fn start(&mut self, call: &mut Recurring, requests: u32, urgency: Urgency) -> Option<()> {
-        let mut after = Some(self.budget).filter(|_| call.is_free(self.now))?;
-        let paid = (0..requests).all(|_| after.spend(Call::Read, urgency, self.now).is_ok());
-        self.is_behind |= !paid;
-        call.start(paid, self.now).then(|| self.budget = after)
+    pub(crate) fn start(
+        &mut self,
+        call: &mut Recurring,
+        requests: u32,
+        urgency: Urgency,
+    ) -> Result<(), NotNow> {
+        if !call.is_free(self.now) {
+            return Err(NotNow);
+        }
+        let mut after = self.budget;
+        for _ in 0..requests {
+            let Ok(()) = after.spend(Call::Read, urgency, self.now) else {
+                self.is_behind = true;
+                return Err(NotNow);
+            };
+        }
+        self.budget = after;
+        call.start();
+        Ok(())
     }
 }

@@ -6,12 +6,12 @@ use jiff::Timestamp;
 use offramp_model::drain::{Api, BalancerId, Record, Stage, Step, TargetType, Warning};
 
 use crate::{
-    action::Failure,
     blocker::Blocker,
     departure::{Context, Journal},
     inventory::{BalancerState, Balancers},
     recurring::Recurring,
-    rules::{deadline::Timetable, label},
+    rules::deadline::{Timetable, patience},
+    wait::{Progress, together, wait_on_any},
 };
 
 #[derive(Debug)]
@@ -33,7 +33,9 @@ impl Search {
         let was_hindered = stored && record.notices[0].reclaim_at().is_some();
         let mut search =
             Self { joined, inherited, unread: BTreeSet::new(), addresses_since: None, was_hindered };
-        balancers.all().for_each(|it| search.meet(it.id(), record));
+        for balancer in balancers.all() {
+            search.meet(balancer.id(), record);
+        }
         if record.is_hold_only() || !stored {
             // These are what a hold or a drain by hand found, perhaps long ago.
             search.unread.extend(record.balancers.keys().filter(|id| balancers.get(id).is_some()).cloned());
@@ -41,10 +43,8 @@ impl Search {
         search
     }
 
-    /// The steps that follow do not wait for this one: each asks it for as much as it needs.
-    pub(crate) fn advance(&mut self, journal: &mut Journal, cx: &Context<'_>) {
-        self.was_hindered |=
-            journal.policy().is_urgent() && self.obstacles(cx).any(|it| it.failure().is_some());
+    pub(crate) fn note_progress(&mut self, journal: &mut Journal, cx: &Context<'_>) {
+        self.was_hindered |= journal.policy().is_urgent() && self.obstacles(cx).any(Recurring::is_failing);
         if !journal.record().reached(Step::Found) && self.has_tried_all(cx) {
             journal.reach(Step::Found, cx.now);
         }
@@ -85,38 +85,43 @@ impl Search {
     /// It has an address that the `ip` groups were not searched for.
     pub(crate) fn search_addresses_again(&mut self, journal: &mut Journal, cx: &Context<'_>) {
         let balancers = &cx.inventory.balancers;
-        self.addresses_since = self.addresses_since.map(|_| cx.now);
-        self.unread.extend(balancers.all().filter(|it| it.is_by_address()).map(|it| it.id().clone()));
+        if self.knows_addresses() {
+            self.outdate_addresses(cx.now);
+        }
+        self.unread.extend(
+            balancers.all().filter(|balancer| balancer.is_by_address()).map(|balancer| balancer.id().clone()),
+        );
         // Groups that are yet to be listed were searched for the old addresses too.
-        let by_id = balancers.all().filter(|it| it.targets() == Some(TargetType::Instance));
-        let by_id: BTreeSet<u64> = by_id.map(|it| it.id().fingerprint()).collect();
+        let by_id = balancers.all().filter(|balancer| balancer.targets() == Some(TargetType::Instance));
+        let by_id: BTreeSet<u64> = by_id.map(|balancer| balancer.id().fingerprint()).collect();
         journal.keep_absences(|fingerprint| by_id.contains(fingerprint));
     }
 
-    pub(crate) fn can_read(&self, it: &BalancerState) -> bool {
-        !it.is_by_address() || self.knows_addresses()
+    pub(crate) fn can_read(&self, balancer: &BalancerState) -> bool {
+        !balancer.is_by_address() || self.knows_addresses()
     }
 
-    pub(crate) fn counts(&self, it: &BalancerState, began: Timestamp) -> bool {
+    pub(crate) fn counts(&self, balancer: &BalancerState, began: Timestamp) -> bool {
         began >= self.joined
-            && (!it.is_by_address() || self.addresses_since.is_some_and(|since| began >= since))
+            && (!balancer.is_by_address() || self.addresses_since.is_some_and(|since| began >= since))
     }
 
     /// `labelled`: our label went on first, so a controller may have taken the instance out.
     pub(crate) fn on_read(
         &mut self,
-        it: &BalancerState,
+        balancer: &BalancerState,
         labelled: bool,
         journal: &mut Journal,
         now: Timestamp,
     ) {
-        let id = it.id();
-        if !self.unread.remove(id) || journal.record().balancers.contains_key(id) {
+        let id = balancer.id();
+        let was_unread = self.unread.remove(id);
+        if !was_unread || journal.record().balancers.contains_key(id) {
             return;
         }
         let first_read = journal.note_absence(id);
         let was_taken_out = labelled || (self.inherited && journal.policy().doomed);
-        let unseen = first_read && ((it.settles() && was_taken_out) || (self.was_hindered && labelled));
+        let unseen = first_read && ((balancer.settles() && was_taken_out) || (self.was_hindered && labelled));
         if unseen && journal.policy().is_urgent() {
             journal.warn(Warning::LeftUnseen(id.clone()));
         } else if unseen {
@@ -129,10 +134,15 @@ impl Search {
         let (balancers, record) = (&cx.inventory.balancers, journal.record());
         let is_absent = |id: &BalancerId| {
             record.absent_from.contains(&id.fingerprint())
-                || record.balancers.get(id).is_some_and(|it| it.is_over(cx.settings.nlb_settle, cx.now))
+                || record
+                    .balancers
+                    .get(id)
+                    .is_some_and(|membership| membership.is_over(cx.settings.nlb_settle, cx.now))
         };
-        let may_have_left = |it: &BalancerState| {
-            it.settles() && is_absent(it.id()) && balancers.is_within_labels_reach(it, journal.joined())
+        let may_have_left = |balancer: &BalancerState| {
+            balancer.settles()
+                && is_absent(balancer.id())
+                && balancers.is_within_labels_reach(balancer, journal.joined())
         };
         if balancers.kinds().settling && balancers.all().any(may_have_left) {
             journal.note_blindness(cx.now);
@@ -141,31 +151,37 @@ impl Search {
     }
 
     fn unanswered<'a>(&'a self, balancers: &'a Balancers) -> impl Iterator<Item = &'a Recurring> {
-        Api::BOTH.map(|api| balancers.listing(api)).into_iter().filter(|it| !it.succeeded_since(self.joined))
+        Api::BOTH
+            .map(|api| balancers.listing(api))
+            .into_iter()
+            .filter(|listing| !listing.succeeded_since(self.joined))
     }
 
     /// The call that keeps a load balancer from being searched.
-    fn obstacle<'a>(&self, it: &'a BalancerState, cx: &Context<'a>) -> &'a Recurring {
-        match &cx.inventory.addresses {
-            _ if self.can_read(it) => it.read(),
-            addresses if addresses.failure().is_some() => addresses,
-            _ => cx.inventory.instances.call(),
+    fn obstacle<'a>(&self, balancer: &'a BalancerState, cx: &Context<'a>) -> &'a Recurring {
+        if self.can_read(balancer) {
+            balancer.read()
+        } else if cx.inventory.addresses.is_failing() {
+            &cx.inventory.addresses
+        } else {
+            cx.inventory.instances.call()
         }
     }
 
     fn obstacles<'a>(&'a self, cx: &'a Context<'a>) -> impl Iterator<Item = &'a Recurring> {
         let balancers = &cx.inventory.balancers;
-        let unread = self.unread.iter().filter_map(|id| balancers.get(id)).map(|it| self.obstacle(it, cx));
+        let unread =
+            self.unread.iter().filter_map(|id| balancers.get(id)).map(|balancer| self.obstacle(balancer, cx));
         self.unanswered(balancers).chain(unread)
     }
 
     /// A load balancer that cannot be read still blocks the outcome, but not the others.
     pub(crate) fn has_tried_all(&self, cx: &Context<'_>) -> bool {
-        self.obstacles(cx).all(|call| call.failure().is_some())
+        self.obstacles(cx).all(Recurring::is_failing)
     }
 
     pub(crate) fn has_read_all_that_it_can(&self, balancers: &Balancers) -> bool {
-        let is_done = |it: &BalancerState| !self.can_read(it) || it.read().failure().is_some();
+        let is_done = |balancer: &BalancerState| !self.can_read(balancer) || balancer.read().is_failing();
         balancers.is_listed_since(self.joined)
             && self.unread.iter().filter_map(|id| balancers.get(id)).all(is_done)
     }
@@ -174,29 +190,30 @@ impl Search {
         self.unread.is_empty() && balancers.is_listed_since(self.joined)
     }
 
+    /// Whether something that the label could act on is unread, has no read that vouches for it, and has not been
+    /// failing for long.
     pub(crate) fn holds_label_back(&self, times: &Timetable, cx: &Context<'_>) -> bool {
         let balancers = &cx.inventory.balancers;
         let is_waited_for = |call: &Recurring| {
-            label::is_waited_for(call.failing_since().map(|at| at.max(self.joined)), times, cx.now)
+            call.failing_since()
+                .is_none_or(|since| cx.now < since.max(self.joined) + times.patience(patience::SEARCH))
         };
         let groups = self.unread.iter().filter_map(|id| balancers.get(id));
-        let groups = groups.filter(|it| balancers.is_within_labels_reach(it, self.joined));
-        let groups = groups.filter(|it| !balancers.vouches_for(it, cx.now)).map(BalancerState::read);
+        let groups = groups.filter(|balancer| balancers.is_within_labels_reach(balancer, self.joined));
+        let groups =
+            groups.filter(|balancer| !balancers.vouches_for(balancer, cx.now)).map(BalancerState::read);
         self.unanswered(balancers).chain(groups).any(is_waited_for)
     }
 
-    pub(crate) fn blockers<'a>(
-        &'a self,
-        listed: Timestamp,
-        cx: &'a Context<'a>,
-    ) -> impl Iterator<Item = Blocker<'a>> {
+    /// Done once it is complete.
+    pub(crate) fn progress(&self, cx: &Context<'_>) -> Progress {
         let balancers = &cx.inventory.balancers;
-        let unlisted =
-            Api::BOTH.into_iter().filter(move |api| !balancers.listing(*api).succeeded_since(listed));
-        let failure = |id| -> Option<&'a Failure> { self.obstacle(balancers.get(id)?, cx).failure() };
-        (unlisted.map(|api| Blocker::Unlisted { api, failure: balancers.listing(api).failure() })).chain(
-            self.unread.iter().map(move |balancer| Blocker::Unread { balancer, failure: failure(balancer) }),
-        )
+        let blocker = |id: &BalancerId| {
+            let failure = balancers.get(id).and_then(|balancer| self.obstacle(balancer, cx).failure());
+            Blocker::Unread { balancer: id.clone(), failure: failure.cloned() }
+        };
+        let unread = Blocker::first_of(self.unread.iter().map(blocker), self.unread.len());
+        together([balancers.wait_for_listing(self.joined), wait_on_any(unread)])
     }
 }
 
@@ -205,42 +222,43 @@ mod tests {
     use super::*;
     use crate::{
         cases::{at, hook, spot},
-        departure::fixture::{Own, Shared, id, timing},
+        departure::fixture::{Scene, id, timing},
     };
 
     #[test]
     fn a_load_balancer_that_fails_is_tried_but_never_searched() {
-        let mut shared = Shared::new(&["web", "broken"]);
-        let mut it = Own::new(hook("a", 0), &shared);
-        it.read("web", None, true, &shared, 1);
-        assert!(!it.search.has_tried_all(&shared.at(1)));
-        shared.inventory.balancers.on_read(&id("broken"), Err("denied".into()), timing(1));
-        it.search.advance(&mut it.journal, &shared.at(1));
+        let mut scene = Scene::new(&["web", "broken"]);
+        let mut leaver = scene.leaver(hook("a", 0));
+        scene.read(&mut leaver, "web", None, true, 1);
+        assert!(!leaver.search.has_tried_all(&scene.at(1)));
+        scene.inventory.balancers.on_read(&id("broken"), Err("denied".into()), timing(1));
+        leaver.search.note_progress(&mut leaver.journal, &scene.at(1));
         assert!(
-            it.journal.record().reached(Step::Found) && !it.search.is_complete(&shared.inventory.balancers)
+            leaver.journal.record().reached(Step::Found)
+                && !leaver.search.is_complete(&scene.inventory.balancers)
         );
-        let holds_label = |second| it.search.holds_label_back(&it.journal.times(), &shared.at(second));
+        let holds_label = |second| leaver.search.holds_label_back(&leaver.journal.times(), &scene.at(second));
         assert_eq!([60, 61].map(holds_label), [true, false]);
     }
 
     #[test]
     fn an_nlb_that_is_first_read_after_the_label_gets_its_settle_time_or_a_warning() {
-        let shared = Shared::new(&["web", "nlb"]);
+        let scene = Scene::new(&["web", "nlb"]);
         for (notice, name, labelled, blind, warnings) in [
             (hook("a", 0), "nlb", true, Some(at(5)), 0),
             (hook("a", 0), "nlb", false, None, 0),
             (hook("a", 0), "web", true, None, 0),
             (spot(0), "nlb", true, None, 1),
         ] {
-            let mut it = Own::new(notice, &shared);
-            it.search.on_read(
-                shared.inventory.balancers.get(&id(name)).unwrap(),
+            let mut leaver = scene.leaver(notice);
+            leaver.search.on_read(
+                scene.inventory.balancers.get(&id(name)).unwrap(),
                 labelled,
-                &mut it.journal,
+                &mut leaver.journal,
                 at(5),
             );
             assert_eq!(
-                (it.journal.record().blind_since, it.journal.record().warnings.len()),
+                (leaver.journal.record().blind_since, leaver.journal.record().warnings.len()),
                 (blind, warnings)
             );
         }

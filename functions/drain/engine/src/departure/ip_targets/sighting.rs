@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use offramp_model::drain::{Health, PodEntry, PodTarget, Warning};
 
 use super::backstop::{CONTROLLERS_TIME, Open};
-use crate::{inventory::BalancerState, rules::cover::Outlook};
+use crate::{inventory::BalancerState, rules::cover::HealthyTargets};
 
 #[derive(Debug)]
 pub(super) struct Sighting {
@@ -17,7 +17,7 @@ pub(super) struct Sighting {
     read: Option<Timestamp>,
     /// When we deregistered it between the two.
     removed: Option<Timestamp>,
-    outlook: Outlook,
+    outlook: HealthyTargets,
 }
 
 impl Sighting {
@@ -26,7 +26,7 @@ impl Sighting {
         listed: PodTarget,
         health: Option<Health>,
         known: &BalancerState,
-        outlook: Outlook,
+        outlook: HealthyTargets,
     ) -> Self {
         Self {
             listed,
@@ -124,7 +124,7 @@ mod tests {
                 read_before: Some(at(90)),
                 read: Some(at(read)),
                 removed: removed.map(at),
-                outlook: Outlook::default(),
+                outlook: HealthyTargets::default(),
             };
             let late = Warning::DrainedLate { pod: String::new(), balancer: id("api") };
             assert_eq!(it.warnings(&pod), Vec::from_iter(is_late.then_some(late)), "{health:?} at {read}");

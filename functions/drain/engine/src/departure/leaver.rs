@@ -1,0 +1,148 @@
+//! The instance that is leaving, as its steps see it.
+
+use jiff::Timestamp;
+use offramp_model::{
+    drain::{Record, Step},
+    ids::InstanceId,
+};
+
+use super::{
+    Context, Exclusion, Gate, HookKeeper, InstanceAddresses, Journal, Memberships, Phase, Pods, Search,
+    Surroundings, Ties, WatchedNode, ip_targets::IpTargets, steps::guard::Guard,
+};
+use crate::{
+    policy::Policy,
+    rules::{
+        addresses::Host,
+        deadline::{Timetable, patience},
+    },
+};
+
+/// How a record comes onto the board.
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct Origin {
+    /// Its revision in the table, or 0.
+    pub revision: u64,
+    pub keep_last: bool,
+    /// It is only looked at.
+    pub dry_run: bool,
+    /// Its notice has waited so long that another invocation may have worked on it, and stored nothing.
+    pub late: bool,
+}
+
+impl Origin {
+    pub(super) fn is_stored(self) -> bool {
+        self.revision > 0
+    }
+
+    /// Whether another invocation may have worked on the record.
+    fn is_inherited(self, record: &Record) -> bool {
+        if record.is_hold_only() {
+            // A hold changes nothing until the table has confirmed it, and one that is taken up has no step behind it.
+            record.steps.len() > 1
+        } else {
+            self.is_stored() || self.late
+        }
+    }
+}
+
+/// All that the steps share. Each part keeps its own rules behind private fields.
+#[derive(Debug)]
+pub(crate) struct Leaver {
+    pub journal: Journal,
+    pub hook: HookKeeper,
+    pub gate: Gate,
+
+    pub node: WatchedNode,
+    pub exclusion: Exclusion,
+    pub pods: Pods,
+    pub ties: Ties,
+    pub ip_targets: IpTargets,
+
+    pub addresses: InstanceAddresses,
+    pub search: Search,
+    pub memberships: Memberships,
+    pub guard: Guard,
+
+    /// How far the steps have come in this decision.
+    pub phase: Phase,
+    pub dry_run: bool,
+    decisions: u64,
+}
+
+impl Leaver {
+    pub(super) fn new(record: Record, origin: Origin, cx: &Context<'_>) -> Self {
+        let is_inherited = origin.is_inherited(&record);
+        let mut leaver = Self {
+            hook: HookKeeper::default(),
+            gate: Gate::default(),
+            node: WatchedNode::default(),
+            exclusion: Exclusion::default(),
+            pods: Pods::new(&record),
+            ties: Ties::default(),
+            ip_targets: IpTargets::new(&record),
+            addresses: InstanceAddresses::default(),
+            search: Search::new(&record, is_inherited, origin.is_stored(), cx),
+            memberships: Memberships::new(&record, cx.settings.nlb_settle),
+            guard: Guard::new(&record, cx.now),
+            phase: Phase::Serving,
+            dry_run: origin.dry_run,
+            decisions: 0,
+            journal: Journal::new(record, origin.revision, origin.keep_last, cx.now),
+        };
+        if is_inherited {
+            leaver.journal.inherit(cx.now);
+        }
+        leaver
+    }
+
+    pub(super) fn begin_decision(&mut self) {
+        self.decisions += 1;
+        self.phase = Phase::Serving;
+    }
+
+    /// Counts the decisions that it has been through.
+    pub(super) fn decision(&self) -> u64 {
+        self.decisions
+    }
+
+    pub(crate) fn record(&self) -> &Record {
+        self.journal.record()
+    }
+
+    pub(crate) fn instance(&self) -> &InstanceId {
+        self.journal.instance()
+    }
+
+    pub(crate) fn policy(&self) -> &Policy {
+        self.journal.policy()
+    }
+
+    pub(crate) fn times(&self) -> Timetable {
+        self.journal.times()
+    }
+
+    /// Whether the cluster's first answers are still worth waiting for.
+    pub(crate) fn is_patient(&self, now: Timestamp) -> bool {
+        now < self.journal.joined() + self.times().patience(patience::CLUSTER)
+    }
+
+    /// `None` while the cluster may yet say whether it is a Node.
+    pub(crate) fn host(&self, now: Timestamp) -> Option<Host<'_>> {
+        self.node.host(&self.pods, self.is_patient(now))
+    }
+
+    /// Whether this invocation, or an earlier one, has resolved to label it.
+    pub(crate) fn has_begun_to_leave(&self) -> bool {
+        self.exclusion.is_resolved() || self.record().reached(Step::Excluded)
+    }
+
+    /// Whether nothing is left to deregister, or nobody is going to.
+    pub(crate) fn is_deregistered(&self) -> bool {
+        self.memberships.are_out(&self.journal, self.exclusion.resolved_at())
+    }
+
+    pub(crate) fn surroundings(&self, phase: Phase, now: Timestamp) -> Surroundings {
+        self.pods.surroundings(phase, &self.journal, now)
+    }
+}

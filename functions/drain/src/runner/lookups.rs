@@ -1,0 +1,86 @@
+//! Answers the queries that all departures share.
+
+use std::collections::BTreeMap;
+
+use futures::{StreamExt, TryStreamExt, stream};
+use offramp_engine::action::{Query, Reply};
+use offramp_model::{
+    drain::{Addresses, Terms},
+    ids::{InstanceId, VpcId},
+    scaling::MAX_DRAIN_TAG,
+};
+use offramp_shared::{
+    Offramp,
+    aws::AwsError,
+    cluster::{Workloads, unless_gone},
+};
+
+use super::{counted, logged};
+
+/// To find a pod by its address, the API server goes through them all.
+const MOST_LOOKUPS: usize = 4;
+
+/// `None` for a question to a cluster that is not named, which the board never asks.
+pub(super) async fn answer(offramp: &Offramp, vpc: &VpcId, query: Query) -> Option<Reply> {
+    let cluster = offramp.cluster.as_ref();
+    let workloads = cluster.map(Workloads);
+    Some(match query {
+        Query::Hints => Reply::Hints(match offramp.store() {
+            Ok(store) => logged(store.hints().load().await),
+            // A plan needs no table.
+            Err(_) => Ok(Default::default()),
+        }),
+        Query::Terms(group) => {
+            let terms = logged(terms(offramp, &group).await);
+            Reply::Terms(group, terms)
+        }
+        Query::Instances(instances) => {
+            Reply::Instances(logged(offramp.ec2.instances_by_id(&Vec::from_iter(instances)).await))
+        }
+        Query::Addresses(instances) => {
+            Reply::Addresses(logged(addresses(offramp, Vec::from_iter(instances)).await))
+        }
+        Query::Zones => Reply::Zones(logged(offramp.ec2.zones(vpc).await)),
+
+        Query::Nodes => Reply::Nodes(counted(offramp, unless_gone(workloads?.index().await))),
+        Query::Bindings => {
+            Reply::Bindings(logged(unless_gone(workloads?.bindings().await)).map(Option::unwrap_or_default))
+        }
+        Query::Services => Reply::Services(logged(workloads?.services().await)),
+        Query::Budgets => Reply::Budgets(logged(workloads?.budgets().await)),
+        Query::Attachments => Reply::Attachments(logged(cluster?.attachments().await)),
+        Query::Pods(namespace) => {
+            let pods = logged(workloads?.pods_of(&namespace).await);
+            Reply::Pods(namespace, pods)
+        }
+        Query::Holders(addresses) => {
+            let workloads = workloads?;
+            let find = |address| async move { workloads.has_pod_at(address).await.map(|has| (address, has)) };
+            Reply::Holders(logged(
+                stream::iter(addresses).map(find).buffered(MOST_LOOKUPS).try_collect().await,
+            ))
+        }
+    })
+}
+
+async fn terms(offramp: &Offramp, group: &str) -> Result<Terms, AwsError> {
+    let scaling = &offramp.scaling;
+    let (mut groups, hook) = tokio::try_join!(biased; scaling.groups(Some(group)), scaling.hook(group))?;
+    let max_drain_tag = groups.pop().and_then(|mut group| group.tags.remove(MAX_DRAIN_TAG));
+    Ok(Terms { hook, max_drain_tag })
+}
+
+pub(crate) async fn addresses(
+    offramp: &Offramp,
+    instances: Vec<InstanceId>,
+) -> Result<BTreeMap<InstanceId, Addresses>, AwsError> {
+    let enis = offramp.ec2.enis_attached_to(&instances).await?;
+    let mut found: BTreeMap<_, _> =
+        instances.into_iter().map(|instance| (instance, Addresses::default())).collect();
+    for eni in &enis {
+        if let Some(addresses) = eni.instance().and_then(|instance| found.get_mut(instance)) {
+            addresses.add(eni);
+        }
+    }
+    Ok(found)
+}
