@@ -11,7 +11,7 @@ use kube::{
     Client, Config,
     client::{Body, ConfigExt, retry::RetryPolicy},
 };
-use tokio::time::{Instant, Sleep};
+use tokio::time::{Instant, Sleep, sleep_until};
 use tower::{BoxError, ServiceBuilder, retry::Policy};
 
 const SHORTEST_WAIT: Duration = Duration::from_millis(250);
@@ -40,20 +40,27 @@ pub(super) fn connect(config: Config) -> kube::Result<Client> {
 /// The same connections, with retries of 429, 503 and 504 that honour `Retry-After`.
 pub(super) fn patient(client: Client) -> Client {
     let namespace = client.default_namespace().to_owned();
+    // With no span between its waits, kube adds no jitter of its own.
     let policy =
-        RetryPolicy::new(SHORTEST_WAIT, LONGEST_WAIT, RETRIES, true).expect("the waits are in order");
+        RetryPolicy::new(SHORTEST_WAIT, SHORTEST_WAIT, RETRIES, true).expect("the waits are in order");
     let send = move |request| {
         let client = client.clone();
         async move { client.send(request).await.map_err(BoxError::from) }
     };
-    Client::new(ServiceBuilder::new().retry(Bounded { policy, ends: None }).service_fn(send), namespace)
+    Client::new(
+        ServiceBuilder::new().retry(Bounded { policy, ends: None, backoff: SHORTEST_WAIT }).service_fn(send),
+        namespace,
+    )
 }
 
-/// kube's policy, but never past our patience, and never for an eviction.
+/// kube's policy, but never past our patience, and never for an eviction. The backoff is ours, since kube's jitter
+/// cannot be seeded and a simulation must replay.
 #[derive(Clone)]
 struct Bounded {
     policy: RetryPolicy,
     ends: Option<Instant>,
+    /// The least that the next retry waits.
+    backoff: Duration,
 }
 
 impl Policy<Request<Body>, Response<Body>, BoxError> for Bounded {
@@ -67,7 +74,11 @@ impl Policy<Request<Body>, Response<Body>, BoxError> for Bounded {
         let ends = *self.ends.get_or_insert_with(|| Instant::now() + PATIENCE);
         let is_eviction =
             request.method() == http::Method::POST && request.uri().path().ends_with("/eviction");
-        self.policy.retry(request, result).filter(|wait| !is_eviction && wait.deadline() <= ends)
+        let asked_for = self.policy.retry(request, result)?.deadline();
+        let jittered = self.backoff.mul_f64(1.0 + 2.0 * fastrand::f64()).min(LONGEST_WAIT);
+        self.backoff *= 2;
+        let at = asked_for.max(Instant::now() + jittered);
+        if is_eviction || at > ends { None } else { Some(sleep_until(at)) }
     }
 
     fn clone_request(&mut self, request: &Request<Body>) -> Option<Request<Body>> {
