@@ -2,7 +2,6 @@
 //!
 //! Nothing here reaches beyond 127.0.0.1, and no product code knows of it.
 
-pub mod chaos;
 pub mod gate;
 pub mod history;
 pub mod ip_app;
@@ -16,6 +15,7 @@ pub mod process;
 pub mod sample;
 pub mod sim;
 pub mod stack;
+pub mod storms;
 pub mod template;
 pub mod traffic;
 

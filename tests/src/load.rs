@@ -17,7 +17,7 @@ use crate::{
     stack::Stack,
 };
 
-const DELAY: i64 = 300;
+pub const DELAY: i64 = 300;
 /// How long a pod takes to stop, and a budget to yield once an eviction has met it.
 const POD_STOP: u32 = 30;
 const BUDGET_WAIT: u32 = 20;
@@ -73,8 +73,8 @@ pub struct Measured {
 pub struct Run {
     pub stack: Stack,
     pub nodes: Vec<String>,
+    pub cluster: Option<ApiServer>,
     load: Load,
-    cluster: Option<ApiServer>,
     rival: Arc<Mutex<Vec<bool>>>,
 }
 

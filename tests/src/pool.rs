@@ -5,11 +5,11 @@ use offramp_engine::{board::Board, fleet::Pace};
 use offramp_model::ids::InstanceId;
 
 use crate::{
-    chaos::traffic::requests::{Requests, STEP},
     kubernetes::paused::{ApiServer, Pod},
     sim::Kind,
     sleep,
     stack::Stack,
+    storms::{HealthChecks, traffic::requests::Requests},
 };
 
 /// How long each pod takes to stop.
@@ -56,14 +56,15 @@ impl Pool {
 
     /// Does the work under the model of requests, and gives how many were lost meanwhile.
     pub async fn under_requests<T>(&self, work: impl Future<Output = T>) -> (T, f64) {
-        let mut requests = Requests::default();
+        let mut requests = Requests::new(HealthChecks::QUICK);
         let clients = async {
             loop {
-                requests.step(&self.cluster.state(), &mut self.stack.world());
-                sleep(STEP).await;
+                let next_look = requests.look(&self.cluster.state(), &mut self.stack.world());
+                self.cluster.next_change(next_look).await;
             }
         };
         let result = tokio::select! { biased; result = work => result, never = clients => never };
+        requests.look(&self.cluster.state(), &mut self.stack.world());
         (result, requests.lost())
     }
 

@@ -90,7 +90,7 @@ impl Stack {
 
     /// A time, in seconds since the simulation began.
     pub fn seconds(&self, at: Timestamp) -> f64 {
-        at.duration_since(self.world().origin).as_secs_f64()
+        self.world().seconds(at)
     }
 
     pub fn endpoint(&self) -> &str {
@@ -304,14 +304,20 @@ impl Stack {
         history.expect("the table answers").into_iter().rev().filter_map(readable).collect()
     }
 
+    /// The instance's records as they are stored, oldest first.
+    pub fn stored_records(&self, instance: &str) -> Vec<Value> {
+        let world = self.world();
+        world.table.iter().filter(|((pk, _), _)| pk == instance).map(|(_, item)| open_body(item)).collect()
+    }
+
     /// The instance's latest record as it is stored, or `Null`.
     pub fn stored_record(&self, instance: &str) -> Value {
         let world = self.world();
-        let item = world.table.iter().rfind(|((pk, _), _)| pk == instance);
-        item.map_or(Value::Null, |(_, item)| {
-            let body = STANDARD.decode(item["body"]["B"].as_str().expect("a body")).expect("base64");
-            serde_json::from_reader(GzDecoder::new(&body[..])).expect("gzipped JSON")
-        })
+        world
+            .table
+            .iter()
+            .rfind(|((pk, _), _)| pk == instance)
+            .map_or(Value::Null, |(_, item)| open_body(item))
     }
 
     /// Changes the instance's latest record where it is stored.
@@ -364,6 +370,11 @@ impl Stack {
     pub async fn cli(&self, arguments: &str) -> Printed {
         Printed::run(&dummy_env("operator", self.endpoint()), arguments).await
     }
+}
+
+fn open_body(item: &Value) -> Value {
+    let body = STANDARD.decode(item["body"]["B"].as_str().expect("a body")).expect("base64");
+    serde_json::from_reader(GzDecoder::new(&body[..])).expect("gzipped JSON")
 }
 
 #[derive(Debug)]

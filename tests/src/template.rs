@@ -97,6 +97,12 @@ pub fn watched_metrics() -> BTreeSet<(String, String)> {
         .collect()
 }
 
+/// The default of a parameter that is a whole number.
+pub fn default_number(parameter: &str) -> u32 {
+    let default = TEMPLATE["Parameters"][parameter]["Default"].as_str();
+    default.and_then(|text| text.parse().ok()).expect("a parameter whose default is a number")
+}
+
 pub fn timeout_seconds(function: &str) -> u32 {
     serde_json::from_value(resource(function, "Function")["Timeout"].clone()).expect("a timeout")
 }

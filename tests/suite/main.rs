@@ -15,7 +15,9 @@ mod never_worse;
 mod reap;
 mod routes;
 mod seeded;
+mod stand_ins;
 mod stop_delay;
+mod storm;
 mod sweep;
 mod template;
 

@@ -1,40 +1,29 @@
-//! Offramp judged by the requests that are lost. `make bench ONLY="story 17"` tells what happened in a seed.
+//! Offramp judged by the requests that are lost. `make storm ONLY="story 17"` tells what happened in a seed.
 
 use offramp_tests::{
-    chaos::traffic::{App, MOST_EXTRA_DARK, Plot, Route, Trial, Trouble, Verdict, Way, requests::Cause},
     gate::{LiveCluster, Party},
     kubernetes::paused::Keeps,
     sim::Kind,
     sleep,
+    storms::{
+        App, Plot, Route, Way,
+        traffic::{
+            Count, Departure, MOST_EXTRA_DARK, Scores, Trial,
+            ratchet::{self, SUITES_SEEDS},
+        },
+    },
     traffic::{Serves, Traffic},
     until,
 };
 use serde_json::json;
 
-fn causes(trial: &Trial) -> Vec<Cause> {
-    let mut causes = Vec::from_iter(trial.without.requests.losses().iter().map(|it| it.cause));
-    causes.sort();
-    causes.dedup();
-    causes
+fn endings(trial: &Trial) -> Vec<&str> {
+    trial.with.departures.iter().map(Departure::ending).collect()
 }
 
-#[test]
-fn the_model_loses_what_a_plain_drain_loses_and_no_more() {
-    let app = |route, pre_stop| App { pre_stop, ..App::new("web", route, &[0, 1]) };
-    let zonal = App { kind: Kind::Nlb, crosses_zones: false, starts_in: 60, ..app(Route::Ip, 40) };
-    for (app, way, expected) in [
-        (app(Route::Local, 0), Way::Kubectl, &[Cause::TiedPod][..]),
-        (app(Route::HostPort, 0), Way::Kubectl, &[Cause::TiedPod]),
-        (app(Route::Local, 15), Way::Kubectl, &[]),
-        (app(Route::Cluster, 0), Way::Kubectl, &[Cause::ForwardedPod]),
-        (app(Route::Cluster, 15), Way::Hook, &[Cause::InstanceEnded]),
-        (app(Route::Ip, 0), Way::Kubectl, &[Cause::TargetPod]),
-        (app(Route::Ip, 15), Way::Hook, &[]),
-        (zonal, Way::Kubectl, &[Cause::EmptyZone]),
-    ] {
-        let trial = Trial::told(Plot { zones: 2, ..Plot::new(4, &[app], &[(0, way, 0)]) });
-        assert_eq!(causes(&trial), expected, "{trial}");
-    }
+fn is_well_behaved(trial: &Trial) -> bool {
+    let faults = [Count::WronglyClean, Count::DarkForLonger, Count::OutOfTurn];
+    trial.breaches().is_empty() && faults.iter().all(|count| count.of(trial) == 0)
 }
 
 #[test]
@@ -42,7 +31,7 @@ fn a_tied_pod_loses_no_request_however_its_node_leaves() {
     let app = App { budget: Some(Keeps::MaxUnavailable(1)), ..App::new("web", Route::Local, &[0, 1, 2]) };
     for way in Way::ALL.into_iter().filter(|way| *way != Way::Spot) {
         let trial = Trial::told(Plot::new(4, std::slice::from_ref(&app), &[(0, way, 0)]));
-        assert!(trial.with.requests.lost() == 0.0 && trial.breaches().is_empty(), "{trial}");
+        assert!(trial.with.requests.lost() == 0.0 && is_well_behaved(&trial), "{trial}");
     }
 }
 
@@ -52,7 +41,7 @@ fn two_local_replicas_whose_nodes_leave_close_together_are_never_both_out() {
     for (budget, gap) in [(Some(Keeps::MinAvailable(1)), 10), (None, 10), (None, 60)] {
         let app = App { budget, delay: 90, starts_in: 20, ..App::new("ingress", Route::Local, &[0, 1]) };
         let trial = Trial::told(Plot::new(4, &[app], &[(0, Way::Hook, 0), (1, Way::Hook, gap)]));
-        assert!(trial.with.requests.lost() == 0.0 && trial.breaches().is_empty(), "{trial}");
+        assert!(trial.with.requests.lost() == 0.0 && is_well_behaved(&trial), "{trial}");
     }
 }
 
@@ -64,7 +53,7 @@ fn the_gate_does_not_prolong_the_outage_of_a_lone_replica_on_a_tainted_node() {
             boots_in: 5,
             ..Plot::new(4, &[App::new("ingress", Route::Local, &[0])], &[(0, way, 0)])
         });
-        assert!(trial.breaches().is_empty(), "{trial}");
+        assert!(is_well_behaved(&trial), "{trial}");
     }
 }
 
@@ -76,7 +65,7 @@ fn a_replacement_that_lands_on_the_next_node_to_leave_does_not_wait_out_that_nod
     {
         let app = App { starts_in: 13, ..App::new("web", Route::Local, &[0]) };
         let trial = Trial::told(Plot::new(3, &[app], &[(0, first, 0), (1, second, gap)]));
-        assert!(trial.breaches().is_empty(), "{trial}");
+        assert!(is_well_behaved(&trial), "{trial}");
     }
 }
 
@@ -93,7 +82,7 @@ fn a_zone_that_loses_its_only_pod_or_lost_it_to_a_taint_is_not_clean() {
         };
         let trial = Trial::told(Plot { zones: 2, ..Plot::new(4, &[app], &[(0, way, 0)]) });
         assert!(trial.with.requests.lost() > 0.0, "{trial}");
-        assert_eq!(Vec::from_iter(trial.with.endings.values().flatten()), ["traffic_at_risk"], "{trial}");
+        assert_eq!(endings(&trial), ["traffic_at_risk"], "{trial}");
     }
 }
 
@@ -102,19 +91,32 @@ fn a_hold_that_gives_way_for_half_of_the_cluster_still_judges_its_ip_targets() {
     let app = App::new("web", Route::Ip, &[0, 1, 2]);
     let leavers = [(0, Way::Kubectl, 0), (1, Way::Upgrade, 10)];
     let trial = Trial::told(Plot { boots_in: 200, ..Plot::new(3, &[app], &leavers) });
-    assert!(trial.with.endings.values().flatten().all(|it| it == "traffic_at_risk"), "{trial}");
+    assert_eq!(endings(&trial), ["traffic_at_risk"; 2], "{trial}");
 }
 
-/// A seed does not fix the retries of calls that fail, so those seeds are left to the benchmark. So are the totals,
-/// which need many more seeds.
 #[test]
-fn offramp_is_never_worse_in_any_storm() {
-    let verdict =
-        Verdict::of((0..50).filter(|it| !matches!(Plot::of_seed(*it).trouble, Some(Trouble::Faults(_)))));
-    assert!(verdict.breaches.is_empty(), "{verdict:#?}");
+fn the_storms_counts_are_those_of_the_ratchet() {
+    let scores = Scores::of(SUITES_SEEDS);
+    assert!(scores.breaches.is_empty(), "{:#?}", scores.breaches);
+
+    let kept = ratchet::read(&SUITES_SEEDS).expect("a section for the suite's seeds");
+    let changes = ratchet::changes(&kept, &scores.totals());
+    let told = Vec::from_iter(changes.iter().map(ToString::to_string)).join("\n");
+    assert!(
+        !changes.iter().any(ratchet::Change::is_a_rise),
+        "{told}\n`make storm ONLY=\"list 300\"` names the seeds behind each count"
+    );
+    assert!(
+        changes.is_empty(),
+        "{told}\nKeep the gain: run `make storm ONLY=\"ratchet 300\"`, and commit the file"
+    );
+
+    // Counts are easy to keep low by recording nothing.
+    let endings = scores.endings();
     for ending in ["clean", "traffic_at_risk"] {
-        assert!(verdict.endings.get(ending).is_some_and(|count| *count >= 5), "{verdict:#?}");
+        assert!(endings.get(ending).is_some_and(|count| *count >= 50), "{endings:?}");
     }
+    assert!(scores.deserving() >= 50, "only {} departures deserved `clean`", scores.deserving());
 }
 
 /// Four nodes, and an app behind a `Local` Service whose pods take 3 s to start.

@@ -1,11 +1,11 @@
-//! `make bench ONLY=seeds` runs thousands of each, and `ONLY="seeds 17"` replays one. A seed that finds a bug
-//! becomes a story in core's `drain/scenario/`, since it means something else once the code has changed.
+//! `make bench ONLY=seeds` runs thousands of each, and `ONLY="seeds drain 17..18"` replays one. A seed that finds a bug
+//! becomes a story in the engine's own tests, since it means something else once the code has changed.
 
-use offramp_tests::chaos;
+use offramp_tests::storms;
 
 #[test]
 fn drain_keeps_its_promises_in_any_storm() {
-    let tally = chaos::run(0..300, chaos::drain);
+    let tally = storms::DRAIN.run(0..300);
     assert!(tally["clean"] > 250, "{tally:?}");
     let traits =
         ["by hand", "spot", "guarded", "in an outage", "with an override", "with a pod that came back"];
@@ -16,7 +16,7 @@ fn drain_keeps_its_promises_in_any_storm() {
 
 #[test]
 fn no_hold_outlasts_its_cap_or_is_stored_for_a_node_that_stays() {
-    let tally = chaos::run(0..50, chaos::gate);
+    let tally = storms::GATE.run(0..50);
     for seen in ["finished", "hold_capped", "hold_lapsed", "last_target", "called_off"] {
         assert!(tally.get(seen).is_some_and(|count| *count >= 3), "too few were {seen}: {tally:?}");
     }
@@ -24,5 +24,5 @@ fn no_hold_outlasts_its_cap_or_is_stored_for_a_node_that_stays() {
 
 #[test]
 fn sweep_never_deletes_a_live_owners_eni() {
-    assert!(chaos::run(0..200, chaos::sweep)["deleted"] > 500);
+    assert!(storms::SWEEP.run(0..200)["deleted"] > 500);
 }

@@ -1,6 +1,7 @@
 //! The gate as it is deployed, and those whom it has wait.
 
 mod admission;
+mod choice;
 mod flood;
 mod live;
 mod parties;
@@ -8,14 +9,14 @@ mod tls;
 
 use std::sync::{Arc, Mutex, MutexGuard};
 
-pub use admission::ungated_client;
+pub use admission::{Question, reviewed_client, ungated_client};
 pub use flood::{Flood, flood};
 pub use live::LiveCluster;
 use offramp_model::drain::{Hold, stored};
 pub use parties::{Drainer, Party, Sequence};
 use serde_json::{Value, json};
 
-use crate::{stack::Stack, template::TEMPLATE};
+use crate::{stack::Stack, template};
 
 pub const TOKEN: &str = "the-token-of-the-gate-in-tests-0123456789";
 
@@ -42,8 +43,7 @@ impl Gate {
     /// As with `GateMode=<mode>`, which also has the table's stream wake drain.
     pub fn deploy(stack: &Stack, mode: &str) -> Self {
         stack.set("GATE_MODE", mode).set("GATE_TOKEN", TOKEN).follow_stream();
-        let reserved = TEMPLATE["Parameters"]["GateReservedConcurrency"]["Default"].as_str();
-        let limit = reserved.and_then(|it| it.parse().ok()).expect("a number");
+        let limit = template::default_number("GateReservedConcurrency") as usize;
         Self { stack: stack.clone(), usage: Arc::new(Mutex::new(Usage { limit, ..Usage::default() })) }
     }
 

@@ -1,5 +1,7 @@
 //! Stand-ins for those who drain nodes. Each makes the requests that the real one makes, at its pace.
 
+use std::sync::Mutex;
+
 use futures::future::join_all;
 use jiff::Timestamp;
 use offramp_model::{
@@ -8,6 +10,9 @@ use offramp_model::{
 };
 use serde_json::{Value, json};
 
+use super::choice::{
+    is_daemon, is_not_to_be_disrupted, is_stopping, karpenters_round, keeps, tolerates_karpenters_taint,
+};
 use crate::{
     kubernetes::{AUTOSCALERS_TAINT, CLAIMS_DEADLINE, KARPENTERS_TAINT, merge, send},
     sim::Sim,
@@ -16,13 +21,20 @@ use crate::{
 
 /// Cluster Autoscaler's `--max-pod-eviction-time`.
 const AUTOSCALERS_PATIENCE: u32 = 120;
-/// From its taint to its first eviction, and from giving a node up to tainting it again.
-const AUTOSCALERS_PAUSES: [f64; 2] = [5.0, 20.0];
+/// From its taint to its first eviction.
+const AUTOSCALERS_PAUSE: f64 = 5.0;
+/// From giving a node up to choosing it again.
+const AUTOSCALERS_REST: f64 = 13.0;
 /// The real one goes on for as long as the node is not needed.
 const AUTOSCALERS_TRIES: usize = 5;
-/// From the end of the last pod to Karpenter's `TerminateInstances`.
-const KARPENTERS_PAUSE: f64 = 5.0;
+/// How often either autoscaler looks for a node to remove.
+const SCAN_GAP: f64 = 10.0;
+/// The least time from Karpenter's update to its `TerminateInstances`.
+const KARPENTERS_SHORTEST_DRAIN: u32 = 5;
+/// With the time that a listing takes, a tool learns within a second that the last pod has gone.
+const POLL_GAP: f64 = 0.9;
 const PODS: &str = "/api/v1/namespaces/default/pods";
+const BUDGETS: &str = "/apis/policy/v1/namespaces/default/poddisruptionbudgets";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Party {
@@ -93,30 +105,23 @@ impl Drainer {
     pub async fn run(self) -> Sequence {
         let mut seen = self.try_once().await;
         while seen.gave_up && seen.earlier_tries + 1 < AUTOSCALERS_TRIES {
-            sleep(AUTOSCALERS_PAUSES[1]).await;
+            sleep(AUTOSCALERS_REST).await;
             seen = Sequence { earlier_tries: seen.earlier_tries + 1, ..self.try_once().await };
         }
         seen
     }
 
     async fn try_once(&self) -> Sequence {
-        let mut seen = Sequence::default();
-        self.give_sign().await;
+        let seen = Mutex::default();
         match self.party {
-            Party::Kubectl => {}
-            Party::Autoscaler => sleep(AUTOSCALERS_PAUSES[0]).await,
-            Party::Karpenter => {
-                let label = json!({"metadata": {"labels": {EXCLUDE_LABEL: KARPENTERS_EXCLUSION}}});
-                seen.refusals = self.update(|node| merge(karpenters_taint(node), label.clone())).await;
-            }
+            Party::Kubectl => self.drain_as_kubectl(&seen).await,
+            Party::Autoscaler => self.drain_as_autoscaler(&seen).await,
+            Party::Karpenter => self.drain_as_karpenter(&seen).await,
         }
-        self.empty(&mut seen).await;
+        let mut seen: Sequence = seen.into_inner().expect("the sequence");
         if seen.gave_up {
             self.take_sign_back().await;
             return seen;
-        }
-        if self.party == Party::Karpenter {
-            sleep(KARPENTERS_PAUSE).await;
         }
         seen.still_serving = self.sim.world().still_serving(&self.instance);
         match self.party {
@@ -157,6 +162,7 @@ impl Drainer {
 
     /// What Karpenter does for drift or consolidation, until the replacement is Ready and it deletes the Node.
     pub async fn disrupt(&self) {
+        self.wait_for_budgets().await;
         self.update(karpenters_taint).await;
     }
 
@@ -171,63 +177,126 @@ impl Drainer {
         self.send("POST", &format!("{PODS}/{pod}/eviction"), eviction).await.map(drop)
     }
 
-    /// Evicts the pods all at once, and waits until they are gone. Only Cluster Autoscaler asks a DaemonSet's, and
-    /// only once.
-    async fn empty(&self, seen: &mut Sequence) {
-        let patience = (self.party == Party::Autoscaler).then(|| self.now() + seconds(self.patience));
-        let deadline = self.claims_deadline().await;
-        let evict = async |pod: &Value| {
-            let (name, mut refusals) = (name_of(pod), Vec::new());
-            let grace = pod["spec"]["terminationGracePeriodSeconds"].as_i64().unwrap_or(30);
+    async fn drain_as_kubectl(&self, seen: &Mutex<Sequence>) {
+        self.give_sign().await;
+        let mut pods = self.pods().await;
+        pods.retain(|pod| !is_daemon(pod));
+        self.evict_all(&pods, None, seen).await;
+        self.wait_until_gone(&pods).await;
+    }
+
+    /// It asks a DaemonSet's pods too, but only once.
+    async fn drain_as_autoscaler(&self, seen: &Mutex<Sequence>) {
+        self.wait_for_budgets().await;
+        self.give_sign().await;
+        sleep(AUTOSCALERS_PAUSE).await;
+        let gives_up = self.now() + seconds(self.patience);
+        let (daemons, pods): (Vec<_>, Vec<_>) = self.pods().await.into_iter().partition(is_daemon);
+        let ask_once = join_all(daemons.iter().map(async |pod| self.evict(&name_of(pod)).await));
+        tokio::join!(biased; self.evict_all(&pods, Some(gives_up), seen), ask_once);
+        if !seen.lock().expect("the sequence").gave_up {
+            self.wait_until_gone(&pods).await;
+        }
+    }
+
+    async fn drain_as_karpenter(&self, seen: &Mutex<Sequence>) {
+        self.give_sign().await;
+        let label = json!({"metadata": {"labels": {EXCLUDE_LABEL: KARPENTERS_EXCLUSION}}});
+        let refusals = self.update(|node| merge(karpenters_taint(node), label.clone())).await;
+        seen.lock().expect("the sequence").refusals = refusals;
+        let earliest_end = self.now() + seconds(KARPENTERS_SHORTEST_DRAIN);
+        match self.claims_deadline().await {
+            None => self.evict_in_rounds(seen).await,
+            Some(deadline) => tokio::select! {
+                biased;
+                () = self.delete_in_time_for(deadline, seen) => {}
+                () = self.evict_in_rounds(seen) => {}
+            },
+        }
+        self.sleep_until(earliest_end).await;
+    }
+
+    /// Either autoscaler passes over a node while one of its pods is under a budget that allows no eviction.
+    async fn wait_for_budgets(&self) {
+        loop {
+            let (budgets, pods) = (self.list(BUDGETS).await, self.pods().await);
+            if !budgets.iter().any(|budget| pods.iter().any(|pod| keeps(budget, pod))) {
+                return;
+            }
+            sleep(SCAN_GAP).await;
+        }
+    }
+
+    async fn evict_in_rounds(&self, seen: &Mutex<Sequence>) {
+        loop {
+            let mut round = karpenters_round(self.pods().await, self.now());
+            if round.is_empty() {
+                return;
+            }
+            round.retain(|pod| !is_stopping(pod) && !is_not_to_be_disrupted(pod, self.now()));
+            self.evict_all(&round, None, seen).await;
+            sleep(POLL_GAP).await;
+        }
+    }
+
+    /// Karpenter deletes each pod when only its grace is left, whatever keeps it. This ends at the deadline.
+    async fn delete_in_time_for(&self, deadline: Timestamp, seen: &Mutex<Sequence>) {
+        let delete = async |pod: &Value| {
+            let grace = pod["spec"]["terminationGracePeriodSeconds"].as_u64().unwrap_or(30);
+            self.sleep_until(deadline - seconds(grace as u32)).await;
+            let options = json!({"gracePeriodSeconds": deadline.duration_since(self.now()).as_secs().max(1)});
+            if self.send("DELETE", &format!("{PODS}/{}", name_of(pod)), options).await.is_ok() {
+                note_stopped(&name_of(pod), seen);
+            }
+        };
+        let pods = self.pods().await;
+        join_all(pods.iter().filter(|pod| !tolerates_karpenters_taint(pod)).map(delete)).await;
+        self.sleep_until(deadline).await;
+    }
+
+    /// Asks for them all at once, and again for each that is refused.
+    async fn evict_all(&self, pods: &[Value], gives_up: Option<Timestamp>, seen: &Mutex<Sequence>) {
+        let evict = async |name: String| {
             for attempt in 0.. {
                 let asked = self.now();
-                let answer =
-                    match deadline.map(|at| at.duration_since(asked).as_secs()).filter(|left| *left <= grace)
-                    {
-                        Some(left) => {
-                            let options = json!({"gracePeriodSeconds": left.max(1)});
-                            self.send("DELETE", &format!("{PODS}/{name}"), options).await.map(drop)
-                        }
-                        None => self.evict(&name).await,
-                    };
-                match answer {
-                    Ok(()) | Err((404, _)) => return (Some(name), refusals),
-                    Err((429, message)) => refusals.push((asked, message)),
+                match self.evict(&name).await {
+                    Ok(()) | Err((404, _)) => return note_stopped(&name, seen),
+                    Err((429, message)) => seen.lock().expect("the sequence").refusals.push((asked, message)),
                     Err(_) => {}
                 }
                 sleep(self.party.pause(attempt)).await;
-                if patience.is_some_and(|end| self.now() >= end) {
-                    break;
+                if gives_up.is_some_and(|at| self.now() >= at) {
+                    seen.lock().expect("the sequence").gave_up = true;
+                    return;
                 }
             }
-            (None, refusals)
         };
-        let is_daemon = |pod: &Value| pod["metadata"]["ownerReferences"][0]["kind"] == "DaemonSet";
-        let (daemons, pods): (Vec<_>, Vec<_>) = self.pods().await.into_iter().partition(is_daemon);
-        let daemons = daemons.iter().filter(|_| self.party == Party::Autoscaler).map(name_of);
-        let asked_once = join_all(daemons.map(async |name| self.evict(&name).await));
-        for (evicted, refusals) in tokio::join!(join_all(pods.iter().map(evict)), asked_once).0 {
-            seen.gave_up |= evicted.is_none();
-            seen.evicted.extend(evicted);
-            seen.refusals.extend(refusals);
+        join_all(pods.iter().map(name_of).map(evict)).await;
+    }
+
+    async fn wait_until_gone(&self, evicted: &[Value]) {
+        let names = Vec::from_iter(evicted.iter().map(name_of));
+        while self.pods().await.iter().any(|pod| names.contains(&name_of(pod))) {
+            sleep(POLL_GAP).await;
         }
-        while !seen.gave_up
-            && deadline.is_none_or(|at| self.now() < at)
-            && self.pods().await.iter().any(|pod| seen.evicted.contains(&name_of(pod)))
-        {
-            sleep(1.0).await;
-        }
+    }
+
+    async fn sleep_until(&self, time: Timestamp) {
+        sleep(time.duration_since(self.now()).as_secs_f64().max(0.0)).await;
     }
 
     async fn pods(&self) -> Vec<Value> {
-        let list = self.insist("GET", &format!("{PODS}?fieldSelector=spec.nodeName%3D{}", self.node)).await;
-        list["items"].as_array().cloned().unwrap_or_default()
+        self.list(&format!("{PODS}?fieldSelector=spec.nodeName%3D{}", self.node)).await
+    }
+
+    async fn list(&self, path: &str) -> Vec<Value> {
+        match self.insist("GET", path).await["items"].take() {
+            Value::Array(items) => items,
+            _ => Vec::new(),
+        }
     }
 
     async fn claims_deadline(&self) -> Option<Timestamp> {
-        if self.party != Party::Karpenter {
-            return None;
-        }
         let node = self.insist("GET", &self.path()).await;
         let claim = node["metadata"]["ownerReferences"][0]["name"].as_str()?;
         let claim = self.insist("GET", &format!("/apis/karpenter.sh/v1/nodeclaims/{claim}")).await;
@@ -281,6 +350,13 @@ impl Drainer {
 
     fn now(&self) -> Timestamp {
         self.sim.world().now
+    }
+}
+
+fn note_stopped(pod: &str, seen: &Mutex<Sequence>) {
+    let evicted = &mut seen.lock().expect("the sequence").evicted;
+    if !evicted.iter().any(|name| name == pod) {
+        evicted.push(pod.into());
     }
 }
 

@@ -11,15 +11,15 @@ use jiff::{SignedDuration, Timestamp};
 use offramp_model::marks::EXCLUDE_LABEL;
 use serde_json::Value;
 
-use super::objects::{AUTOSCALERS_TAINT, KARPENTERS_TAINT, has_taint, instance_of, is_ready};
+use super::objects::{AUTOSCALERS_TAINT, has_taint, instance_of, is_kept_out};
 use crate::sim::{Balancer, Kind, Selects, World};
 
-/// From one step to the next.
-pub(super) const STEP: f64 = 0.25;
 pub const POD_PORT: u16 = 8080;
-/// It paces its own calls, and works on three target groups at a time.
-pub const GROUPS_A_SECOND: f64 = 2.0;
-const GROUPS_AT_ONCE: f64 = 3.0;
+/// It works on so many target groups at once, and then paces itself.
+const GROUPS_AT_ONCE: f64 = 20.0;
+const GROUPS_A_SECOND: f64 = 4.0;
+/// The real one takes 0.2 to 0.5 s.
+const USUAL_LAG: f64 = 0.3;
 const CHURN_GAP: SignedDuration = SignedDuration::from_secs(2);
 
 /// What should get traffic.
@@ -35,12 +35,14 @@ pub(super) struct Endpoints {
 impl Endpoints {
     pub(super) fn add_node(&mut self, node: &Value) {
         let instance = instance_of(node).to_owned();
-        let is_out =
-            !node["metadata"]["labels"][EXCLUDE_LABEL].is_null() || has_taint(node, AUTOSCALERS_TAINT);
-        if !is_out && is_ready(node) && !has_taint(node, KARPENTERS_TAINT) {
+        if !is_kept_out(node) {
             self.nodes.insert(instance.clone());
         }
-        if !is_out && node["metadata"]["deletionTimestamp"].is_null() {
+        // The in-tree controller has rules of its own.
+        let is_out = !node["metadata"]["labels"][EXCLUDE_LABEL].is_null()
+            || has_taint(node, AUTOSCALERS_TAINT)
+            || !node["metadata"]["deletionTimestamp"].is_null();
+        if !is_out {
             self.classic_nodes.insert(instance.clone());
         }
         self.all_nodes.insert(instance);
@@ -64,6 +66,8 @@ impl Endpoints {
 pub struct Controller {
     /// Seconds from a change in the cluster to its first call.
     pub lag: f64,
+    /// The real one's `--aws-api-throttle` sets it.
+    pub groups_a_second: f64,
     /// It catches up once it is back.
     pub down: bool,
     /// Target groups whose endpoints keep changing, so that what someone else does there is soon undone.
@@ -75,26 +79,36 @@ pub struct Controller {
     /// Target groups, each with the time of the change that put it here.
     queue: VecDeque<(String, Timestamp)>,
     turns: f64,
+    stepped: Timestamp,
     churned: Timestamp,
 }
 
 impl Default for Controller {
     fn default() -> Self {
         Self {
-            lag: 0.2,
+            lag: USUAL_LAG,
+            groups_a_second: GROUPS_A_SECOND,
             down: false,
             churning: BTreeSet::new(),
             endpoints: Endpoints::default(),
             known: BTreeSet::new(),
             queue: VecDeque::new(),
             turns: GROUPS_AT_ONCE,
+            stepped: Timestamp::UNIX_EPOCH,
             churned: Timestamp::UNIX_EPOCH,
         }
     }
 }
 
 impl Controller {
-    pub(super) fn observe(&mut self, latest: Endpoints, world: &World, manages: impl Fn(&Balancer) -> bool) {
+    /// `since` is when the cluster came to be so.
+    pub(super) fn observe(
+        &mut self,
+        latest: Endpoints,
+        since: Timestamp,
+        world: &World,
+        manages: impl Fn(&Balancer) -> bool,
+    ) {
         for id in latest.all_nodes.iter().chain(latest.pods.values().flatten()) {
             if !self.known.contains(id) {
                 self.known.insert(id.clone());
@@ -103,7 +117,7 @@ impl Controller {
         let earlier = std::mem::replace(&mut self.endpoints, latest);
         for group in world.balancers.values() {
             if earlier.of(group) != self.endpoints.of(group) && manages(group) {
-                self.enqueue(&group.name, world.now);
+                self.enqueue(&group.name, since);
             }
         }
     }
@@ -116,7 +130,9 @@ impl Controller {
 
     pub(super) fn step(&mut self, world: &mut World) {
         let now = world.now;
-        self.turns = GROUPS_AT_ONCE.min(self.turns + GROUPS_A_SECOND * STEP);
+        let rested = now.duration_since(self.stepped).as_secs_f64();
+        self.turns = GROUPS_AT_ONCE.min(self.turns + self.groups_a_second * rested);
+        self.stepped = now;
         if now >= self.churned + CHURN_GAP {
             self.churned = now;
             self.churning.clone().iter().for_each(|group| self.enqueue(group, now));
@@ -129,6 +145,19 @@ impl Controller {
             if !self.reconcile(&group, world) {
                 self.enqueue(&group, now);
             }
+        }
+    }
+
+    /// When it has work to do, if the cluster does not change before. Call it after a step.
+    pub(super) fn next_step(&self, world: &World) -> Option<f64> {
+        if self.down {
+            return None;
+        }
+        let next_turn = world.seconds(world.now) + (1.0 - self.turns) / self.groups_a_second;
+        match self.queue.front() {
+            Some((_, since)) => Some(next_turn.max(world.seconds(*since) + self.lag)),
+            None if self.churning.is_empty() => None,
+            None => Some(world.seconds(self.churned + CHURN_GAP)),
         }
     }
 

@@ -12,6 +12,7 @@ pub const AUTOSCALERS_TAINT: &str = "ToBeDeletedByClusterAutoscaler";
 pub const KARPENTERS_TAINT: &str = "karpenter.sh/disrupted";
 /// On a NodeClaim that has a `terminationGracePeriod`, once it is deleted.
 pub const CLAIMS_DEADLINE: &str = "karpenter.sh/nodeclaim-termination-timestamp";
+pub const DO_NOT_DISRUPT: &str = "karpenter.sh/do-not-disrupt";
 
 /// Applies a JSON merge patch.
 pub fn merge(mut object: Value, patch: Value) -> Value {
@@ -45,6 +46,14 @@ pub fn node_object(instance: &Instance) -> Value {
 
 pub fn is_excluded(node: &Value) -> bool {
     node["metadata"]["labels"][EXCLUDE_LABEL] == "true"
+}
+
+/// Whether the load balancer controller keeps the Node out of its target groups.
+pub fn is_kept_out(node: &Value) -> bool {
+    !node["metadata"]["labels"][EXCLUDE_LABEL].is_null()
+        || has_taint(node, AUTOSCALERS_TAINT)
+        || has_taint(node, KARPENTERS_TAINT)
+        || !is_ready(node)
 }
 
 pub fn has_taint(node: &Value, key: &str) -> bool {

@@ -24,7 +24,8 @@ fn text(value: &Value) -> &str {
 
 impl Kubernetes {
     /// Binds and runs new pods, and finishes deletions, on the Nodes that are ready and whose instance runs.
-    /// A pod waits for its first container's `initialDelaySeconds` to run, and for its preStop `sleep` to end.
+    /// A pod waits for its first container's `initialDelaySeconds` to run, and ends when its
+    /// program would.
     pub fn start_kubelets(&self) {
         self.forever(async |this| {
             let mut nodes = this.list("/api/v1/nodes").await;
@@ -42,9 +43,8 @@ impl Kubernetes {
                 let pod = pods[index].clone();
                 let (name, node) = (text(&pod["metadata"]["name"]), &pod["spec"]["nodeName"]);
                 let (first, now) = (&pod["spec"]["containers"][0], this.stack.world().now);
-                let [delay, sleep, grace] = [
+                let [delay, grace] = [
                     &first["readinessProbe"]["initialDelaySeconds"],
-                    &first["lifecycle"]["preStop"]["sleep"]["seconds"],
                     &pod["metadata"]["deletionGracePeriodSeconds"],
                 ]
                 .map(|it| it.as_i64().unwrap_or(0));
@@ -61,7 +61,7 @@ impl Kubernetes {
                     pods[index]["spec"]["nodeName"] = node;
                 } else if !nodes.iter().any(|it| it["metadata"]["name"] == *node) {
                     continue;
-                } else if is_past("deletionTimestamp", sleep - grace) {
+                } else if is_past("deletionTimestamp", lasts(&pod).min(grace) - grace) {
                     let options =
                         json!({"gracePeriodSeconds": 0, "preconditions": {"uid": pod["metadata"]["uid"]}});
                     this.try_send("DELETE", &format!("{PODS}/{name}"), options).await.ok();
@@ -95,7 +95,7 @@ impl Kubernetes {
                 }
                 let (mut controller, mut world) =
                     (controller.lock().expect("the controller"), this.stack.world());
-                controller.observe(endpoints, &world, Balancer::is_tagged);
+                controller.observe(endpoints, world.now, &world, Balancer::is_tagged);
                 controller.step(&mut world);
             }
         });
@@ -129,6 +129,15 @@ impl Kubernetes {
             }
         });
     }
+}
+
+/// The seconds from when a pod is told to stop until its last container ends. The tests' image has no tools, so an
+/// `exec` preStop fails at once.
+fn lasts(pod: &Value) -> i64 {
+    let containers = pod["spec"]["containers"].as_array().into_iter().flatten();
+    let sleeps =
+        containers.filter_map(|container| container["lifecycle"]["preStop"]["sleep"]["seconds"].as_i64());
+    sleeps.max().unwrap_or(0)
 }
 
 /// A DaemonSet's pod goes to the Node that it names, and any other to the emptiest that is not cordoned or tainted.

@@ -141,6 +141,12 @@ impl Balancer {
         }
     }
 
+    /// The instance's or address's target with the lowest port.
+    pub fn target(&self, id: &str) -> Option<&Target> {
+        let mut targets = self.targets.range((id.to_owned(), 0)..=(id.to_owned(), u16::MAX));
+        targets.next().map(|(_, target)| target)
+    }
+
     pub fn of(&mut self, id: &str) -> impl Iterator<Item = &mut Target> {
         self.targets.range_mut((id.to_owned(), 0)..=(id.to_owned(), u16::MAX)).map(|(_, target)| target)
     }
@@ -169,14 +175,19 @@ impl Balancer {
         target.deregistered.is_none_or(|since| now < since + SignedDuration::from_secs(self.delay))
     }
 
-    /// Whether the target may get a new connection.
-    pub fn sends_to(&self, target: &Target, nlb_lag: SignedDuration, now: Timestamp) -> bool {
-        let lag = match self.kind {
+    /// How long it goes on sending new connections to a target that was deregistered.
+    pub fn lag(&self, nlb_lag: SignedDuration) -> SignedDuration {
+        match self.kind {
             Kind::Nlb => nlb_lag,
             Kind::Alb => SignedDuration::from_secs(self.alb_lag.min(self.delay)),
             Kind::Classic => SignedDuration::ZERO,
-        };
-        self.attached && !target.shifted && target.deregistered.is_none_or(|since| now < since + lag)
+        }
+    }
+
+    /// Whether the target may get a new connection.
+    pub fn sends_to(&self, target: &Target, nlb_lag: SignedDuration, now: Timestamp) -> bool {
+        let is_chosen = target.deregistered.is_none_or(|since| now < since + self.lag(nlb_lag));
+        self.attached && !target.shifted && is_chosen
     }
 
     /// Whether it could send traffic to the instance or address, or has some in flight. `None` is any port.
@@ -239,7 +250,9 @@ impl World {
         self.balancers.entry(name.into()).insert_entry(balancer).into_mut()
     }
 
+    /// To change it.
     pub fn balancer(&mut self, name: &str) -> &mut Balancer {
+        self.note_change();
         self.balancers.get_mut(name).expect("the balancer exists")
     }
 

@@ -194,6 +194,7 @@ impl World {
     }
 
     pub fn set_state(&mut self, id: &str, state: &'static str) {
+        self.note_change();
         let shown_from = self.now + self.read_lag;
         let instance = self.instance(id);
         instance.stale = Some((std::mem::replace(&mut instance.state, state), shown_from));

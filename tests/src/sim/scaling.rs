@@ -131,6 +131,7 @@ impl World {
     }
 
     fn set_lifecycle(&mut self, instance: &str, state: &'static str) {
+        self.note_change();
         self.instance(instance).group.iter_mut().for_each(|(_, lifecycle)| *lifecycle = state);
     }
 

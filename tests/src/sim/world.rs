@@ -93,6 +93,8 @@ pub struct World {
     /// Events on their way to EventBridge.
     pub outbox: Vec<Value>,
     pub mail: Arc<Notify>,
+    /// Wakes those who wait for a load balancer, an instance or the cluster to change.
+    pub changed: Arc<Notify>,
 
     pub(super) waits: Vec<Wait>,
     pub(super) dying: Vec<(Timestamp, String)>,
@@ -120,6 +122,20 @@ impl World {
             self.time_out_hooks();
             self.finish_shutdowns();
         }
+    }
+
+    /// A time, in seconds since the simulation began.
+    pub fn seconds(&self, at: Timestamp) -> f64 {
+        at.duration_since(self.origin).as_secs_f64()
+    }
+
+    pub fn note_change(&self) {
+        self.changed.notify_waiters();
+    }
+
+    /// When the next instance that is shutting down will have terminated.
+    pub fn next_termination(&self) -> Option<f64> {
+        self.dying.iter().map(|(at, _)| *at).min().map(|at| self.seconds(at))
     }
 
     pub(super) fn next_id(&mut self, prefix: &str) -> String {

@@ -1,25 +1,25 @@
 //! Each binary in the zips of `make dist`: its size, time to its first response, and peak memory.
 
-use std::time::Instant;
+use std::{path::PathBuf, time::Instant};
 
 use offramp_model::drain::Outcome;
 use offramp_tests::{
     kubernetes::{Kubernetes, node_object},
-    process::built,
+    process::{built, repository},
     sim::Kind,
     stack::{Stack, scheduled},
     template,
 };
 use serde_json::json;
 
-use crate::{header, verdict};
+use crate::{conclude, header, verdict};
 
 const COLD_STARTS: usize = 9;
 const MOST_MILLIS: f64 = 150.0;
 const MOST_MEBIBYTES: f64 = 40.0;
 
 pub(crate) async fn table() -> bool {
-    header("Binaries", &["Function", "Size", "First response", "Peak memory", "Target"]);
+    header("Binaries", &["Function", "Binary", "Zip", "First response", "Peak memory"]);
     let stack = Stack::of_binaries().await;
     let cluster = Kubernetes::start(&stack).await;
     cluster.set_cni(&[]).await;
@@ -29,7 +29,7 @@ pub(crate) async fn table() -> bool {
         .for_each(|name| _ = stack.world().add_balancer(name, Kind::Alb, 1).with(&[&leaving, &staying]));
     stack.world().leak_among_look_alikes(&staying);
 
-    let mut all_met = true;
+    let mut missed = Vec::new();
     for function in template::FUNCTIONS {
         let mut millis = Vec::new();
         for _ in 0..COLD_STARTS {
@@ -47,12 +47,23 @@ pub(crate) async fn table() -> bool {
         }
         millis.sort_by(f64::total_cmp);
         let (median, peak) = (millis[COLD_STARTS / 2], stack.peak_memory(function).unwrap_or(f64::MAX));
-        let size = built(&format!("offramp-{function}")).metadata().map_or(0, |it| it.len()) as f64 / 1e6;
-        let met = median < MOST_MILLIS && peak < MOST_MEBIBYTES;
-        println!("| {function} | {size:.1} MB | {median:.0} ms | {peak:.0} MiB | {} |", verdict(met));
-        all_met &= met;
+        let [binary, zip] = sizes(function);
+        println!("| {function} | {binary} | {zip} | {median:.0} ms | {peak:.0} MiB |");
+        if median >= MOST_MILLIS || peak >= MOST_MEBIBYTES {
+            missed.push(function.to_owned());
+        }
     }
-    all_met & large_cluster(&stack, &cluster).await
+    conclude(&missed) & large_cluster(&stack, &cluster).await
+}
+
+/// Of the function's binary, and of its zip.
+pub(crate) fn sizes(function: &str) -> [String; 2] {
+    let size = |path: PathBuf| match path.metadata() {
+        Ok(file) => format!("{:.0} MB", file.len() as f64 / 1e6),
+        Err(_) => "not built".to_owned(),
+    };
+    [built(&format!("offramp-{function}")), repository().join(format!("dist/offramp-{function}.zip"))]
+        .map(size)
 }
 
 /// 50 departures from 2,000 Nodes, each as heavy as a real one with its list of images.

@@ -1,15 +1,18 @@
 //! Drain under load, against its targets and against one worker for each node.
 
 use offramp_tests::{
-    load::{Cluster, Load, Measured},
+    load::{Cluster, DELAY, Load, Measured},
     meter, on_paused_clock,
     process::{cpu_seconds, memory},
     sim::Kind,
     template,
 };
 
-use crate::{header, isolated, verdict};
+use crate::{conclude, grouped, header, isolated, verdict};
 
+/// Our share of the limit on all calls, and on deregistrations: a burst, and so many a second.
+const CALLS: (usize, f64) = (20, 5.0);
+const WRITES: (usize, f64) = (10, 2.0);
 /// Our share's burst and a minute's refill, and the burst of an invocation that takes over.
 const SHARE_A_MINUTE: usize = 20 + 5 * 60 + 20;
 /// When the schedule runs decides how long a handover takes, so each case is run at these and the worst is kept.
@@ -106,41 +109,60 @@ fn worst(load: Load) -> Measured {
 /// `only` is a table (`plain`, `nodes`, `controller`), a row of one (`nodes/pods`), or empty for all. A row that is
 /// run alone leaves out its baseline, which takes far longer than it does.
 pub(crate) fn table(only: &str) -> bool {
-    let columns = [
-        "Nodes x groups",
-        "Time (target)",
-        "ELB calls (target)",
-        "Busiest minute",
-        "API server calls",
-        "Busiest second",
-        "Clean",
-        "Rival throttled",
-        "Targets",
-        "Baseline time",
-        "Baseline calls",
-    ];
     let (mut verdicts, mut keys, mut baselines) = (Vec::new(), Vec::new(), Vec::new());
     for (table, title, cluster) in [
-        ("plain", "Drain", Cluster::None),
-        ("nodes", "Drain, with Nodes", Cluster::Nodes),
-        ("controller", "Drain, with a controller that deregisters too", Cluster::WithController),
+        ("plain", "Plain instances", Cluster::None),
+        ("nodes", "Kubernetes nodes", Cluster::Nodes),
+        ("controller", "With a load balancer controller", Cluster::WithController),
     ] {
         let (mut rows, whole) = (rows(cluster), only.is_empty() || only == table);
         keys.extend(rows.iter().map(|row| format!("{table}/{}", row.key)));
         rows.retain(|row| whole || only.split_once('/') == Some((table, row.key)));
-        if !rows.is_empty() {
-            header(title, &columns);
+        if rows.is_empty() {
+            continue;
         }
+        header(title, &columns(cluster));
+        let (mut all, mut missed) = (Vec::new(), Vec::new());
         for row in rows {
-            let it = worst(row.load);
-            verdicts.push(row.is_met_by(&it));
-            print_row(&row, &it, (whole && !row.load.by_ip).then(|| baseline(row.load, &mut baselines)));
+            let measured = worst(row.load);
+            let has_baseline = whole && cluster != Cluster::WithController;
+            print_row(&row, &measured, has_baseline.then(|| baseline(row.load, &mut baselines)));
+            if !row.is_met_by(&measured) {
+                missed.push(format!("{} ({measured:?})", row.name));
+            }
+            all.push(measured);
         }
+        let most = |of: fn(&Measured) -> usize| grouped(all.iter().map(of).max().unwrap_or(0) as f64);
+        println!(
+            "\nThe most in any row: {} load balancer calls in a minute, and {} calls to the API server, {} in a second.",
+            most(|measured| measured.busiest_minute),
+            most(|measured| measured.api_calls),
+            most(|measured| measured.busiest_api_second),
+        );
+        verdicts.push(conclude(&missed));
     }
     if verdicts.is_empty() {
         eprintln!("there is no table or row {only:?}; the rows are {}", keys.join(", "));
     }
     !verdicts.is_empty() && verdicts.iter().all(|met| *met)
+}
+
+fn columns(cluster: Cluster) -> Vec<&'static str> {
+    let mut columns = vec!["Nodes x groups", "Time (target)", "ELB calls (target)"];
+    columns.extend_from_slice(match cluster {
+        Cluster::None => &["Floor", "Baseline time", "Baseline calls"],
+        Cluster::Nodes => &["Baseline time"],
+        Cluster::WithController => &["Second client throttled"],
+    });
+    columns
+}
+
+/// What our share of the rate limits allows. Either the deregistrations and then the delay take the longest, or all
+/// the calls do: a read of every target group, and two more calls for each that holds the nodes.
+fn floor(load: Load) -> f64 {
+    let deregistering = load.groups.saturating_sub(WRITES.0) as f64 / WRITES.1;
+    let calling = (load.all_groups + 2 * load.groups).saturating_sub(CALLS.0) as f64 / CALLS.1;
+    calling.max(deregistering + DELAY as f64)
 }
 
 /// It has no use for a cluster, so the three tables share each one.
@@ -153,40 +175,28 @@ fn baseline(load: Load, known: &mut Vec<(Load, Measured)>) -> Measured {
     })
 }
 
-fn print_row(row: &Row, it: &Measured, lone: Option<Measured>) {
-    let target = |most: Option<String>| most.map(|most| format!(" ({most})")).unwrap_or_default();
-    let cells = [
+fn print_row(row: &Row, measured: &Measured, baseline: Option<Measured>) {
+    let target = |most: Option<f64>| most.map(|most| format!(" ({})", grouped(most))).unwrap_or_default();
+    let mut cells = vec![
         row.name.to_owned(),
-        format!("{:.0} s{}", it.seconds, target(row.seconds.map(|it| it.to_string()))),
-        format!("{}{}", it.elb_calls, target(row.calls.map(|it| it.to_string()))),
-        it.busiest_minute.to_string(),
-        it.api_calls.to_string(),
-        it.busiest_api_second.to_string(),
-        format!("{} of {}", it.clean, row.load.nodes),
-        format!("{:.1}%", it.rival_throttled_percent),
-        verdict(row.is_met_by(it)).to_owned(),
+        format!("{} s{}", grouped(measured.seconds), target(row.seconds)),
+        format!("{}{}", grouped(measured.elb_calls as f64), target(row.calls.map(|calls| calls as f64))),
     ];
-    let baseline = lone.map(|lone| {
-        let (time, calls) = (lone.seconds / it.seconds, lone.elb_calls as f64 / it.elb_calls as f64);
-        [format!("{:.0} s ({time:.1}x)", lone.seconds), format!("{} ({calls:.1}x)", lone.elb_calls)]
-    });
-    println!("| {} | {} |", cells.join(" | "), baseline.unwrap_or_default().join(" | "));
+    let [time, calls] = baseline
+        .map(|baseline| [format!("{} s", grouped(baseline.seconds)), grouped(baseline.elb_calls as f64)])
+        .unwrap_or_default();
+    match row.load.cluster {
+        Cluster::None => cells.extend([format!("{} s", grouped(floor(row.load))), time, calls]),
+        Cluster::Nodes => cells.push(time),
+        Cluster::WithController => cells.push(format!("{:.1}%", measured.rival_throttled_percent)),
+    }
+    println!("| {} |", cells.join(" | "));
 }
 
 pub(crate) fn overload() -> bool {
     header(
         "Overload",
-        &[
-            "Nodes x groups",
-            "Time",
-            "Forced",
-            "Hooks lost",
-            "Largest item",
-            "Memory",
-            "Drain's CPU",
-            "All CPU",
-            "Target",
-        ],
+        &["Nodes x groups", "Time", "Forced", "Hooks lost", "Largest item", "Memory", "Drain's CPU"],
     );
     let (it, mebibytes, own, run): (Measured, f64, f64, f64) = isolated("drain-case", 500);
     let allowed = template::resource("drain", "Function")["MemorySize"].as_f64().unwrap_or(0.0);
@@ -196,11 +206,11 @@ pub(crate) fn overload() -> bool {
         && mebibytes < allowed
         && own <= MOST_OWN_CPU_SECONDS;
     let Measured { seconds, forced, lost, largest_item, .. } = it;
+    let (time, kilobytes) = (grouped(seconds), largest_item / 1000);
     println!(
-        "| 500 x 3,000 | {seconds:.0} s | {forced} | {lost} | {} KB | {mebibytes:.0} MiB | {own:.0} s | {run:.0} s | {} |",
-        largest_item / 1000,
-        verdict(met)
+        "| 500 x 3,000 | {time} s | {forced} | {lost} | {kilobytes} KB | {mebibytes:.0} MiB | {own:.0} s |"
     );
+    println!("\nWith the simulation, the run took {run:.0} CPU seconds.\n\nTargets: {}", verdict(met));
     met
 }
 

@@ -1,7 +1,5 @@
 //! How often `offramp errors` is right, and what it takes on a large account.
 
-use std::ops::RangeInclusive;
-
 use offramp_tests::{
     history::Trial,
     sim::{Kind, VPC},
@@ -9,36 +7,49 @@ use offramp_tests::{
 };
 use serde_json::Value;
 
-use crate::{header, status::measure, verdict};
+use crate::{conclude, grouped, header, status::measure, verdict};
 
 const BALANCERS: usize = 100;
 const MOST_SECONDS: f64 = 180.0;
 const MOST_MEBIBYTES: f64 = 200.0;
 
 pub(crate) fn rates() -> bool {
-    header("The verdicts of errors", &["Histories", "Seeds", "Guilty named", "Innocent named", "Target"]);
-    let row = |name: &str, trial: Trial, seeds: u64, least_guilty: f64, innocent: RangeInclusive<f64>| {
+    // Each with its seeds, and the least and the most that may be named, in percent.
+    let rows = [
+        ("An innocent source", Trial::Innocent, 1000, None, Some(2.0)),
+        ("An account of 100 innocent load balancers", Trial::InnocentAccount, 100, None, Some(5.0)),
+        ("A guilty source", Trial::Guilty, 1000, Some(95.0), None),
+        (
+            "The same, with only 20 departures and 5 errors a minute",
+            Trial::BarelyGuilty,
+            1000,
+            Some(95.0),
+            None,
+        ),
+        ("The same, as one of 100 load balancers", Trial::GuiltyAmongMany, 1000, Some(95.0), None),
+        ("A guilty and an innocent source on one clock", Trial::SharedClock, 1000, Some(95.0), Some(2.0)),
+    ];
+    header("Errors", &["Histories", "Seeds", "Guilty source named", "An innocent one named"]);
+    let mut missed = Vec::new();
+    for (name, trial, seeds, least_guilty, most_innocent) in rows {
         let tally = trial.run(0..seeds);
-        let [guilty, named] =
-            [tally.guilty_named, tally.innocent_named].map(|it| 100.0 * it as f64 / seeds as f64);
-        let met = guilty >= least_guilty && innocent.contains(&named);
-        println!("| {name} | {seeds} | {guilty:.1}% | {named:.1}% | {} |", verdict(met));
-        met
-    };
-    row("An innocent source", Trial::Innocent, 1000, 0.0, 0.0..=2.0)
-        & row("100 innocent load balancers", Trial::InnocentAccount, 100, 0.0, 0.0..=5.0)
-        & row("A guilty source", Trial::Guilty, 1000, 95.0, 0.0..=0.0)
-        & row("The same, at the least departures and errors", Trial::BarelyGuilty, 1000, 95.0, 0.0..=0.0)
-        & row("The same, as one of 100 load balancers", Trial::GuiltyAmongMany, 1000, 95.0, 0.0..=0.0)
-        & row("Two sources on one clock", Trial::SharedClock, 1000, 95.0, 0.0..=2.0)
+        let [guilty, innocent] =
+            [tally.guilty_named, tally.innocent_named].map(|named| 100.0 * named as f64 / seeds as f64);
+        // A history that has no such source gets no figure for it.
+        let cell =
+            |percent: f64, limit: Option<f64>| limit.map(|_| format!("{percent:.1}%")).unwrap_or_default();
+        let cells = [grouped(seeds as f64), cell(guilty, least_guilty), cell(innocent, most_innocent)];
+        println!("| {name} | {} |", cells.join(" | "));
+        if guilty < least_guilty.unwrap_or(0.0) || innocent > most_innocent.unwrap_or(0.0) {
+            missed.push(name.to_owned());
+        }
+    }
+    conclude(&missed)
 }
 
 /// The real command in real time. Every minute of every load balancer has errors, which is the most to read.
 pub(crate) async fn large_account() -> bool {
-    header(
-        "A run of errors",
-        &["Load balancers", "Departures", "Calls", "Throttled", "Time", "Memory", "Target"],
-    );
+    header("A run of errors", &["Load balancers", "Departures", "Calls", "Time", "Memory"]);
     let stack = Stack::of_binaries().await;
     {
         let mut world = stack.world();
@@ -73,8 +84,9 @@ pub(crate) async fn large_account() -> bool {
     let (world, met) = (stack.world(), seconds < MOST_SECONDS && mebibytes < MOST_MEBIBYTES);
     let (calls, throttled) = (world.calls.len(), world.calls.iter().filter(|it| it.error.is_some()).count());
     println!(
-        "| {BALANCERS} | {departures} | {calls} | {throttled} | {seconds:.0} s | {mebibytes:.0} MiB | {} |",
-        verdict(met)
+        "| {BALANCERS} | {} | {calls} | {seconds:.0} s | {mebibytes:.0} MiB |",
+        grouped(departures as f64)
     );
+    println!("\n{throttled} calls were throttled.\n\nTargets: {}", verdict(met));
     met
 }

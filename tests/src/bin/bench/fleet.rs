@@ -6,7 +6,7 @@ use offramp_tests::{
     pool::{GRACE, Pool},
 };
 
-use crate::{header, verdict};
+use crate::{conclude, grouped, header};
 
 const NODES: usize = 100;
 const AT_ONCE: usize = 10;
@@ -25,45 +25,39 @@ fn floor(groups: u16) -> f64 {
 }
 
 pub(crate) fn table() -> bool {
-    let columns = [
-        "Target groups",
-        "--keep-healthy",
-        "Floor",
-        "Time",
-        "ELB calls",
-        "Most at once",
-        "Clean",
-        "Stopped in traffic",
-        "Requests lost",
-        "Target",
-    ];
-    header("100 nodes, with --max-unavailable 10%", &columns);
-    let row = |(groups, keep_healthy): (u16, &str)| {
-        on_paused_clock(async {
-            let pool = Pool::new(NODES, AT_ONCE, groups, DELAY.into());
-            let drain = pool.drain("10%", keep_healthy, None);
-            let (run, lost) = if groups <= MOST_MODELLED {
-                let (run, lost) = pool.under_requests(drain).await;
-                (run, Some(lost))
-            } else {
-                (drain.await, None)
-            };
-            let clean = run.drained.records.values().filter(|it| it.outcome == Some(Outcome::Clean)).count();
-            let (floor, cut) = (floor(groups), pool.stopped_in_traffic());
-            let met = run.seconds <= floor * MOST_OVER_THE_FLOOR
-                && (run.most_under_way, clean, cut) == (AT_ONCE, NODES, 0)
-                && lost.is_none_or(|it| it == 0.0);
-            println!(
-                "| {groups} | {keep_healthy} | {floor:.0} s | {:.0} s (+{:.1}%) | {} | {} | {clean} | {cut} | {} | {} |",
-                run.seconds,
-                100.0 * (run.seconds / floor - 1.0),
-                pool.stack.world().count("elasticloadbalancing:"),
-                run.most_under_way,
-                lost.map(|it| format!("{it:.0}")).unwrap_or_default(),
-                verdict(met)
-            );
-            met
-        })
+    header("A paced drain", &["Target groups", "`--keep-healthy`", "Floor", "Time", "ELB calls"]);
+    let mut missed = Vec::new();
+    for (groups, keep_healthy) in [(3, ""), (30, ""), (30, "10"), (300, "")] {
+        missed.extend(on_paused_clock(print_row(groups, keep_healthy)));
+    }
+    conclude(&missed)
+}
+
+/// Gives what it came to, if it missed its target.
+async fn print_row(groups: u16, keep_healthy: &str) -> Option<String> {
+    let pool = Pool::new(NODES, AT_ONCE, groups, DELAY.into());
+    let drain = pool.drain("10%", keep_healthy, None);
+    let (run, lost) = if groups <= MOST_MODELLED {
+        let (run, lost) = pool.under_requests(drain).await;
+        (run, Some(lost))
+    } else {
+        (drain.await, None)
     };
-    [(3, ""), (30, ""), (30, "10"), (300, "")].map(row).iter().all(|met| *met)
+    let (floor, calls) = (floor(groups), pool.stack.world().count("elasticloadbalancing:"));
+    println!(
+        "| {groups} | {keep_healthy} | {} s | {} s | {} |",
+        grouped(floor),
+        grouped(run.seconds),
+        grouped(calls as f64)
+    );
+
+    let clean = run.drained.records.values().filter(|record| record.outcome == Some(Outcome::Clean)).count();
+    let (at_once, cut) = (run.most_under_way, pool.stopped_in_traffic());
+    let is_harmless = (at_once, clean, cut) == (AT_ONCE, NODES, 0) && lost.is_none_or(|lost| lost == 0.0);
+    if is_harmless && run.seconds <= floor * MOST_OVER_THE_FLOOR {
+        return None;
+    }
+    Some(format!(
+        "{groups} target groups ({at_once} at once, {clean} clean, {cut} stopped in traffic, lost: {lost:?})"
+    ))
 }

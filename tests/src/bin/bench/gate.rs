@@ -6,26 +6,25 @@ use offramp_tests::{
     gate::{Flood, Gate, eviction, flood},
     kubernetes::Kubernetes,
     on_paused_clock,
-    process::built,
     stack::Stack,
 };
 use serde_json::json;
 
-use crate::{header, verdict};
+use crate::{binaries::sizes, conclude, grouped, header};
 
 const REVIEWS: usize = 21;
 const MOST_WARM_MILLIS: f64 = 50.0;
 const MOST_COLD_MILLIS: f64 = 500.0;
 
 pub(crate) async fn reviews() -> bool {
-    header("The gate", &["Review", "Median", "Slowest", "AWS calls", "Target"]);
+    header("The gate", &["Review", "Median", "Slowest", "AWS calls"]);
     let stack = Stack::of_binaries().await;
     let cluster = Kubernetes::start(&stack).await;
     let gate = Gate::deploy(&stack, "act");
     // Drain would share the machine, and the holds must stay as they are.
     stack.world().stream = None;
 
-    let mut all_met = true;
+    let mut missed = Vec::new();
     for (row, (title, cordoned, cold, same_node)) in [
         ("Cold, storing a hold", true, true, false),
         ("Warm, storing a hold", true, false, false),
@@ -54,36 +53,39 @@ pub(crate) async fn reviews() -> bool {
         millis.sort_by(f64::total_cmp);
         let (median, slowest) = (millis[REVIEWS / 2], millis[REVIEWS - 1]);
         let calls = (stack.world().calls.len() - calls) as f64 / REVIEWS as f64;
-        let met = median < if cold { MOST_COLD_MILLIS } else { MOST_WARM_MILLIS };
-        println!("| {title} | {median:.0} ms | {slowest:.0} ms | {calls:.1} | {} |", verdict(met));
-        all_met &= met;
+        println!("| {title} | {median:.0} ms | {slowest:.0} ms | {} |", (calls * 10.0).round() / 10.0);
+        if median >= if cold { MOST_COLD_MILLIS } else { MOST_WARM_MILLIS } {
+            missed.push(title.to_owned());
+        }
     }
-    let size = built("offramp-gate").metadata().map_or(0, |it| it.len()) as f64 / 1e6;
-    let (peak, to_balancers) =
-        (stack.peak_memory("gate").unwrap_or(f64::MAX), stack.world().count("elasticloadbalancing"));
-    println!(
-        "\n{size:.1} MB, {peak:.0} MiB at its peak, {to_balancers} load balancer calls: {}",
-        verdict(to_balancers == 0)
-    );
-    all_met && to_balancers == 0
+    let ([binary, zip], peak) = (sizes("gate"), stack.peak_memory("gate").unwrap_or(f64::MAX));
+    println!("\nThe binary is {binary}, its zip {zip}, and its peak memory {peak:.0} MiB.");
+    let to_balancers = stack.world().count("elasticloadbalancing");
+    if to_balancers > 0 {
+        missed.push(format!("{to_balancers} load balancer calls"));
+    }
+    conclude(&missed)
 }
 
 /// Every simulated call takes 50 ms here.
 pub(crate) fn floods() -> bool {
     header(
-        "50 nodes of 100 pods, each evicted every 5 s",
-        &["Reserved", "Most at once", "Mean review", "Reviews", "Throttled", "Holds", "Target"],
+        "A flood of reviews",
+        &["`GateReservedConcurrency`", "Most at once", "Mean review", "Reviews", "Throttled", "Holds stored"],
     );
-    let run = |reserved: Option<usize>| {
+    let mut missed = Vec::new();
+    for reserved in [None, Some(50)] {
         let Flood { usage, holds_stored, let_through } = on_paused_clock(flood(100, reserved));
-        let met = holds_stored == 50 && let_through == reserved.map_or(0, |_| usage.throttled);
-        let (most, reviews, throttled) = (usage.most_at_once, usage.requests, usage.throttled);
-        let (reserved, mean) = (usage.limit, 1000.0 * usage.busy / (reviews - throttled) as f64);
+        let name = format!("{}{}", usage.limit, if reserved.is_none() { ", the default" } else { "" });
+        let mean = 1000.0 * usage.busy / (usage.requests - usage.throttled) as f64;
+        let (reviews, throttled) = (grouped(usage.requests as f64), grouped(usage.throttled as f64));
         println!(
-            "| {reserved} | {most} | {mean:.0} ms | {reviews} | {throttled} | {holds_stored} | {} |",
-            verdict(met)
+            "| {name} | {} | {mean:.0} ms | {reviews} | {throttled} | {holds_stored} |",
+            usage.most_at_once
         );
-        met
-    };
-    run(None) & run(Some(50))
+        if holds_stored != 50 || let_through != reserved.map_or(0, |_| usage.throttled) {
+            missed.push(name);
+        }
+    }
+    conclude(&missed)
 }

@@ -1,4 +1,4 @@
-//! `make bench`. Each part prints a Markdown table; docs/performance.md has the method.
+//! `make bench`. Each part prints its Markdown tables as docs/performance.md shows them, and then its verdict.
 //!
 //! A case whose memory is reported runs in a process of its own, started with the case's name.
 
@@ -7,91 +7,122 @@ mod drain;
 mod errors;
 mod fleet;
 mod gate;
+mod judge;
 mod reap;
+mod seeds;
 mod status;
 mod sweep;
 mod traffic;
 
-use std::process::{Command, ExitCode};
+use std::{
+    ops::Range,
+    process::{Command, ExitCode},
+};
 
-use offramp_tests::chaos;
+use offramp_tests::storms::traffic::ratchet::BENCHMARKS_SEEDS;
 
-const SEEDS: usize = 10_000;
-/// Each of these storms is several times as long.
-const GATE_SEEDS: usize = 2_000;
+const USAGE: &str = "\
+usage: bench [PART]
+
+With no part, it runs these:
+  traffic | judge [SEEDS] | drain [TABLE[/ROW]] | fleet | overload | gate | floods | seeds [STORM [SEEDS]]
+  sweep | binaries | reap | status | errors [rates | run]
+
+For the traffic's storm:
+  judge [SEEDS]     print its tables, and fail if a count is above the ratchet's
+  list [SEEDS]      the same, and name the seeds behind each count
+  ratchet [SEEDS]   the same, and write the counts to the ratchet's file
+  story SEED        tell all that happens in one seed
+  ideal [SEEDS]     check that the ideal drainer, given every power, loses nothing
+
+SEEDS is END, or FIRST..END. STORM is drain, gate or sweep.";
 
 fn main() -> ExitCode {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
-    let in_real_time = || tokio::runtime::Runtime::new().expect("a runtime");
-    let met = match Vec::from_iter(arguments.iter().map(String::as_str))[..] {
-        [] => {
-            traffic::ways()
-                & drain::table("")
-                & drain::overload()
-                & fleet::table()
-                & sweep::table()
-                & gate::floods()
-                & errors::rates()
-                & in_real_time().block_on(async {
-                    binaries::table().await
-                        & gate::reviews().await
-                        & reap::table().await
-                        & status::table().await
-                        & errors::large_account().await
-                })
+    match run(&Vec::from_iter(arguments.iter().map(String::as_str))) {
+        Some(true) => ExitCode::SUCCESS,
+        Some(false) => ExitCode::FAILURE,
+        None => {
+            eprintln!("{USAGE}");
+            ExitCode::from(2)
+        }
+    }
+}
+
+/// Says whether every target was met. `None` if the arguments make no sense.
+fn run(arguments: &[&str]) -> Option<bool> {
+    let met = match *arguments {
+        [] => everything(),
+        ["help"] => {
+            println!("{USAGE}");
+            true
         }
         ["traffic"] => traffic::ways(),
-        ["judge"] => traffic::judge(0..SEEDS as u64),
-        ["judge", count] => count.parse().is_ok_and(|count| traffic::judge(0..count)),
-        ["judge", first, end] => {
-            first.parse().is_ok_and(|first| end.parse().is_ok_and(|end| traffic::judge(first..end)))
-        }
-        ["story", seed] => seed.parse().is_ok_and(traffic::story),
+        ["judge", ref seeds @ ..] => judge::judge(range(seeds)?),
+        ["list", ref seeds @ ..] => judge::list(range(seeds)?),
+        ["ratchet", ref seeds @ ..] => judge::rewrite(range(seeds)?),
+        ["ideal", ref seeds @ ..] => judge::ideal(range(seeds)?),
+        ["story", seed] => judge::story(seed.parse().ok()?),
         ["drain"] => drain::table(""),
         ["drain", only] => drain::table(only),
         ["overload"] => drain::overload(),
         ["fleet"] => fleet::table(),
         ["sweep"] => sweep::table(),
-        ["binaries"] => in_real_time().block_on(binaries::table()),
-        ["gate"] => in_real_time().block_on(gate::reviews()) & gate::floods(),
+        ["binaries"] => in_real_time(binaries::table()),
+        ["gate"] => in_real_time(gate::reviews()) & gate::floods(),
         ["floods"] => gate::floods(),
-        ["reap"] => in_real_time().block_on(reap::table()),
-        ["status"] => in_real_time().block_on(status::table()),
-        ["errors"] => errors::rates() & in_real_time().block_on(errors::large_account()),
+        ["reap"] => in_real_time(reap::table()),
+        ["status"] => in_real_time(status::table()),
+        ["errors"] => errors::rates() & in_real_time(errors::large_account()),
         ["errors", "rates"] => errors::rates(),
-        ["errors", "run"] => in_real_time().block_on(errors::large_account()),
-        ["seeds"] => seeds(None, 0..u64::MAX),
-        ["seeds", storm @ ("drain" | "sweep" | "gate")] => seeds(Some(storm), 0..u64::MAX),
-        ["seeds", storm @ ("drain" | "sweep" | "gate"), count] => {
-            count.parse().is_ok_and(|count| seeds(Some(storm), 0..count))
+        ["errors", "run"] => in_real_time(errors::large_account()),
+        ["seeds"] => seeds::table(),
+        ["seeds", storm] => seeds::one(storm, None)?,
+        ["seeds", storm, seeds] => seeds::one(storm, Some(range(&[seeds])?))?,
+        ["drain-case", nodes] => {
+            drain::case(nodes.parse().ok()?);
+            true
         }
-        ["seeds", seed] => seed.parse().is_ok_and(|seed: u64| seeds(None, seed..seed + 1)),
-        ["drain-case", index] => index.parse().map(drain::case).is_ok(),
-        ["sweep-case", count] => count.parse().map(sweep::case).is_ok(),
-        _ => {
-            eprintln!(
-                "usage: bench [traffic | judge [[FIRST] END] | story SEED | drain [TABLE[/ROW]] | overload | fleet | sweep | binaries | gate | floods | reap | status | errors [rates | run] | seeds [STORM [COUNT] | SEED]]"
-            );
-            return ExitCode::from(2);
+        ["sweep-case", count] => {
+            sweep::case(count.parse().ok()?);
+            true
         }
+        _ => return None,
     };
-    if met { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+    Some(met)
 }
 
-/// Runs the first of these seeds, of one storm or of all. Panics with the seed if one fails.
-fn seeds(only: Option<&str>, seeds: std::ops::Range<u64>) -> bool {
-    let run = |name, simulation, most| {
-        if only.is_none_or(|only| only == name) {
-            let seeds = Vec::from_iter(seeds.clone().take(most));
-            println!("{name}, {} seeds: {:?}", seeds.len(), chaos::run(seeds, simulation));
-        }
+/// In the order of docs/performance.md. A part that misses its target does not stop the others.
+fn everything() -> bool {
+    traffic::ways()
+        & judge::judge(BENCHMARKS_SEEDS)
+        & drain::table("")
+        & fleet::table()
+        & drain::overload()
+        & in_real_time(gate::reviews())
+        & gate::floods()
+        & seeds::table()
+        & sweep::table()
+        & in_real_time(binaries::table())
+        & in_real_time(reap::table())
+        & in_real_time(status::table())
+        & errors::rates()
+        & in_real_time(errors::large_account())
+}
+
+/// `END` or `FIRST..END`, which must hold a seed.
+fn range(arguments: &[&str]) -> Option<Range<u64>> {
+    let (first, end) = match arguments {
+        [] => return Some(BENCHMARKS_SEEDS),
+        [text] => text.split_once("..").unwrap_or(("0", text)),
+        _ => return None,
     };
-    std::thread::scope(|scope| {
-        scope.spawn(|| run("sweep", chaos::sweep as fn(_) -> _, SEEDS));
-        scope.spawn(|| run("gate", chaos::gate, GATE_SEEDS));
-        run("drain", chaos::drain, SEEDS);
-    });
-    true
+    let seeds = first.parse().ok()?..end.parse().ok()?;
+    (!seeds.is_empty()).then_some(seeds)
+}
+
+fn in_real_time(part: impl Future<Output = bool>) -> bool {
+    tokio::runtime::Runtime::new().expect("a runtime").block_on(part)
 }
 
 /// Runs one case in a process of its own, and reads what it prints.
@@ -103,6 +134,29 @@ fn isolated<T: serde::de::DeserializeOwned>(case: &str, argument: usize) -> T {
 
 fn header(title: &str, columns: &[&str]) {
     println!("\n### {title}\n\n| {} |\n|{}", columns.join(" | "), "---|".repeat(columns.len()));
+}
+
+/// Rounded, and with a comma between the thousands.
+fn grouped(number: f64) -> String {
+    let digits = format!("{:.0}", number.abs());
+    let mut text = String::from(if number.round() < 0.0 { "-" } else { "" });
+    for (index, digit) in digits.chars().enumerate() {
+        if index > 0 && (digits.len() - index).is_multiple_of(3) {
+            text.push(',');
+        }
+        text.push(digit);
+    }
+    text
+}
+
+/// Ends a table with the names of the rows that missed their targets. Says whether none did.
+fn conclude(missed: &[String]) -> bool {
+    if missed.is_empty() {
+        println!("\nTargets: met");
+    } else {
+        println!("\nTargets: MISSED by {}", missed.join("; "));
+    }
+    missed.is_empty()
 }
 
 fn verdict(met: bool) -> &'static str {

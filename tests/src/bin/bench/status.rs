@@ -18,21 +18,25 @@ const BALANCERS: usize = 100;
 const POLL: f64 = 0.005;
 
 pub(crate) async fn table() -> bool {
-    header("The command's status", &["Records", "Flags", "Printed", "Time", "Memory"]);
+    let rows = [("", "None"), ("--json", "`--json`, which prints them all")];
     let (stack, mut stored, mut peaks) = (Stack::of_binaries().await, 0, Vec::new());
+    let mut cells = [Vec::new(), Vec::new()];
     for count in [2_000, 20_000] {
         store(&stack, stored..count).await;
         stored = count;
-        for flags in ["", "--outcome forced --json", "--json"] {
+        for ((flags, _), cells) in rows.iter().zip(&mut cells) {
             let (output, seconds, mebibytes) =
                 measure(&stack, &format!("status --stack offramp {flags}")).await;
             assert!(output.status.success(), "status failed");
-            println!(
-                "| {count} | {flags} | {:.0} kB | {seconds:.1} s | {mebibytes:.0} MiB |",
-                output.stdout.len() as f64 / 1e3
-            );
-            peaks.extend(flags.is_empty().then_some(mebibytes));
+            cells.push(format!("{seconds:.1} s, {mebibytes:.0} MiB"));
+            if flags.is_empty() {
+                peaks.push(mebibytes);
+            }
         }
+    }
+    header("The command", &["Flags", "2,000 records", "20,000 records"]);
+    for ((_, name), cells) in rows.iter().zip(cells) {
+        println!("| {name} | {} |", cells.join(" | "));
     }
     let met = peaks[1] < peaks[0] * 1.25;
     println!(

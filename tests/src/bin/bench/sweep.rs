@@ -11,16 +11,13 @@ use crate::{header, isolated, verdict};
 type Cost = (usize, f64, f64);
 
 pub(crate) fn table() -> bool {
-    header("Sweep and audit", &["ENIs", "Run", "Calls", "Time", "Memory"]);
-    let [few, many] = [5_000, 50_000].map(|count| {
-        let costs: [Cost; 3] = isolated("sweep-case", count);
-        for (name, (calls, seconds, mebibytes)) in
-            ["sweep that marks", "sweep that deletes", "audit"].iter().zip(costs)
-        {
-            println!("| {count} | {name} | {calls} | {seconds:.2} s | {mebibytes:.0} MiB |");
-        }
-        costs
-    });
+    let [few, many]: [[Cost; 3]; 2] = [5_000, 50_000].map(|count| isolated("sweep-case", count));
+    let cell =
+        |(calls, seconds, mebibytes): Cost| format!("{calls} calls, {seconds:.2} s, {mebibytes:.0} MiB");
+    header("Sweep and audit", &["Run", "5,000 ENIs", "50,000 ENIs"]);
+    for (index, name) in ["A sweep that marks", "A sweep that deletes 40", "An audit"].iter().enumerate() {
+        println!("| {name} | {} | {} |", cell(few[index]), cell(many[index]));
+    }
     // Timings on a shared machine are noisy, so time gets a quarter's slack.
     let linear = few
         .iter()

@@ -1,13 +1,14 @@
-//! The requests that are lost without Offramp and with it, on the paused clock.
-
-use std::{collections::BTreeMap, ops::Range};
+//! The requests that are lost as two nodes leave, without Offramp and with it, on the paused clock.
 
 use offramp_tests::{
-    chaos::traffic::{App, Plot, Route, Trial, Verdict, Way},
     kubernetes::paused::Keeps,
+    storms::{
+        App, Plot, Route, Way,
+        traffic::{Count, Lost, Trial},
+    },
 };
 
-use crate::{header, verdict};
+use crate::{grouped, header, verdict};
 
 /// The stop delay that Offramp asks of an `ip` target.
 const STOP_DELAY: u32 = 15;
@@ -22,22 +23,32 @@ pub(crate) fn ways() -> bool {
     };
     let apps = [app(Route::Local, 0), app(Route::Cluster, 0), app(Route::Ip, 0), app(Route::Ip, STOP_DELAY)];
     header(
-        "Requests lost without Offramp, and with it",
-        &["How the nodes leave", "`Local`", "`Cluster`", "`ip`, no stop delay", "`ip`, with one", "Checks"],
+        "Requests lost",
+        &["How the nodes leave", "`Local`", "`Cluster`", "`ip`, no stop delay", "`ip`, with one"],
     );
-    let (mut all_met, mut totals) = (true, [[0.0; 2]; 4]);
-    let cells =
-        |lost: [[f64; 2]; 4]| lost.map(|[without, with]| format!("{without:.0}, {with:.0}")).join(" | ");
+    let cell = |lost: Lost| format!("{}, {}", grouped(lost.without), grouped(lost.with));
+    let (mut met, mut wrongly_clean, mut totals) = (true, 0, [Lost::default(); 4]);
     for way in Way::ALL {
-        let trials = apps.clone().map(|app| Trial::of(Plot::new(6, &[app], &[(0, way, 0), (1, way, 20)])));
-        let lost = trials.each_ref().map(|it| [it.without.requests.lost(), it.with.requests.lost()]);
-        totals.iter_mut().flatten().zip(lost.iter().flatten()).for_each(|(total, lost)| *total += lost);
-        let met = trials.iter().all(|it| it.breaches().is_empty());
-        println!("| {} | {} | {} |", name(way), cells(lost), verdict(met));
-        all_met &= met;
+        let mut cells = Vec::new();
+        for (app, total) in apps.iter().zip(&mut totals) {
+            let trial = Trial::of(Plot::new(6, std::slice::from_ref(app), &[(0, way, 0), (1, way, 20)]));
+            let faults = [Count::Worse, Count::DarkForLonger, Count::OutOfTurn];
+            met &= trial.breaches().is_empty() && faults.iter().all(|count| count.of(&trial) == 0);
+            // The record does not yet judge a pod that other nodes forward to. The ratchet counts those too.
+            if app.route == Route::Cluster {
+                wrongly_clean += Count::WronglyClean.of(&trial);
+            } else {
+                met &= Count::WronglyClean.of(&trial) == 0;
+            }
+            total.add(Lost::of(&trial));
+            cells.push(cell(Lost::of(&trial)));
+        }
+        println!("| {} | {} |", name(way), cells.join(" | "));
     }
-    println!("| All | {} | {} |", cells(totals), verdict(all_met));
-    all_met
+    println!("| **All** | **{}** |", totals.map(cell).join("** | **"));
+    println!("\n{wrongly_clean} of the departures under `Cluster` are wrongly `clean`.");
+    println!("None is worse with Offramp by a second's requests, or breaks another check: {}", verdict(met));
+    met
 }
 
 fn name(way: Way) -> &'static str {
@@ -51,39 +62,4 @@ fn name(way: Way) -> &'static str {
         Way::Expiry => "Karpenter: expiry",
         Way::Drift => "Karpenter: drift",
     }
-}
-
-/// Prints each seed that fails, and then how many failed each check.
-pub(crate) fn judge(seeds: Range<u64>) -> bool {
-    let it = Verdict::of(seeds.clone());
-    let mut by_check = BTreeMap::<&str, Vec<u64>>::new();
-    for (seed, breaches) in &it.breaches {
-        let plot = Plot::of_seed(*seed);
-        let ways = Vec::from_iter(plot.leavers.iter().map(|it| it.way));
-        let apps = Vec::from_iter(plot.apps.iter().map(|it| (it.name, it.route, it.kind)));
-        println!("seed {seed}: {} ({ways:?}, {apps:?}, {:?})", breaches.join("; "), plot.trouble);
-        for check in breaches.iter().filter_map(|it| it.split(' ').next()) {
-            let failed = by_check.entry(check).or_default();
-            failed.extend((failed.last() != Some(seed)).then_some(*seed));
-        }
-    }
-    header(&format!("Seeds {seeds:?}"), &["Seeds", "Lost without Offramp", "Lost with it"]);
-    for (title, [without, with]) in [("With no fault", it.fair), ("With faults", it.troubled)] {
-        println!("| {title} | {without:.0} | {with:.0} |");
-    }
-    for ((troubled, cause), [without, with]) in &it.by_cause {
-        let title = if *troubled { "With faults" } else { "With no fault" };
-        println!("| {title}: {cause:?} | {without:.0} | {with:.0} |");
-    }
-    let [better, worse] = it.better_and_worse;
-    println!("\n{better} seeds were better with Offramp, and {worse} worse\n{:?}", it.endings);
-    by_check.iter().for_each(|(check, seeds)| println!("{check} failed in {} seeds", seeds.len()));
-    println!("{}", verdict(it.is_met()));
-    it.is_met()
-}
-
-pub(crate) fn story(seed: u64) -> bool {
-    let trial = Trial::told(Plot::of_seed(seed));
-    print!("{trial}");
-    trial.breaches().is_empty()
 }

@@ -5,15 +5,15 @@ use serde_json::Value;
 
 use super::{ApiServer, Pod, State};
 use crate::{
-    kubernetes::{
-        controller::{Endpoints, STEP},
-        objects::instance_of,
-    },
+    kubernetes::{controller::Endpoints, objects::instance_of},
     sim::{Selects, World},
     sleep,
 };
 
-const WORKLOAD_STEP: f64 = 0.5;
+/// The controller reads the cluster at most this often, which keeps a large one cheap.
+const GATHERING: f64 = 0.1;
+/// How often it looks at the targets of the pods whose readiness gates are shut.
+const GATES_GAP: f64 = 0.5;
 
 #[derive(Debug, Clone)]
 pub struct ReplicaSet {
@@ -34,19 +34,32 @@ impl ReplicaSet {
 pub(super) async fn balance(server: ApiServer) {
     let mut seen = None;
     loop {
-        {
+        let next_step = {
             let (mut state, mut world) = (server.state(), server.sim.world());
-            let mut controller = server.controller();
-            if seen.replace(state.changes()) != Some(state.changes()) {
-                controller.observe(endpoints(&state), &world, |group| state.manages(group));
+            let mut controller = server.lock_controller();
+            if seen != Some(state.changes()) {
+                seen = Some(state.changes());
+                controller
+                    .observe(endpoints(&state), state.changed_at(), &world, |group| state.manages(group));
             }
             controller.step(&mut world);
-            if !controller.down {
+            let mut next_look = None;
+            if !controller.down && state.pods().iter().any(is_waiting_at_gate) {
                 open_readiness_gates(&mut state, &world);
+                next_look = Some(state.now() + GATES_GAP);
             }
+            controller.next_step(&world).into_iter().chain(next_look).reduce(f64::min)
+        };
+        server.next_change(next_step).await;
+        let time_left = next_step.unwrap_or(f64::INFINITY) - server.state().now();
+        if time_left > 0.0 {
+            sleep(GATHERING.min(time_left)).await;
         }
-        sleep(STEP).await;
     }
+}
+
+fn is_waiting_at_gate(pod: &Pod) -> bool {
+    pod.gated && pod.ready && pod.is_live()
 }
 
 fn endpoints(state: &State) -> Endpoints {
@@ -65,31 +78,49 @@ fn open_readiness_gates(state: &mut State, world: &World) {
             group.targets.iter().any(|((id, _), it)| *id == pod.address && it.is_healthy(world.now))
         })
     };
-    for index in state.matching(|pod| pod.gated && pod.ready && is_healthy(pod)) {
+    for index in state.matching(|pod| is_waiting_at_gate(pod) && is_healthy(pod)) {
         state.edit(index, |pod| pod.gated = false);
     }
 }
 
 pub(super) async fn run_workloads(server: ApiServer) {
     loop {
-        sleep(WORKLOAD_STEP).await;
-        let (mut state, mut world) = (server.state(), server.sim.world());
-        remove_dead_nodes(&mut state, &world);
-        for set in state.replica_sets.clone() {
-            replace(&mut state, &world, &set);
-            let (app, now) = (&set.template.app, state.now());
-            let is_due = |pod: &Pod| pod.pending && pod.is_live() && now >= pod.created + set.starts_in;
-            for index in state.matching(|pod| pod.app == *app && is_due(pod)) {
-                let free = state.pods().iter().filter(|pod| set.reuses_addresses && !pod.address.is_empty());
-                let is_free = |address: &&String| {
-                    state.pods().iter().all(|pod| pod.address != **address || pod.ended.is_some())
-                };
-                let reused = free.map(|pod| &pod.address).rfind(is_free).cloned();
-                let address = world.assign_address(&state.pods()[index].instance, reused);
-                state.edit(index, |pod| (pod.address, pod.pending, pod.ready) = (address, false, true));
+        let next_start = {
+            let (mut state, mut world) = (server.state(), server.sim.world());
+            remove_dead_nodes(&mut state, &world);
+            let mut starts = Vec::new();
+            for set in state.replica_sets.clone() {
+                replace(&mut state, &world, &set);
+                starts.extend(run_pods(&mut state, &mut world, &set));
             }
-        }
+            starts.into_iter().reduce(f64::min)
+        };
+        server.next_change(next_start).await;
     }
+}
+
+/// Runs the pending pods whose time has come, and gives the times of the others.
+fn run_pods(state: &mut State, world: &mut World, set: &ReplicaSet) -> Vec<f64> {
+    let mut later = Vec::new();
+    for index in state.matching(|pod| pod.app == set.template.app && pod.pending && pod.is_live()) {
+        let pod = &state.pods()[index];
+        if state.now() < pod.created + set.starts_in {
+            later.push(pod.created + set.starts_in);
+            continue;
+        }
+        let reused = if set.reuses_addresses { free_address(state) } else { None };
+        let address = world.assign_address(&pod.instance, reused);
+        state.edit(index, |pod| (pod.address, pod.pending, pod.ready) = (address, false, true));
+    }
+    later
+}
+
+/// The latest that only pods which have ended have had.
+fn free_address(state: &State) -> Option<String> {
+    let is_taken =
+        |address: &str| state.pods().iter().any(|pod| pod.address == address && pod.ended.is_none());
+    let mut addresses = state.pods().iter().map(|pod| &pod.address);
+    addresses.rfind(|address| !address.is_empty() && !is_taken(address)).cloned()
 }
 
 fn remove_dead_nodes(state: &mut State, world: &World) {
@@ -102,24 +133,31 @@ fn remove_dead_nodes(state: &mut State, world: &World) {
     }
 }
 
-/// A new pod goes to the open Node that has the fewest of its kind. With no such Node, it is not made yet.
-fn replace(state: &mut State, world: &World, ReplicaSet { template, replicas, .. }: &ReplicaSet) {
-    for _ in state.matching(|pod| pod.app == template.app && pod.is_live()).len()..*replicas {
-        let alike = |instance: &str| {
-            state
-                .matching(|pod| pod.app == template.app && pod.instance == instance && pod.ended.is_none())
-                .len()
-        };
-        let is_open = |node: &&Value| {
-            let instance = instance_of(node);
-            (node["spec"]["unschedulable"] != true && node["spec"]["taints"][0].is_null())
-                && (state.has_kubelet(instance) && world.instances[instance].state == "running")
-                && (template.host_port.is_none() || alike(instance) == 0)
-        };
-        let open = state.nodes().values().filter(is_open).map(instance_of);
-        let Some(instance) = open.min_by_key(|it| alike(it)).map(str::to_owned) else { return };
-        let name = format!("{}-{}", template.app, state.pods().len());
-        let gated = template.readiness_gate;
-        state.start(Pod { name, instance, pending: true, ready: false, gated, ..template.clone() });
+fn replace(state: &mut State, world: &World, set: &ReplicaSet) {
+    let counted = state.matching(|pod| pod.app == set.template.app && pod.is_live() && !pod.released);
+    for _ in counted.len()..set.replicas {
+        schedule(state, &set.template, None, world);
     }
+}
+
+/// A new pod goes to the open Node that has the fewest of its kind. Says whether there is one: with none, the pod is
+/// not made yet.
+pub(super) fn schedule(state: &mut State, template: &Pod, zone: Option<&str>, world: &World) -> bool {
+    let alike = |instance: &str| {
+        state.matching(|pod| pod.app == template.app && pod.instance == instance && pod.ended.is_none()).len()
+    };
+    let is_open = |node: &&Value| {
+        let instance = instance_of(node);
+        let is_repelling = node["spec"]["unschedulable"] == true || !node["spec"]["taints"][0].is_null();
+        let runs = state.has_kubelet(instance) && world.instances[instance].state == "running";
+        let has_room =
+            !state.full.contains(instance) && (template.host_port.is_none() || alike(instance) == 0);
+        !is_repelling && runs && has_room && zone.is_none_or(|zone| zone == world.zone_of(instance))
+    };
+    let open = state.nodes().values().filter(is_open).map(instance_of);
+    let Some(instance) = open.min_by_key(|instance| alike(instance)).map(str::to_owned) else { return false };
+    let name = format!("{}-{}", template.app, state.pods().len());
+    let gated = template.readiness_gate;
+    state.start(Pod { name, instance, pending: true, ready: false, gated, ..template.clone() });
+    true
 }

@@ -15,6 +15,7 @@ mod status;
 use std::{
     convert::Infallible,
     sync::{Arc, Mutex, MutexGuard, Once, PoisonError},
+    time::Duration,
 };
 
 use kube::client::Body;
@@ -24,7 +25,7 @@ use self::status::Answer;
 pub use self::{
     controllers::ReplicaSet,
     eviction::{Budget, BudgetStatus, Keeps, Webhook},
-    pod::{How, Owner, Pod, Stop},
+    pod::{How, Owner, Pod, PreStop, Stop},
     routes::Request,
     state::{Service, State},
 };
@@ -53,7 +54,7 @@ impl ApiServer {
         let origin = stack.world().origin;
         let began = Instant::now() - stack.world().now.duration_since(origin).unsigned_abs();
         let server = Self {
-            state: Arc::new(Mutex::new(State::new(origin))),
+            state: Arc::new(Mutex::new(State::new(origin, stack.world().changed.clone()))),
             controller: Arc::default(),
             controller_started: Arc::new(Once::new()),
             sim: stack.sim.clone(),
@@ -78,6 +79,25 @@ impl ApiServer {
         let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
         state.advance(self.began.elapsed().as_secs_f64());
         state
+    }
+
+    /// Waits until the cluster, an instance or a load balancer may have changed, and no longer than until `latest`.
+    pub async fn next_change(&self, latest: Option<f64>) {
+        let changed = self.sim.world().changed.clone();
+        let notified = changed.notified();
+        let (now, next_due) = {
+            let state = self.state();
+            (state.now(), state.next_due())
+        };
+        let next_termination = self.sim.world().next_termination();
+        match [latest, next_due, next_termination].into_iter().flatten().reduce(f64::min) {
+            Some(due) => {
+                // The clock moves by whole milliseconds, and must move.
+                let millis = ((due - now) * 1000.0).round().max(1.0);
+                _ = tokio::time::timeout(Duration::from_millis(millis as u64), notified).await;
+            }
+            None => notified.await,
+        }
     }
 
     /// Runs the pod on the instance's Node, and gives its address.
@@ -116,6 +136,7 @@ impl ApiServer {
             tokio::spawn(controllers::run_workloads(self.clone()));
         }
         state.replica_sets.push(set);
+        self.sim.world().note_change();
     }
 
     /// Starts the stand-in for the load balancer controller, unless it runs already.
@@ -125,6 +146,11 @@ impl ApiServer {
 
     /// To make it slow, or take it down.
     pub fn controller(&self) -> MutexGuard<'_, Controller> {
+        self.sim.world().note_change();
+        self.lock_controller()
+    }
+
+    fn lock_controller(&self) -> MutexGuard<'_, Controller> {
         self.controller.lock().unwrap_or_else(PoisonError::into_inner)
     }
 

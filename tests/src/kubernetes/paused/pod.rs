@@ -4,6 +4,7 @@ use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
 use super::Webhook;
+use crate::kubernetes::DO_NOT_DISRUPT;
 
 const CRITICAL_PRIORITY: i32 = 2_000_000_000;
 
@@ -18,6 +19,19 @@ pub enum Owner {
     DaemonSet,
 }
 
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum PreStop {
+    /// A native `sleep`. With 0 seconds the pod has no preStop.
+    #[default]
+    Sleep,
+    /// It runs the image's `sleep`.
+    ExecSleep,
+    /// The same in an image that has none. It fails, and the container is stopped at once.
+    MissingSleep,
+    /// Stock ingress-nginx's, which closes the port at once and then waits for the open connections.
+    WaitShutdown,
+}
+
 #[derive(Debug, Clone, Default)]
 pub struct Pod {
     /// Unique in the cluster. A copy is `<app>-copy-<number>`.
@@ -27,10 +41,9 @@ pub struct Pod {
     pub app: String,
     pub owner: Owner,
     pub grace: u32,
-    /// How long its preStop keeps it serving. With 0 it has none.
+    /// The seconds that its preStop names.
     pub pre_stop: u32,
-    /// That preStop is a script, and not a native `sleep`.
-    pub scripted_pre_stop: bool,
+    pub pre_stop_kind: PreStop,
     /// How long it then takes to stop, if its grace period allows.
     pub stops_in: u32,
     /// It stays Terminating for ever.
@@ -45,6 +58,8 @@ pub struct Pod {
     pub host_network: bool,
     pub host_port: Option<u16>,
     pub tolerates_everything: bool,
+    /// The value of Karpenter's annotation.
+    pub do_not_disrupt: Option<&'static str>,
     /// It has a volume, which detaches this long after the pod has ended.
     pub detaches_in: Option<f64>,
     /// Sees its evictions.
@@ -62,6 +77,8 @@ pub struct Pod {
     pub uid: String,
     pub created: f64,
     pub is_copy: bool,
+    /// Its ReplicaSet no longer counts it.
+    pub released: bool,
     pub stop: Option<Stop>,
     pub ended: Option<f64>,
 }
@@ -110,10 +127,41 @@ impl Pod {
         self.is_live() && self.ready && !self.gated
     }
 
+    /// How long it really goes on taking new requests once it is told to stop, if its grace period allows.
+    pub fn stop_delay(&self) -> u32 {
+        match self.pre_stop_kind {
+            PreStop::Sleep | PreStop::ExecSleep => self.pre_stop,
+            PreStop::MissingSleep | PreStop::WaitShutdown => 0,
+        }
+    }
+
+    /// When it takes its last new request. `None` while it is live.
+    pub fn stops_answering(&self) -> Option<f64> {
+        let closes = self.stop.as_ref().map(|stop| stop.at + f64::from(self.stop_delay().min(stop.grace)));
+        closes.into_iter().chain(self.ended).reduce(f64::min)
+    }
+
     /// Whether it takes a new request.
     pub fn answers(&self, now: f64) -> bool {
-        let is_delayed = |stop: &Stop| now < stop.at + f64::from(self.pre_stop.min(stop.grace));
-        self.ready && self.ended.is_none() && self.stop.as_ref().is_none_or(is_delayed)
+        self.ready && self.ended.is_none() && self.stops_answering().is_none_or(|at| now < at)
+    }
+
+    fn container(&self) -> Value {
+        let mut container = json!({"name": "it"});
+        let pre_stop = match self.pre_stop_kind {
+            PreStop::Sleep if self.pre_stop == 0 => return container,
+            PreStop::Sleep => json!({"sleep": {"seconds": self.pre_stop}}),
+            PreStop::ExecSleep | PreStop::MissingSleep => {
+                json!({"exec": {"command": ["sleep", self.pre_stop.to_string()]}})
+            }
+            PreStop::WaitShutdown => {
+                container["image"] = json!("ingress-nginx/controller");
+                container["args"] = json!(["/nginx-ingress-controller"]);
+                json!({"exec": {"command": ["/wait-shutdown"]}})
+            }
+        };
+        container["lifecycle"] = json!({"preStop": pre_stop});
+        container
     }
 
     pub(super) fn object(&self, node: &str, origin: Timestamp) -> Value {
@@ -125,7 +173,7 @@ impl Pod {
                 "name": self.name, "namespace": self.namespace, "uid": self.uid, "labels": {"app": self.app},
                 "creationTimestamp": time(self.created), "ownerReferences": [owner],
             },
-            "spec": {"nodeName": node, "terminationGracePeriodSeconds": self.grace, "containers": [{"name": "it"}]},
+            "spec": {"nodeName": node, "terminationGracePeriodSeconds": self.grace, "containers": [self.container()]},
             "status": {
                 "phase": "Running", "podIP": self.address,
                 "conditions": [{"type": "Ready", "status": if self.ready && !self.gated { "True" } else { "False" }}],
@@ -135,15 +183,13 @@ impl Pod {
             pod["metadata"]["deletionTimestamp"] = json!(time(stop.at + f64::from(stop.grace)));
             pod["metadata"]["deletionGracePeriodSeconds"] = json!(stop.grace);
         }
+        if let Some(value) = self.do_not_disrupt {
+            pod["metadata"]["annotations"] = json!({DO_NOT_DISRUPT: value});
+        }
         if self.pending {
             pod["status"] = json!({"phase": "Pending"});
         }
         let spec = &mut pod["spec"];
-        if self.scripted_pre_stop {
-            spec["containers"][0]["lifecycle"] = json!({"preStop": {"exec": {"command": ["/drain.sh"]}}});
-        } else if self.pre_stop > 0 {
-            spec["containers"][0]["lifecycle"] = json!({"preStop": {"sleep": {"seconds": self.pre_stop}}});
-        }
         if self.readiness_gate {
             spec["readinessGates"] =
                 json!([{"conditionType": format!("target-health.elbv2.k8s.aws/{}", self.app)}]);

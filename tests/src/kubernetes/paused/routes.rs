@@ -62,9 +62,20 @@ impl Request {
         self.method == "DELETE" && self.resource == "pods"
     }
 
+    /// In the log: whether it was answered with the Node's pods of every namespace. Only Offramp asks for those.
+    pub fn listed_all_pods_on(&self, node: &str) -> bool {
+        let asked_for =
+            self.get("fieldSelector").and_then(|selector| selector.strip_prefix("spec.nodeName="));
+        self.resource == "pods"
+            && self.namespace.is_empty()
+            && asked_for == Some(node)
+            && self.code == Some(200)
+    }
+
     pub(super) fn logged_at(&self, at: f64) -> Self {
         let (method, resource, name) = (self.method.clone(), self.resource.clone(), self.name.clone());
-        Self { method, resource, name, at, ..Self::default() }
+        let (namespace, query) = (self.namespace.clone(), self.query.clone());
+        Self { method, resource, name, at, namespace, query, ..Self::default() }
     }
 
     fn get(&self, parameter: &str) -> Option<&str> {
@@ -140,6 +151,7 @@ pub(super) fn route(state: &mut State, world: &mut World, request: &Request) -> 
         }
         ("POST", "events", "") => {
             state.events.push(request.body.clone());
+            state.event_times.push(now);
             Answer::new(201, &request.body)
         }
         ("POST", "selfsubjectaccessreviews", "") => {

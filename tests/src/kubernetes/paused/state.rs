@@ -1,11 +1,15 @@
 //! The cluster's objects, and what its kubelets and workload controllers do as time passes.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    sync::Arc,
+};
 
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
+use tokio::sync::Notify;
 
-use super::{Budget, How, Owner, Pod, ReplicaSet, Request, Stop, Webhook};
+use super::{Budget, How, Owner, Pod, ReplicaSet, Request, Stop, Webhook, controllers, eviction};
 use crate::{
     kubernetes::{CLAIMS_DEADLINE, is_excluded, is_ready, merge, node_object},
     sim::{Balancer, Fault, Instance, World},
@@ -50,9 +54,13 @@ pub struct State {
     /// Someone has deleted the gate's webhook configuration.
     pub gate_webhook_removed: bool,
     pub terminating_namespaces: Vec<&'static str>,
+    /// The instances that have no room for another pod.
+    pub full: BTreeSet<String>,
 
     pub requests: Vec<Request>,
     pub events: Vec<Value>,
+    /// When each of those came.
+    pub event_times: Vec<f64>,
 
     pub(super) replica_sets: Vec<ReplicaSet>,
     /// Those whose pods a controller keeps in a target group.
@@ -62,6 +70,8 @@ pub struct State {
     now: f64,
     /// Of the latest change to a Node or a pod.
     version: u64,
+    changed_at: f64,
+    changed: Arc<Notify>,
     node_claims: BTreeMap<String, Value>,
     nodes: BTreeMap<String, Value>,
     /// By instance.
@@ -78,8 +88,8 @@ pub struct State {
 }
 
 impl State {
-    pub(super) fn new(origin: Timestamp) -> Self {
-        Self { origin, ..Self::default() }
+    pub(super) fn new(origin: Timestamp, changed: Arc<Notify>) -> Self {
+        Self { origin, changed, ..Self::default() }
     }
 
     pub fn now(&self) -> f64 {
@@ -154,6 +164,16 @@ impl State {
         self.version
     }
 
+    pub(super) fn changed_at(&self) -> Timestamp {
+        self.origin + SignedDuration::from_secs_f64(self.changed_at)
+    }
+
+    fn note_change(&mut self) {
+        self.version += 1;
+        self.changed_at = self.now;
+        self.changed.notify_waiters();
+    }
+
     pub fn bind(&mut self, arn: &str) {
         self.bindings.get_or_insert_default().insert(arn.into());
     }
@@ -201,14 +221,16 @@ impl State {
     }
 
     pub(super) fn patch_named(&mut self, name: &str, patch: Value) {
-        self.version += 1;
+        self.note_change();
         let node = self.nodes.get_mut(name).expect("the Node exists");
         *node = merge(node.take(), patch);
         node["metadata"]["resourceVersion"] = json!(self.version.to_string());
     }
 
     pub(super) fn remove_node(&mut self, name: &str) {
-        self.version += u64::from(self.nodes.remove(name).is_some());
+        if self.nodes.remove(name).is_some() {
+            self.note_change();
+        }
     }
 
     pub(super) fn excluded(&self) -> Vec<String> {
@@ -233,7 +255,7 @@ impl State {
     pub(super) fn edit(&mut self, index: usize, change: impl FnOnce(&mut Pod)) {
         change(&mut self.pods[index]);
         self.rendered.remove(&index);
-        self.version += 1;
+        self.note_change();
     }
 
     pub(super) fn find(&self, namespace: &str, name: &str) -> Option<usize> {
@@ -254,7 +276,7 @@ impl State {
 
     pub(super) fn start(&mut self, pod: Pod) {
         let index = self.pods.len();
-        self.version += 1;
+        self.note_change();
         self.by_name.insert(pod.name.clone(), index);
         self.by_node.entry(self.node_names[&pod.instance].clone()).or_default().insert(index);
         self.pods.push(Pod {
@@ -273,11 +295,35 @@ impl State {
         self.start(Pod { instance: instance.into(), is_copy: true, ..self.pods[index].clone() });
     }
 
+    /// An eviction that takes no time and meets no fault. Says whether the pod's budget allowed it.
+    pub fn evict(&mut self, index: usize, world: &World) -> bool {
+        let is_allowed = eviction::budget_refusal(self, &self.pods[index]).is_none();
+        if is_allowed {
+            self.stop(index, How::Evicted, None, world);
+        }
+        is_allowed
+    }
+
+    /// The same for a pod whose eviction was refused.
+    pub fn delete(&mut self, index: usize, world: &World) {
+        self.stop(index, How::Overridden, None, world);
+    }
+
+    /// Starts the pod's replacement while it still runs, if a Node in `zone` has room. `None` is any zone.
+    pub fn surge(&mut self, index: usize, zone: Option<&str>, world: &World) {
+        let app = &self.pods[index].app;
+        let set = self.replica_sets.iter().find(|set| set.template.app == *app).expect("its ReplicaSet");
+        let template = set.template.clone();
+        if controllers::schedule(self, &template, zone, world) {
+            self.edit(index, |pod| pod.released = true);
+        }
+    }
+
     /// Asks a pod to stop. A grace period of 0 removes it at once, whatever its containers do.
     pub(super) fn stop(&mut self, index: usize, how: How, grace: Option<u32>, world: &World) {
         let pod = &self.pods[index];
         let grace = grace.unwrap_or(pod.grace);
-        let (stops_in, owner) = (grace.min(pod.pre_stop + pod.stops_in), pod.owner);
+        let (stops_in, owner) = (grace.min(pod.stop_delay() + pod.stops_in), pod.owner);
         if pod.stop.is_none() {
             let in_traffic = self.in_traffic(pod, world);
             let stop = Stop { at: self.now, how, grace, in_traffic };
@@ -309,6 +355,12 @@ impl State {
 
     fn plan(&mut self, wait: f64, what: Due, pod: usize) {
         self.agenda.insert((((self.now + wait) * 1000.0).round() as u64, what, pod));
+        self.changed.notify_waiters();
+    }
+
+    /// When a kubelet or a controller next does something of its own accord.
+    pub(super) fn next_due(&self) -> Option<f64> {
+        self.agenda.first().map(|(millis, ..)| *millis as f64 / 1000.0)
     }
 
     pub(super) fn advance(&mut self, now: f64) {
@@ -331,15 +383,15 @@ impl State {
             return;
         }
         pod.ended = Some(self.now);
-        self.version += 1;
         self.by_name.remove(&pod.name);
         self.by_node.entry(self.node_names[&pod.instance].clone()).or_default().remove(&index);
         self.rendered.remove(&index);
+        self.note_change();
 
         let pod = &self.pods[index];
         let mut taints = self.node(&pod.instance)["spec"]["taints"].as_array().into_iter().flatten();
         let repelled = !pod.tolerates_everything && taints.any(|taint| taint["effect"] == "NoSchedule");
-        if pod.owner == Owner::DaemonSet && !repelled {
+        if pod.owner == Owner::DaemonSet && !repelled && !self.node(&pod.instance).is_null() {
             self.copy(index);
         }
     }

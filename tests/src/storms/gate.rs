@@ -11,11 +11,15 @@ use jiff::Timestamp;
 use offramp_model::{drain::HoldState, seconds};
 use serde_json::{Value, json};
 
-use super::{dice, disturb};
+use super::{
+    Plot, Way,
+    plot::{one_in, pick},
+    seeded,
+    stage::Stage,
+};
 use crate::{
     gate::{Drainer, Gate, Party, Sequence},
-    kubernetes::paused::{ApiServer, How, Pod},
-    on_paused_clock,
+    kubernetes::paused::{ApiServer, How, Pod, Stop},
     sim::Kind,
     sleep,
     stack::{Stack, scheduled},
@@ -25,14 +29,18 @@ use crate::{
 const LONGEST_REVIEW: f64 = 3.0;
 /// For a killed holder's lease, a hook's drain, and two runs of the schedule.
 const AFTERMATH: f64 = 420.0;
-const STAYING: usize = 4;
+/// As many as can leave, so that the limit of half the cluster is reached and never passed.
+const STAYING: usize = 3;
+const LONGEST_DELAY: u32 = 90;
 
+/// One of the plot's leavers, and what this storm does to it.
 #[derive(Debug, Clone)]
-struct Leaver {
+struct Subject {
     instance: String,
     party: Party,
     /// In seconds from the storm's start.
     at: f64,
+    cap: u32,
     /// How long after that the party takes its sign back.
     relents: Option<f64>,
     /// It is the only target of the group `lonely`.
@@ -40,23 +48,22 @@ struct Leaver {
 }
 
 struct Storm {
+    stage: Stage,
     stack: Stack,
     cluster: ApiServer,
     gate: Gate,
-    leavers: Vec<Leaver>,
+    leavers: Vec<Subject>,
     staying: Vec<String>,
     fair: bool,
-    caps: [u32; 2],
     longest_wait: u32,
     /// The instances for which anyone has tried to store a hold.
     held: Arc<Mutex<BTreeSet<String>>>,
 }
 
-pub fn gate(seed: u64) -> Result<Vec<String>, String> {
-    fastrand::seed(seed);
-    on_paused_clock(async {
-        let mut rng = Rng::with_seed(seed);
-        let storm = Storm::build(&mut rng);
+pub(super) fn play(seed: u64) -> Result<Vec<String>, String> {
+    seeded(seed, async {
+        let mut rng = Rng::with_seed(!seed);
+        let storm = Storm::build(seed, &mut rng);
         let length = rng.u32(30..150);
         let drains = join_all(storm.leavers.iter().map(|it| storm.drain(it)));
         let (seen, refused, ()) =
@@ -76,90 +83,105 @@ pub fn gate(seed: u64) -> Result<Vec<String>, String> {
     })
 }
 
+/// The seed's plot, with short caps and only the ways that the gate holds.
+fn recast(seed: u64, rng: &mut Rng) -> Plot {
+    let mut plot = Plot::of_seed(seed).with_apps_aside(STAYING);
+    plot.has_gate = true;
+    plot.settings.max_hold = rng.u32(20..240);
+    plot.settings.autoscaler_hold = rng.u32(20..100);
+    plot.settings.settle = rng.u32(0..40);
+    plot.settings.max_drain = 200;
+    for app in &mut plot.apps {
+        app.delay = app.delay.min(LONGEST_DELAY);
+    }
+    for leaver in &mut plot.leavers {
+        leaver.way = pick(rng, [Way::Kubectl, Way::Autoscaler, Way::Expiry]);
+    }
+    plot
+}
+
+/// Puts every node behind some more load balancers, with pods of its own. Gives their longest wait.
+fn furnish(stage: &Stage, rng: &mut Rng) -> u32 {
+    let (all, mut longest_wait) = (Vec::from_iter(stage.nodes.iter().map(String::as_str)), 0);
+    for number in 0..rng.usize(1..4) {
+        let (kind, delay) =
+            (pick(rng, [Kind::Alb, Kind::Nlb, Kind::Classic]), pick(rng, [0, 15, 30, LONGEST_DELAY]));
+        longest_wait = longest_wait.max(stage.plot.settings.wait(kind, delay));
+        let mut world = stage.stack.world();
+        let group = world.add_balancer(&format!("group-{number}"), kind, delay.into()).with(&all);
+        if number == 0 || !one_in(3, rng) {
+            group.tagged();
+        }
+    }
+    stage.cluster.state().add_service("shop", 80);
+    for instance in all {
+        stage.cluster.add_pod(instance, Pod { name: format!("logs-on-{instance}"), ..Pod::daemon("logs") });
+        for number in 0..rng.usize(1..=3) {
+            stage
+                .cluster
+                .add_pod(instance, Pod { name: format!("shop-{number}-on-{instance}"), ..Pod::new("shop") });
+        }
+    }
+    longest_wait
+}
+
 impl Storm {
-    fn build(rng: &mut Rng) -> Self {
-        let (stack, fair) = (Stack::in_process(), rng.u8(..3) == 0);
-        let (caps, settle) = ([rng.u32(20..240), rng.u32(20..100)], rng.u32(0..40));
-        stack.set("GATE_MAX_HOLD_SECONDS", caps[0]).set("GATE_AUTOSCALER_HOLD_SECONDS", caps[1]);
-        stack.set("NLB_SETTLE_SECONDS", settle).set("MAX_DRAIN_SECONDS", 200).world().nlb_lag =
-            seconds(settle);
+    fn build(seed: u64, rng: &mut Rng) -> Self {
+        let (plot, fair) = (recast(seed, rng), one_in(3, rng));
+        let stage = Stage::build(&plot);
+        let stack = stage.stack.clone();
+        // These checks know no slow request, so the NLB takes all of its time.
+        stack.world().nlb_lag = seconds(plot.settings.settle);
         stack.set_timeout(if !fair && rng.bool() { 90 } else { 900 });
 
-        let leaver = |index| {
-            let party = Party::ALL[rng.usize(..3)];
-            let relents = (party != Party::Karpenter && rng.u8(..4) == 0).then(|| rng.f64() * 90.0);
-            Leaver {
-                instance: stack.world().launch(),
+        let mut leavers = Vec::new();
+        for leaver in &plot.leavers {
+            let party = match leaver.way {
+                Way::Autoscaler => Party::Autoscaler,
+                Way::Expiry => Party::Karpenter,
+                _ => Party::Kubectl,
+            };
+            leavers.push(Subject {
+                instance: stage.instance(leaver).into(),
                 party,
-                at: rng.f64() * 60.0,
-                relents,
-                is_last: index == 0 && rng.u8(..5) == 0,
-            }
-        };
-        let leavers = Vec::from_iter((0..fastrand::usize(1..=STAYING)).map(leaver));
-        let staying = Vec::from_iter((0..STAYING).map(|_| stack.world().launch()));
-        let all = Vec::from_iter(leavers.iter().map(|it| &it.instance).chain(&staying).map(String::as_str));
-
-        let (cluster, mut longest_wait) = (ApiServer::serve(&stack), 0);
-        for number in 0..rng.usize(1..4) {
-            let (kind, delay) =
-                ([Kind::Alb, Kind::Nlb, Kind::Classic][rng.usize(..3)], [0, 15, 30, 90][rng.usize(..4)]);
-            longest_wait = longest_wait.max(delay).max(if kind == Kind::Nlb { settle } else { 0 });
-            let mut world = stack.world();
-            let group = world.add_balancer(&format!("group-{number}"), kind, delay.into()).with(&all);
-            if number == 0 || rng.u8(..3) > 0 {
-                group.tagged().instance_port = 80;
-            }
+                at: f64::from(leaver.at) + rng.f64(),
+                cap: plot.settings.cap(leaver.way),
+                relents: (party != Party::Karpenter && one_in(4, rng)).then(|| rng.f64() * 90.0),
+                is_last: leaver.node == 0 && one_in(5, rng),
+            });
         }
+        let longest_wait = furnish(&stage, rng).max(plot.longest_wait());
         if leavers[0].is_last {
-            stack.world().add_balancer("lonely", Kind::Alb, 30).tagged().with(&all[..1]);
+            stack.world().add_balancer("lonely", Kind::Alb, 30).tagged().with(&[&leavers[0].instance]);
         }
-        cluster.state().add_service("web", 80);
-        for instance in &all {
-            cluster.add_pod(instance, Pod { name: format!("logs-on-{instance}"), ..Pod::daemon("logs") });
-            for number in 0..rng.usize(..3) + 1 {
-                cluster.add_pod(
-                    instance,
-                    Pod { name: format!("web-{number}-on-{instance}"), ..Pod::new("web") },
-                );
-            }
-        }
-        cluster.start_controller();
+        let gate = stage.deploy_offramp().expect("the plot has a gate");
         stack.route_events("drain");
-        stack.run_schedule(rng.f64() * 60.0);
+        stage.start_schedule();
 
         let held = Arc::new(Mutex::new(BTreeSet::new()));
         let written = held.clone();
         stack.world().intercept(move |_, call| {
-            let instance =
-                call.json["Item"]["sk"]["S"].as_str().filter(|_| call.json["Item"]["pk"]["S"] == "hold");
-            written.lock().expect("the instances").extend(instance.map(str::to_owned));
+            let item = &call.json["Item"];
+            if let (Some("hold"), Some(instance)) = (item["pk"]["S"].as_str(), item["sk"]["S"].as_str()) {
+                written.lock().expect("the instances").insert(instance.to_owned());
+            }
             None
         });
-        Self {
-            gate: Gate::deploy(&stack, "act"),
-            stack,
-            cluster,
-            leavers,
-            staying,
-            fair,
-            caps,
-            longest_wait,
-            held,
-        }
+        let (cluster, staying) = (stage.cluster.clone(), stage.nodes[leavers.len()..].to_vec());
+        Self { stage, stack, cluster, gate, leavers, staying, fair, longest_wait, held }
     }
 
     fn drainer(&self, party: Party, instance: &str) -> Drainer {
         Drainer::new(party, self.gate.client(), &self.stack.sim, instance)
     }
 
-    async fn drain(&self, leaver: &Leaver) -> Sequence {
+    async fn drain(&self, leaver: &Subject) -> Sequence {
         let drainer = self.drainer(leaver.party, &leaver.instance);
         sleep(leaver.at).await;
         let Some(wait) = leaver.relents else { return drainer.run().await };
         drainer.give_sign().await;
         let asked = self.stack.world().now;
-        let refusal = drainer.evict(&format!("web-0-on-{}", leaver.instance)).await.err();
+        let refusal = drainer.evict(&format!("shop-0-on-{}", leaver.instance)).await.err();
         sleep(wait).await;
         drainer.take_sign_back().await;
         Sequence {
@@ -174,7 +196,7 @@ impl Storm {
         let mut refusals = Vec::new();
         for instance in &self.staying {
             sleep(rng.f64() * f64::from(length) / 2.0).await;
-            let answer = self.drainer(Party::Kubectl, instance).evict(&format!("web-0-on-{instance}")).await;
+            let answer = self.drainer(Party::Kubectl, instance).evict(&format!("shop-0-on-{instance}")).await;
             refusals.extend(answer.err().map(|it| it.1).filter(|message| is_the_gates(message)));
         }
         refusals
@@ -184,10 +206,8 @@ impl Storm {
         if self.fair {
             return;
         }
-        let (stack, calm) = (&self.stack, self.stack.world().now + seconds(length));
-        disturb(&mut stack.world(), rng.fork(), calm);
-        let (mut roll, calm) = (dice(rng.fork(), &["pods", "nodes"]), stack.seconds(calm));
-        self.cluster.state().intercept(move |state, it| roll(&it.resource).filter(|_| state.now() < calm));
+        let stack = &self.stack;
+        self.stage.disturb(&mut rng, length);
         for _ in 0..length {
             match rng.u8(..200) {
                 0..=3 => stack.kill_all(),
@@ -233,10 +253,9 @@ impl Storm {
     }
 
     /// Gives what it came to.
-    fn judge(&self, leaver: &Leaver, seen: &Sequence) -> Result<Vec<String>, String> {
+    fn judge(&self, leaver: &Subject, seen: &Sequence) -> Result<Vec<String>, String> {
         let (instance, record) = (&leaver.instance, self.stack.stored_record(&leaver.instance));
-        let cap =
-            if leaver.party == Party::Autoscaler { self.caps[0].min(self.caps[1]) } else { self.caps[0] };
+        let cap = leaver.cap;
         let refused = || seen.refusals.iter().filter(|it| is_the_gates(&it.1)).map(|it| it.0);
         // After a hold that gave way, an eviction is judged anew, and its hold has a cap of its own.
         let gave_way = ["last_target", "half_excluded"].map(|it| json!({"earlier_hold": it}));
@@ -271,9 +290,9 @@ impl Storm {
         ensure!("record-ends", may_be_open || !record["outcome"].is_null(), "{record}");
         let hooked = leaver.party == Party::Autoscaler && !seen.gave_up;
         let daemon = self.cluster.pod(&format!("logs-on-{instance}"));
-        let by_autoscaler =
-            leaver.party == Party::Autoscaler && daemon.stop.iter().all(|it| it.how == How::Evicted);
-        ensure!("stops-no-pod", hooked || by_autoscaler || daemon.is_live(), "{daemon:?}");
+        // Both autoscalers evict a DaemonSet's pod. Only a hook's drain may delete one.
+        let by_its_party = |stop: &Stop| leaver.party != Party::Kubectl && stop.how == How::Evicted;
+        ensure!("stops-no-pod", hooked || daemon.stop.as_ref().is_none_or(by_its_party), "{daemon:?}");
         // A hold whose label could not be put on protects nothing, and someone should know.
         let unlabelled = !self.fair && record["reason"] == "node_refused";
         ensure!("alarms-nobody", hooked || unlabelled || record["outcome"] != "forced", "{record}");
@@ -289,7 +308,7 @@ impl Storm {
     }
 
     /// From the load balancers that its party's sign lets us take it out of, given time.
-    fn it_was_protected(&self, leaver: &Leaver, cap: u32, record: &Value) -> Result<(), String> {
+    fn it_was_protected(&self, leaver: &Subject, cap: u32, record: &Value) -> Result<(), String> {
         const SEARCH: u32 = 15;
         // `lonely` leads to the same pods. Once it is dark, a tainted node may as well have been taken out of it unseen.
         let lonely = self.stack.world().balancers.get("lonely").map(|it| json!({"last_target": it.arn()}));

@@ -1,4 +1,4 @@
-//! The account and the cluster that a storm passes over.
+//! The plot of drain's storm, and the load balancers and pods that this storm adds to it.
 
 use fastrand::Rng;
 use offramp_model::seconds;
@@ -8,28 +8,26 @@ use crate::{
     kubernetes::paused::{ApiServer, Budget, Owner, Pod, Webhook},
     sim::{Hook, Kind},
     stack::Stack,
+    storms::{Plot, Way, plot::one_in, stage::Stage},
 };
 
 /// In an outage, every notice comes within this many seconds.
 pub(super) const NOTICES_BEFORE_OUTAGE: u32 = 5;
+const STAYING: usize = 2;
+/// A longer one would end most of these short drains at their deadline.
+const LONGEST_DELAY: u32 = 90;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Way {
-    Hook,
-    /// With no hook after it, the instance is reclaimed.
-    Spot {
-        hook_after: Option<u32>,
-    },
-    ByHand,
-}
-
+/// One of the plot's leavers, and what this storm does to it.
 #[derive(Debug, Clone)]
-pub(super) struct Leaver {
+pub(super) struct Subject {
     pub instance: String,
     pub way: Way,
     /// In seconds from the storm's start.
     pub at: u32,
+    /// How long after that its hook fires. With none after a spot warning, the instance is reclaimed.
+    pub hook_after: Option<u32>,
     pub lonely: Option<Lonely>,
+    pub has_kubelet: bool,
 }
 
 /// A group whose only target is one leaver.
@@ -40,48 +38,80 @@ pub(super) struct Lonely {
     pub relieved: Option<u32>,
 }
 
-impl Leaver {
+impl Subject {
     pub(super) fn last_cue(&self) -> u32 {
-        match self.way {
-            Way::Spot { hook_after } => self.at + hook_after.unwrap_or(SPOT_NOTICE),
-            _ => self.at,
-        }
+        self.at + self.hook_after.unwrap_or(if self.is_spot() { SPOT_NOTICE } else { 0 })
     }
 
     pub(super) fn is_spot(&self) -> bool {
-        matches!(self.way, Way::Spot { .. })
+        self.way == Way::Spot
     }
 }
 
 pub(super) struct Scene {
+    pub stage: Stage,
     pub stack: Stack,
+    /// `None` if the stack is not told of it.
     pub cluster: Option<ApiServer>,
-    pub leavers: Vec<Leaver>,
+    pub leavers: Vec<Subject>,
     pub staying: Vec<String>,
     /// When the storm starts, in the simulation's seconds, and how long its faults last.
     pub start: f64,
     pub length: u32,
-    pub max_drain: u32,
-    pub last_target_wait: u32,
     /// Of any group that there has been.
     pub longest_wait: u32,
-    settle: u32,
     /// The app behind each group of instances, and its port.
     apps: Vec<(String, u16)>,
     rng: Rng,
 }
 
+/// The seed's plot, with short deadlines and only the ways in which drain empties a node itself. Also gives how
+/// long the faults last.
+fn recast(seed: u64, weather: Weather, rng: &mut Rng) -> (Plot, u32) {
+    let mut plot = Plot::of_seed(seed).with_apps_aside(STAYING);
+    plot.has_gate = false;
+    // So few nodes are mostly their zone's last, which is never `clean`, and these checks need `clean` departures.
+    if !seed.is_multiple_of(4) {
+        plot.zones = 1;
+    }
+    plot.settings.settle = rng.u32(0..40);
+    plot.settings.max_drain = rng.u32(60..200);
+    plot.settings.last_target_wait = rng.u32(0..60);
+    for app in &mut plot.apps {
+        app.delay = app.delay.min(LONGEST_DELAY);
+    }
+
+    let outage = matches!(weather, Weather::Outage(_));
+    let length = if outage { NOTICES_BEFORE_OUTAGE + plot.settings.max_drain } else { rng.u32(20..90) };
+    for leaver in &mut plot.leavers {
+        leaver.way = match rng.u8(..8) {
+            0 if !outage => Way::ByHand,
+            1 => Way::Spot,
+            2 if !outage => Way::Spot,
+            _ => Way::Hook,
+        };
+        leaver.at = rng.u32(0..if outage { NOTICES_BEFORE_OUTAGE } else { length });
+    }
+    (plot, length)
+}
+
 impl Scene {
-    pub(super) async fn build(mut rng: Rng, weather: Weather) -> Self {
-        let stack = Stack::in_process();
-        let (settle, max_drain, last_target_wait) = (rng.u32(0..40), rng.u32(60..200), rng.u32(0..60));
-        stack
-            .set("NLB_SETTLE_SECONDS", settle)
-            .set("MAX_DRAIN_SECONDS", max_drain)
-            .set("LAST_TARGET_WAIT_SECONDS", last_target_wait);
+    pub(super) async fn build(seed: u64, mut rng: Rng, weather: Weather) -> Self {
+        let (mut plot, length) = recast(seed, weather, &mut rng);
+        let has_cluster = rng.bool() || weather == Weather::Outage(Outage::SlowEvictions);
+        if !has_cluster {
+            plot.apps.clear();
+        }
+        let stage = Stage::build(&plot);
+        stage.deploy_offramp();
+        let stack = stage.stack.clone();
+        if !has_cluster {
+            stack.set("CLUSTER_NAME", "");
+        }
         stack.set_timeout(if weather == Weather::Faults && rng.bool() { 90 } else { 900 });
-        stack.world().nlb_lag = seconds(settle);
-        if rng.u8(..8) == 0 {
+        // These checks know no slow request, so the NLB takes all of its time.
+        stack.world().nlb_lag = seconds(plot.settings.settle);
+        if one_in(8, &mut rng) {
             drain_from_other_groups(&stack).await;
         }
         if rng.bool() {
@@ -89,54 +119,64 @@ impl Scene {
             stack.world().workers().hooks.insert("Terminate-LC-Hook".into(), theirs);
         }
 
-        let outage = matches!(weather, Weather::Outage(_));
-        let length = if outage { NOTICES_BEFORE_OUTAGE + max_drain } else { rng.u32(20..90) };
-        let leaver = |_| {
-            let way = match rng.u8(..8) {
-                0 if !outage => Way::ByHand,
-                1 => Way::Spot { hook_after: None },
-                2 if !outage => Way::Spot { hook_after: Some(rng.u32(1..SPOT_NOTICE + 40)) },
-                _ => Way::Hook,
+        let mut leavers = Vec::new();
+        for leaver in &plot.leavers {
+            let hook_after = match leaver.way {
+                Way::Hook => Some(0),
+                Way::Spot if !matches!(weather, Weather::Outage(_)) && rng.bool() => {
+                    Some(rng.u32(1..SPOT_NOTICE + 40))
+                }
+                _ => None,
             };
-            let at = rng.u32(0..if outage { NOTICES_BEFORE_OUTAGE } else { length });
-            Leaver { instance: stack.world().launch(), way, at, lonely: None }
-        };
-        let leavers = Vec::from_iter((0..fastrand::usize(1..4)).map(leaver));
-        let staying = Vec::from_iter((0..2).map(|_| stack.world().launch()));
-        let needs_pods = weather == Weather::Outage(Outage::SlowEvictions);
-        let cluster = (rng.bool() || needs_pods).then(|| ApiServer::serve(&stack));
-        let now = stack.world().now;
-        let (start, apps) = (stack.seconds(now), Vec::new());
+            let instance = stage.instance(leaver).to_owned();
+            leavers.push(Subject {
+                instance,
+                way: leaver.way,
+                at: leaver.at,
+                hook_after,
+                lonely: None,
+                has_kubelet: true,
+            });
+        }
+        let start = stage.cluster.state().now();
         let mut scene = Self {
             stack,
-            cluster,
+            cluster: has_cluster.then(|| stage.cluster.clone()),
+            staying: stage.nodes[leavers.len()..].to_vec(),
             leavers,
-            staying,
             start,
             length,
-            max_drain,
-            last_target_wait,
-            longest_wait: 0,
-            settle,
-            apps,
+            longest_wait: plot.longest_wait(),
+            apps: Vec::new(),
             rng,
+            stage,
         };
-
-        (0..scene.rng.usize(1..5)).for_each(|_| scene.add_group(None));
-        if scene.rng.u8(..3) == 0 {
-            scene.add_lonely_group();
-        }
-        if let Some(cluster) = scene.cluster.clone() {
-            cluster.start_controller();
-            scene.add_wrong_hints(&cluster);
-            for leaver in scene.leavers.clone() {
-                scene.add_pods(&cluster, &leaver);
-            }
-            if scene.rng.u8(..4) == 0 {
-                scene.add_ingress(&cluster);
-            }
-        }
+        scene.furnish();
         scene
+    }
+
+    fn furnish(&mut self) {
+        for _ in 0..self.rng.usize(1..5) {
+            self.add_group(None);
+        }
+        if one_in(3, &mut self.rng) {
+            self.add_lonely_group();
+        }
+        let Some(cluster) = self.cluster.clone() else { return };
+        self.add_wrong_hints(&cluster);
+        for leaver in self.leavers.clone() {
+            self.add_pods(&cluster, &leaver);
+        }
+        for leaver in &mut self.leavers {
+            // A controller takes a NotReady Node out, which would leave the guard nothing to keep.
+            if one_in(12, &mut self.rng) && leaver.lonely.is_none() {
+                cluster.state().lose_kubelet(&leaver.instance);
+                leaver.has_kubelet = false;
+            }
+        }
+        if one_in(4, &mut self.rng) {
+            self.add_ingress(&cluster);
+        }
     }
 
     /// An empty group, which the cluster may manage and a Service may explain. Gives its name and its port.
@@ -146,7 +186,7 @@ impl Scene {
         let port = 30_000 + 2 * number as u16;
         let kind = [Kind::Alb, Kind::Nlb, Kind::Classic][rng.usize(..3)];
         let delay = [0, 0, 15, 30, 90][rng.usize(..5)];
-        self.longest_wait = self.longest_wait.max(delay).max(if kind == Kind::Nlb { self.settle } else { 0 });
+        self.longest_wait = self.longest_wait.max(self.stage.plot.settings.wait(kind, delay));
 
         let mut cluster = self.cluster.as_ref().map(ApiServer::state);
         let mut world = self.stack.world();
@@ -207,7 +247,7 @@ impl Scene {
         }
     }
 
-    fn add_pods(&mut self, cluster: &ApiServer, leaver: &Leaver) {
+    fn add_pods(&mut self, cluster: &ApiServer, leaver: &Subject) {
         let rng = &mut self.rng;
         for _ in 0..rng.usize(0..4) {
             let name = format!("pod-{:03}", cluster.state().pods().len());
@@ -215,7 +255,8 @@ impl Scene {
             let mut pod =
                 Pod { grace, stops_in: rng.u32(1..25), critical: rng.u8(..8) == 0, ..Pod::new(&name) };
             let (app, port) = self.apps[rng.usize(..self.apps.len())].clone();
-            let relents = self.start + f64::from(leaver.at + rng.u32(0..2 * self.max_drain));
+            let relents =
+                self.start + f64::from(leaver.at + rng.u32(0..2 * self.stage.plot.settings.max_drain));
             match rng.u8(..10) {
                 0 => pod.owner = Owner::Pinning,
                 1 => pod.owner = Owner::DaemonSet,
@@ -229,10 +270,6 @@ impl Scene {
                 _ => pod.app = app,
             }
             cluster.add_pod(&leaver.instance, pod);
-        }
-        // A controller takes a NotReady Node out, which would leave the guard nothing to keep.
-        if rng.u8(..12) == 0 && leaver.lonely.is_none() {
-            cluster.state().lose_kubelet(&leaver.instance);
         }
     }
 

@@ -7,7 +7,6 @@ use serde_json::Value;
 
 use super::{Scene, scene::NOTICES_BEFORE_OUTAGE};
 use crate::{
-    chaos::{dice, disturb},
     kubernetes::paused::{Pod, Webhook},
     sim::{Fault, Request},
     sleep,
@@ -60,15 +59,7 @@ impl Weather {
     pub(super) fn begin(self, scene: &Scene, mut rng: Rng, calm: Timestamp) {
         match (self, &scene.cluster) {
             (Self::Fair, _) => {}
-            (Self::Faults, cluster) => {
-                disturb(&mut scene.stack.world(), rng.fork(), calm);
-                let (mut roll, calm) = (dice(rng, &["pods/eviction", "nodes"]), scene.stack.seconds(calm));
-                if let Some(cluster) = cluster {
-                    cluster
-                        .state()
-                        .intercept(move |state, it| roll(&it.resource).filter(|_| state.now() < calm));
-                }
-            }
+            (Self::Faults, _) => scene.stage.disturb(&mut rng, scene.length),
             (Self::Outage(Outage::SlowEvictions), Some(cluster)) => {
                 for index in 0..12 {
                     let pod = Pod {

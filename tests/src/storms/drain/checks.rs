@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use offramp_model::drain::{Outcome, Reason, Record, Step, Warning};
 
-use super::{Scene, Way, Weather, scene::Leaver, weather::Outage};
+use super::{Scene, Way, Weather, scene::Subject, weather::Outage};
 use crate::{
     kubernetes::paused::{How, Owner, Pod},
     sim::{Balancer, Release, STACK},
@@ -57,7 +57,7 @@ pub(super) async fn judge(
 struct Departure<'a> {
     scene: &'a Scene,
     weather: Weather,
-    leaver: &'a Leaver,
+    leaver: &'a Subject,
     /// A table that is down does not hold a hook, so a badly timed kill can cost the record or its end.
     record: Option<Record>,
     release: Option<Release>,
@@ -83,7 +83,7 @@ impl Departure<'_> {
     }
 
     fn the_hook_is_completed_in_time(&self, last_fault: f64) -> Check {
-        if matches!(self.leaver.way, Way::ByHand | Way::Spot { hook_after: None }) {
+        if self.leaver.hook_after.is_none() {
             return Ok(());
         }
         let Some(release) = &self.release else {
@@ -93,7 +93,7 @@ impl Departure<'_> {
         // A lost event is made up for by the next run of the schedule.
         let able = (self.seconds(release.at) - release.seconds).max(last_fault);
         let deadline = self.record.as_ref().map(|record| self.seconds(record.deadline));
-        let latest = able + LATENESS + f64::from(self.scene.max_drain);
+        let latest = able + LATENESS + f64::from(self.scene.stage.plot.settings.max_drain);
         ensure!(
             "deadline-kept",
             deadline.is_none_or(|it| it <= latest),
@@ -110,7 +110,7 @@ impl Departure<'_> {
         if self.weather == Weather::Faults {
             return Ok(());
         }
-        let Scene { longest_wait, max_drain, .. } = *self.scene;
+        let (longest_wait, max_drain) = (self.scene.longest_wait, self.scene.stage.plot.settings.max_drain);
         let left = release.still_serving.is_empty() || 2 * longest_wait > max_drain;
         ensure!("leaves-in-time", left, "it was still in {:?}", release.still_serving);
         // An override waits for its record.
@@ -197,7 +197,7 @@ impl Departure<'_> {
         let (scene, span) = (self.scene, record.span().as_secs_f64());
         let began = scene.start + f64::from(self.leaver.at);
         let ends = [
-            Some(began + f64::from(scene.last_target_wait)),
+            Some(began + f64::from(scene.stage.plot.settings.last_target_wait)),
             Some(self.seconds(record.deadline) - f64::from(scene.longest_wait) - margin(span)),
             lonely.relieved.map(|second| scene.start + f64::from(second)),
             (self.weather == Weather::Faults).then(|| began + (span / 10.0).min(60.0)),
@@ -254,8 +254,6 @@ impl Departure<'_> {
     }
 
     fn every_pod_had_its_time(&self, record: &Record) -> Check {
-        let has_kubelet =
-            self.scene.cluster.as_ref().is_some_and(|it| it.state().has_kubelet(&self.leaver.instance));
         for pod in self.originals() {
             let asked = pod.stop.as_ref().filter(|stop| stop.at <= self.end());
             // A warning excuses a pod that was not asked. Only a dead kubelet excuses one that was cut short.
@@ -271,7 +269,7 @@ impl Departure<'_> {
             });
             ensure!(
                 "clean-pods-had-time",
-                done || !has_kubelet,
+                done || !self.leaver.has_kubelet,
                 "{} was cut short at {}",
                 describe(pod),
                 self.end()

@@ -4,19 +4,18 @@ use fastrand::Rng;
 use offramp_model::seconds;
 use serde_json::json;
 
-use super::disturb;
-use crate::{on_paused_clock, sim::World, sleep, stack::Stack};
+use super::{faults::disturb_aws, seeded};
+use crate::{sim::World, sleep, stack::Stack};
 
 /// Sweeps while the VPC CNI and Cilium create, attach, detach and delete ENIs, nodes come and go, and lookups lag.
-pub fn sweep(seed: u64) -> Result<Vec<String>, String> {
-    fastrand::seed(seed);
-    on_paused_clock(async {
+pub(super) fn play(seed: u64) -> Result<Vec<String>, String> {
+    seeded(seed, async {
         let (mut rng, stack) = (Rng::with_seed(seed), Stack::in_process());
         stack
             .set("SWEEP_GRACE_SECONDS", [0, 0, 30][rng.usize(..3)])
             .set("SWEEP_KINDS", "cni,trunk,branch,primary,cilium");
         let calm = stack.world().now + seconds(400);
-        disturb(&mut stack.world(), rng.fork(), calm);
+        disturb_aws(&mut stack.world(), rng.fork(), calm);
         let mut cni = rng.fork();
         stack.world().intercept(move |world, request| {
             if world.now < calm {

@@ -1,0 +1,189 @@
+//! The traffic's storm over many seeds, against the ratchet.
+
+use std::{collections::BTreeMap, ops::Range};
+
+use offramp_tests::storms::{
+    Plot,
+    traffic::{
+        Count, Lost, Score, Scores, Trial, losses_with_every_power,
+        ratchet::{self, Change},
+        requests::{Cause, REQUESTS_A_SECOND},
+    },
+};
+
+use crate::{grouped, header, verdict};
+
+pub(crate) fn judge(seeds: Range<u64>) -> bool {
+    report(&Scores::of(seeds))
+}
+
+pub(crate) fn list(seeds: Range<u64>) -> bool {
+    let scores = Scores::of(seeds);
+    for count in Count::all() {
+        print_seeds(&count.to_string(), &scores, |score| score.counts[&count]);
+    }
+    report(&scores)
+}
+
+/// Writes the counts even if one rose: the diff is where that is argued.
+pub(crate) fn rewrite(seeds: Range<u64>) -> bool {
+    let scores = Scores::of(seeds);
+    report(&scores);
+    if !scores.breaches.is_empty() {
+        println!("The ratchet is left as it was, since a seed broke a check");
+        return false;
+    }
+    ratchet::write(&scores.seeds, scores.totals());
+    println!("The ratchet now has these counts");
+    true
+}
+
+pub(crate) fn story(seed: u64) -> bool {
+    let trial = Trial::told(Plot::of_seed(seed));
+    print!("{trial}");
+    trial.breaches().is_empty()
+}
+
+pub(crate) fn ideal(seeds: Range<u64>) -> bool {
+    let losses = losses_with_every_power(seeds);
+    for loss in &losses {
+        println!("{loss}");
+    }
+    println!(
+        "With every power and no fault, the ideal drainer loses nothing: {}",
+        verdict(losses.is_empty())
+    );
+    losses.is_empty()
+}
+
+/// The largest first.
+fn print_seeds(title: &str, scores: &Scores, amount: impl Fn(&Score) -> u64) {
+    let mut behind = Vec::from_iter(scores.all.iter().filter(|score| amount(score) > 0));
+    behind.sort_by_key(|score| std::cmp::Reverse(amount(score)));
+    println!("\n{title}: {} seeds", behind.len());
+    for score in behind {
+        println!("  seed {}: {} ({})", score.plot.seed, amount(score), sketch(&score.plot));
+    }
+}
+
+fn sketch(plot: &Plot) -> String {
+    let mut parts = Vec::from_iter(plot.leavers.iter().map(|leaver| format!("{:?}", leaver.way)));
+    parts.extend(plot.apps.iter().map(|app| format!("{} x {:?} {:?}", app.on.len(), app.route, app.kind)));
+    let traits = [
+        (plot.has_aws_defaults(), "AWS's defaults"),
+        (!plot.has_gate, "no gate"),
+        (!plot.has_room, "no room"),
+    ];
+    parts.extend(traits.iter().filter(|(holds, _)| *holds).map(|(_, name)| (*name).to_owned()));
+    parts.extend(plot.trouble.map(|trouble| format!("{trouble:?}")));
+    parts.join(", ")
+}
+
+fn report(scores: &Scores) -> bool {
+    print_losses(scores);
+    print_counts(scores);
+    print_doubted(scores);
+
+    println!();
+    for breach in &scores.breaches {
+        println!("{breach}");
+    }
+    let mut met = scores.breaches.is_empty();
+    println!("No seed broke a check: {}", verdict(met));
+    match ratchet::read(&scores.seeds) {
+        Some(kept) => {
+            let changes = ratchet::changes(&kept, &scores.totals());
+            for change in &changes {
+                println!("{change}");
+            }
+            let none_rose = !changes.iter().any(Change::is_a_rise);
+            println!("No count is above the ratchet's: {}", verdict(none_rose));
+            met &= none_rose;
+        }
+        None => {
+            println!("The ratchet has no counts for the seeds {:?}, so none was compared", scores.seeds);
+            met &= ![ratchet::SUITES_SEEDS, ratchet::BENCHMARKS_SEEDS].contains(&scores.seeds);
+        }
+    }
+    met
+}
+
+fn print_losses(scores: &Scores) {
+    let print_row = |title: &str, lost: Lost| {
+        println!("| {title} | {} |", [lost.without, lost.with, lost.least].map(grouped).join(" | "));
+    };
+    let print_kind = |title: &str, is_of_kind: fn(&Plot) -> bool| {
+        let mut lost = Lost::default();
+        for score in scores.all.iter().filter(|score| is_of_kind(&score.plot)) {
+            lost.add(score.lost);
+        }
+        print_row(title, lost);
+    };
+    let title = format!("The traffic's storm, seeds {:?}", scores.seeds);
+    header(&title, &["Requests lost", "Without Offramp", "With it", "The least loss"]);
+    print_kind("In all seeds", |_| true);
+    print_kind("In those with no fault", |plot| plot.trouble.is_none());
+    print_kind("In those with faults", |plot| plot.trouble.is_some());
+    print_kind("In those with AWS's default timings", Plot::has_aws_defaults);
+    print_kind("In those with no gate", |plot| !plot.has_gate);
+    print_kind("In those with no room until a node comes", |plot| !plot.has_room);
+
+    let mut by_cause = BTreeMap::<Cause, Lost>::new();
+    for (cause, lost) in scores.all.iter().flat_map(|score| &score.lost_by_cause) {
+        by_cause.entry(*cause).or_default().add(*lost);
+    }
+    for (cause, lost) in by_cause {
+        print_row(describe(cause), lost);
+    }
+
+    let seeds =
+        |holds: fn(Lost) -> bool| grouped(scores.all.iter().filter(|score| holds(score.lost)).count() as f64);
+    println!(
+        "\nBy over a second's requests, Offramp lost fewer than were lost without it in {} seeds, and fewer than the least loss in {}.",
+        seeds(|lost| lost.with + REQUESTS_A_SECOND < lost.without),
+        seeds(|lost| lost.with + REQUESTS_A_SECOND < lost.least),
+    );
+}
+
+fn describe(cause: Cause) -> &'static str {
+    match cause {
+        Cause::InstanceEnded => "At an instance that had ended",
+        Cause::Cut => "In flight when their target stopped draining",
+        Cause::TiedPod => "At a tied pod that had stopped",
+        Cause::TargetPod => "At an `ip` target that had stopped",
+        Cause::ForwardedPod => "Behind a `Cluster` Service, at a pod that had stopped or for want of one",
+        Cause::NoHealthyTarget => "Because a load balancer had no healthy target",
+        Cause::EmptyZone => "Because a zone had none",
+    }
+}
+
+fn print_counts(scores: &Scores) {
+    header("The ratchet's counts", &["Count", "What it counts", "With no fault", "With faults"]);
+    for (count, total) in scores.totals() {
+        let (no_fault, faults) = (grouped(total.no_fault as f64), grouped(total.faults as f64));
+        println!("| `{count}` | {} | {no_fault} | {faults} |", count.meaning());
+    }
+
+    let endings = scores.endings();
+    let endings = Vec::from_iter(
+        endings.iter().map(|(ending, count)| format!("{} `{ending}`", grouped(*count as f64))),
+    );
+    println!("\nThe departures ended: {}.", endings.join(", "));
+}
+
+/// `wrongly_clean` could be kept at 0 by doubting everything, which this would show.
+fn print_doubted(scores: &Scores) {
+    let (deserving, doubted) = (scores.deserving(), scores.doubted());
+    if deserving == 0 {
+        println!("\nNo departure deserved `clean`.");
+        return;
+    }
+    println!(
+        "\nWith no fault, {} departures lost nothing, had long enough stop delays, and had their pods listed before any was evicted. {:.1}% of those are `clean`.",
+        grouped(deserving as f64),
+        100.0 * (deserving - doubted) as f64 / deserving as f64,
+    );
+    for score in scores.all.iter().filter(|score| !score.doubted.is_empty()) {
+        println!("  seed {}: {} ({})", score.plot.seed, score.doubted.join(", "), sketch(&score.plot));
+    }
+}
