@@ -27,8 +27,10 @@ CONDA_INSTALL := $(VENV)/bin/python tests/tools/install_conda.py
 # It links against a C library that is as old as Lambda's, whatever this machine has.
 RELEASE_BUILD := PATH="$(OFFRAMP_TOOLS)/packager/bin:$$PATH" \
 	cargo lambda build --locked --release --$(subst _,-,$(ARCH)) --lambda-dir $(TARGET)/lambda
+# A test that starts a process or a server cannot pause the clock, so it is a plain `#[tokio::test]`.
+REAL_TIME_TESTS = $(shell grep -rhFA1 '[tokio::test]' tests/suite | sed -n 's/^async fn \([a-z0-9_]*\).*/\1/p')
 
-.PHONY: help build demo sandbox test test-core test-dist lint dist archive bench tools
+.PHONY: help build demo sandbox test test-fast test-core test-dist lint dist archive bench storm tools
 
 help: ## List the tasks
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-12s %s\n", $$1, $$2}' Makefile
@@ -36,7 +38,8 @@ help: ## List the tasks
 build: ## Build everything, unoptimised
 	cargo build --locked --workspace
 
-demo: build $(KUBERNETES) ## Drain pods under live traffic on the simulated AWS, without Offramp and with it
+demo: $(KUBERNETES) ## Drain pods under live traffic on the simulated AWS, without Offramp and with it
+	cargo build --locked --workspace --bin demo --bin offramp-drain --bin offramp-gate --bin offramp-sweep
 	@$(TARGET)/debug/demo
 
 sandbox: build $(KUBERNETES) ## Start the simulated AWS with a sample cluster, and leave it running
@@ -44,6 +47,9 @@ sandbox: build $(KUBERNETES) ## Start the simulated AWS with a sample cluster, a
 
 test: build tools $(if $(ONLY),,test-dist) ## Run every test; ONLY=name picks some
 	cargo test --locked --workspace -- --test-threads=4 $(ONLY)
+
+test-fast: ## Run every test that needs no real server or real time
+	@cargo test --locked --workspace -- $(addprefix --skip ::,$(REAL_TIME_TESTS)) $(ONLY)
 
 test-core: ## Run the tests of the decisions alone, which need no AWS SDK and no tools
 	cargo test --locked --package offramp-model --package offramp-engine --package offramp-gate-rules --package offramp-cli-rules -- $(ONLY)
@@ -69,13 +75,17 @@ archive: dist ## Pack dist/ into one file and its checksum, as a release has the
 	tar --create --gzip --file offramp-$(ARCH).tar.gz --transform 's/^dist/offramp/' dist
 	sha256sum offramp-$(ARCH).tar.gz > offramp-$(ARCH).tar.gz.sha256
 
-bench: dist $(KUBERNETES) ## Measure dist/; ONLY=traffic, drain, overload, fleet, sweep, binaries, reap, gate, status, errors or seeds picks a part
+bench: dist $(KUBERNETES) ## Measure dist/; ONLY=help lists the parts that it can run alone
 	$(RELEASE_BUILD) --bin bench
 	install -D $(TARGET)/lambda/bench/bootstrap $(TARGET)/bench/bench
 	install dist/offramp $(TARGET)/bench/offramp
 	cd $(TARGET)/bench && for name in $(FUNCTIONS); do \
 		python3 -m zipfile --extract $(CURDIR)/dist/$$name.zip . && install bootstrap $$name || exit; done
 	@CARGO_MANIFEST_DIR=$(CURDIR)/tests $(TARGET)/bench/bench $(ONLY)
+
+storm: ## Judge the traffic's storm with no release build; ONLY="story 17" or "ratchet 300" does that instead
+	cargo build --locked --workspace --bin bench
+	@CARGO_MANIFEST_DIR=$(CURDIR)/tests $(TARGET)/debug/bench $(or $(ONLY),judge 300)
 
 tools: $(PYTHON_TOOLS) $(KUBERNETES) $(IAM_SIMULATOR) ## Install moto, a Kubernetes control plane and an IAM simulator
 

@@ -19,6 +19,7 @@ jobs:
     steps:
       - uses: actions/checkout@v5
         with:
+          # The Terraform test upgrades from the last release, which it takes from the history.
           fetch-depth: 0
           persist-credentials: false
       - uses: actions/setup-python@v6
