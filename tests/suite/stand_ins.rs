@@ -3,13 +3,14 @@
 use offramp_tests::{
     gate::{Drainer, Party, ungated_client},
     kubernetes::{
-        AUTOSCALERS_TAINT, KARPENTERS_TAINT, has_taint,
+        AUTOSCALERS_TAINT, CORDONS_TAINT, KARPENTERS_TAINT, has_taint,
         paused::{ApiServer, Budget, Pod, PreStop},
     },
     sim::Kind,
     sleep,
     stack::Stack,
 };
+use serde_json::{Value, json};
 
 use crate::assert_within;
 
@@ -144,4 +145,20 @@ async fn a_pod_ends_when_its_program_would_and_not_when_its_grace_does() {
         let lasted = scene.cluster.pod("web").ended.unwrap() - scene.stopped("web").unwrap();
         assert_within(lasted, lasts - 0.01..lasts + 0.01);
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_cordon_brings_a_taint_that_keeps_its_time_until_the_cordon_goes() {
+    let scene = Scene::with([]);
+    let patch = |spec: Value| scene.cluster.state().patch_node(&scene.node, json!({"spec": spec}));
+    let taints = || scene.cluster.state().node(&scene.node)["spec"]["taints"].clone();
+    sleep(10.5).await;
+    patch(json!({"unschedulable": true}));
+    let taint = json!({"key": CORDONS_TAINT, "effect": "NoSchedule", "timeAdded": "2026-12-01T10:00:10Z"});
+    assert_eq!(taints(), json!([taint]));
+    sleep(10.0).await;
+    patch(json!({"taints": []}));
+    assert_eq!(taints(), json!([taint]));
+    patch(json!({"unschedulable": null}));
+    assert_eq!(taints(), Value::Null);
 }

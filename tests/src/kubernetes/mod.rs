@@ -16,8 +16,8 @@ use tempfile::TempDir;
 use tokio::process::Child;
 
 pub use self::objects::{
-    AUTOSCALERS_TAINT, CLAIMS_DEADLINE, DO_NOT_DISRUPT, KARPENTERS_TAINT, has_taint, is_excluded,
-    is_kept_out, is_ready, merge, node_object,
+    AUTOSCALERS_TAINT, CLAIMS_DEADLINE, CORDONS_TAINT, DO_NOT_DISRUPT, KARPENTERS_TAINT, has_taint,
+    is_excluded, is_kept_out, is_ready, merge, node_object,
 };
 use crate::{
     process::{command, free_port, repository, tool},

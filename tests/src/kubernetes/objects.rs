@@ -10,6 +10,7 @@ pub(super) const PODS: &str = "/api/v1/namespaces/default/pods";
 
 pub const AUTOSCALERS_TAINT: &str = "ToBeDeletedByClusterAutoscaler";
 pub const KARPENTERS_TAINT: &str = "karpenter.sh/disrupted";
+pub const CORDONS_TAINT: &str = "node.kubernetes.io/unschedulable";
 /// On a NodeClaim that has a `terminationGracePeriod`, once it is deleted.
 pub const CLAIMS_DEADLINE: &str = "karpenter.sh/nodeclaim-termination-timestamp";
 pub const DO_NOT_DISRUPT: &str = "karpenter.sh/do-not-disrupt";

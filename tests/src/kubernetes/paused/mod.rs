@@ -37,6 +37,8 @@ use crate::{
 };
 
 const LATENCY: f64 = 0.05;
+/// The age of the first Nodes, and of a ReplicaSet's first pods.
+const OLD: f64 = 3600.0;
 
 #[derive(Clone)]
 pub struct ApiServer {
@@ -61,7 +63,7 @@ impl ApiServer {
             began,
         };
         let instances = Vec::from_iter(stack.world().instances.values().cloned());
-        instances.iter().for_each(|instance| server.state().join(instance));
+        instances.iter().for_each(|instance| server.state().join_aged(instance, OLD));
 
         let served = server.clone();
         let service = tower::service_fn(move |sent: http::Request<Body>| {
@@ -130,6 +132,9 @@ impl ApiServer {
                 instance,
                 Pod { name: format!("{}-{index}", set.template.app), ..set.template.clone() },
             );
+            let mut state = self.state();
+            let latest = state.pods().len() - 1;
+            state.edit(latest, |pod| pod.created -= OLD);
         }
         let mut state = self.state();
         if state.replica_sets.is_empty() {

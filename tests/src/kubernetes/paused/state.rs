@@ -11,7 +11,7 @@ use tokio::sync::Notify;
 
 use super::{Budget, How, Owner, Pod, ReplicaSet, Request, Stop, Webhook, controllers, eviction};
 use crate::{
-    kubernetes::{CLAIMS_DEADLINE, is_excluded, is_ready, merge, node_object},
+    kubernetes::{CLAIMS_DEADLINE, CORDONS_TAINT, has_taint, is_excluded, is_ready, merge, node_object},
     sim::{Balancer, Fault, Instance, World},
 };
 
@@ -183,9 +183,14 @@ impl State {
     }
 
     pub fn join(&mut self, instance: &Instance) {
-        let name = instance.dns_name();
-        let uid = json!({"metadata": {"uid": format!("node-of-{}", instance.id)}});
-        self.nodes.insert(name.clone(), merge(node_object(instance), uid));
+        self.join_aged(instance, 0.0);
+    }
+
+    /// As if it had joined `age` seconds ago.
+    pub(super) fn join_aged(&mut self, instance: &Instance, age: f64) {
+        let (name, created) = (instance.dns_name(), self.timestamp(self.now - age));
+        let metadata = json!({"uid": format!("node-of-{}", instance.id), "creationTimestamp": created});
+        self.nodes.insert(name.clone(), merge(node_object(instance), json!({"metadata": metadata})));
         self.node_names.insert(instance.id.clone(), name);
         self.patch_node(&instance.id, json!({}));
     }
@@ -222,9 +227,18 @@ impl State {
 
     pub(super) fn patch_named(&mut self, name: &str, patch: Value) {
         self.note_change();
+        let now = self.timestamp(self.now);
         let node = self.nodes.get_mut(name).expect("the Node exists");
+        let earlier_taint = taints(node).find(|taint| taint["key"] == CORDONS_TAINT).cloned();
         *node = merge(node.take(), patch);
+        let new_taint = || json!({"key": CORDONS_TAINT, "effect": "NoSchedule", "timeAdded": now});
+        mirror_cordon(node, earlier_taint.unwrap_or_else(new_taint));
         node["metadata"]["resourceVersion"] = json!(self.version.to_string());
+    }
+
+    /// In whole seconds, as Kubernetes keeps its times.
+    pub(super) fn timestamp(&self, seconds: f64) -> Timestamp {
+        self.origin + SignedDuration::from_secs(seconds.floor() as i64)
     }
 
     pub(super) fn remove_node(&mut self, name: &str) {
@@ -389,8 +403,8 @@ impl State {
         self.note_change();
 
         let pod = &self.pods[index];
-        let mut taints = self.node(&pod.instance)["spec"]["taints"].as_array().into_iter().flatten();
-        let repelled = !pod.tolerates_everything && taints.any(|taint| taint["effect"] == "NoSchedule");
+        let repels = |taint: &Value| taint["effect"] == "NoSchedule" && taint["key"] != CORDONS_TAINT;
+        let repelled = !pod.tolerates_everything && taints(self.node(&pod.instance)).any(repels);
         if pod.owner == Owner::DaemonSet && !repelled && !self.node(&pod.instance).is_null() {
             self.copy(index);
         }
@@ -401,4 +415,22 @@ impl State {
         let name = format!("{}-copy-{}", self.pods[index].app, self.pods.len());
         self.start(Pod { name, is_copy: true, ..self.pods[index].clone() });
     }
+}
+
+fn taints(node: &Value) -> impl Iterator<Item = &Value> {
+    node["spec"]["taints"].as_array().into_iter().flatten()
+}
+
+/// The node lifecycle controller keeps this taint on a Node for as long as it is cordoned.
+fn mirror_cordon(node: &mut Value, taint: Value) {
+    let is_cordoned = node["spec"]["unschedulable"] == true;
+    if is_cordoned == has_taint(node, CORDONS_TAINT) {
+        return;
+    }
+    let mut kept = Vec::from_iter(taints(node).filter(|taint| taint["key"] != CORDONS_TAINT).cloned());
+    if is_cordoned {
+        kept.push(taint);
+    }
+    let kept = if kept.is_empty() { Value::Null } else { Value::Array(kept) };
+    *node = merge(node.take(), json!({"spec": {"taints": kept}}));
 }

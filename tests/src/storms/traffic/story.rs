@@ -9,7 +9,10 @@ use offramp_model::marks::EXCLUDE_LABEL;
 use serde_json::Value;
 
 use super::{departure::Departure, requests::Requests};
-use crate::{kubernetes::paused::Pod, storms::stage::Stage};
+use crate::{
+    kubernetes::{CORDONS_TAINT, paused::Pod},
+    storms::stage::Stage,
+};
 
 #[derive(Default)]
 pub(super) struct Story {
@@ -126,7 +129,9 @@ fn signs(node: &Value) -> String {
         signs += &format!(", excluded={value}");
     }
     for taint in node["spec"]["taints"].as_array().into_iter().flatten() {
-        signs += &format!(", {}", text(&taint["key"]));
+        if taint["key"] != CORDONS_TAINT {
+            signs += &format!(", {}", text(&taint["key"]));
+        }
     }
     signs
 }
