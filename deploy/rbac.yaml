@@ -9,6 +9,8 @@ rules:
   - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
   # To name the budget that blocks a pod.
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list]}
+  # To have a budget count a pod that is out of service as gone, so that no other tool takes the next one.
+  - {apiGroups: [policy], resources: [poddisruptionbudgets/status], verbs: [patch]}
   # To wait for volumes to detach, except those of the pods that stay.
   - {apiGroups: [storage.k8s.io], resources: [volumeattachments], verbs: [list]}
   - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get]}

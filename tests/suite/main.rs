@@ -15,6 +15,7 @@ mod never_worse;
 mod reap;
 mod routes;
 mod seeded;
+mod spending;
 mod stand_ins;
 mod stop_delay;
 mod storm;

@@ -1,10 +1,11 @@
 //! From the API's objects to the little that decisions need.
 
 use jiff::SignedDuration;
-use k8s_openapi::api::core::v1 as api;
+use k8s_openapi::{api::core::v1 as api, apimachinery::pkg::apis::meta::v1::LabelSelector};
 use offramp_model::{
     ids::InstanceId,
     node::{Node, Pod, PodId, PodKind, PodState, Taint, Toleration},
+    selector::Requirement,
     stop_delay::{self, ContainerSpec, Hook, StopDelays},
 };
 
@@ -121,6 +122,17 @@ pub fn pod(it: api::Pod) -> Pod {
             .any(|it| it.lifecycle.as_ref().is_some_and(|it| it.pre_stop.is_some())),
         id: PodId { namespace: meta.namespace.unwrap_or_default(), name, uid: meta.uid.unwrap_or_default() },
     }
+}
+
+pub(super) fn requirements(selector: LabelSelector) -> Vec<Requirement> {
+    let mut terms = Vec::new();
+    for (key, value) in selector.match_labels.into_iter().flatten() {
+        terms.push(Requirement::new(Some(key), "In".to_owned(), vec![value]));
+    }
+    for term in selector.match_expressions.into_iter().flatten() {
+        terms.push(Requirement::new(Some(term.key), term.operator, term.values.unwrap_or_default()));
+    }
+    terms
 }
 
 fn host_ports(spec: &api::PodSpec) -> Vec<u16> {

@@ -1,5 +1,6 @@
 //! The EKS cluster. Every deletion has a UID precondition.
 
+mod budgets;
 mod connection;
 pub mod convert;
 mod error;

@@ -2,24 +2,20 @@
 
 use std::{collections::BTreeSet, net::IpAddr};
 
-use k8s_openapi::{
-    api::{core::v1 as api, policy::v1::PodDisruptionBudget},
-    apimachinery::pkg::apis::meta::v1::{LabelSelector, Time},
-};
+use k8s_openapi::{api::core::v1 as api, apimachinery::pkg::apis::meta::v1::Time};
 use kube::{
     Api,
     api::{ApiResource, DynamicObject, EvictParams, GroupVersionKind, ListParams, ObjectMeta, PostParams},
 };
 use offramp_model::{
-    drain::{Answer, DisruptionBudget, NodeEvent, NodeIndex, NodeView, Refusal},
+    drain::{Answer, DisruptionBudget, NodeEvent, NodeIndex, NodeView, Refusal, Spend, Spent},
     node::{Pod, PodKind, PodState},
     routes::{Binding, Bindings, Services},
-    selector::Requirement,
     text::clip,
 };
 use serde_json::Value;
 
-use super::{Cluster, ClusterError, convert, no_answer, only};
+use super::{Cluster, ClusterError, budgets, convert, no_answer, only};
 
 #[derive(Clone, Copy)]
 pub struct Workloads<'a>(pub &'a Cluster);
@@ -92,12 +88,12 @@ impl Workloads<'_> {
     }
 
     pub async fn budgets(self) -> Result<Vec<DisruptionBudget>, ClusterError> {
-        let mut budgets = Vec::new();
-        self.0
-            .connection
-            .list("list disruption budgets", Api::all, ListParams::default(), |it| budgets.extend(budget(it)))
-            .await?;
-        Ok(budgets)
+        budgets::list(&self.0.connection).await
+    }
+
+    /// Enters pods in a budget's status, renews their entries, or gives them back, all in one write.
+    pub async fn spend(self, spend: &Spend) -> Result<Spent, ClusterError> {
+        budgets::spend(&self.0.connection, spend).await
     }
 
     /// It is sent once: the caller decides when to ask again.
@@ -165,32 +161,4 @@ fn binding(object: &DynamicObject) -> Binding {
         service: text(&spec["serviceRef"]["name"]).unwrap_or_default(),
         by_another_role: text(&spec["iamRoleArnToAssume"]).is_some(),
     }
-}
-
-/// `None` for one that selects no pod.
-fn budget(it: PodDisruptionBudget) -> Option<DisruptionBudget> {
-    let (mut budget, spec, status) = (DisruptionBudget::default(), it.spec?, it.status.unwrap_or_default());
-    (budget.namespace, budget.name, budget.selector) =
-        (it.metadata.namespace?, it.metadata.name?, requirements(spec.selector?));
-    budget.allows_disruption = status.disruptions_allowed > 0;
-    let count = |number: i32| u32::try_from(number).unwrap_or(0);
-    budget.room = count(status.disruptions_allowed);
-    budget.most_room = count(status.expected_pods.saturating_sub(status.desired_healthy));
-    budget.lets_unready_go = spec.unhealthy_pod_eviction_policy.as_deref() == Some("AlwaysAllow")
-        || (status.desired_healthy > 0 && status.current_healthy >= status.desired_healthy);
-    Some(budget)
-}
-
-fn requirements(selector: LabelSelector) -> Vec<Requirement> {
-    let labels =
-        selector.match_labels.into_iter().flatten().map(|(key, value)| (key, "In".to_owned(), vec![value]));
-    let expressions = selector
-        .match_expressions
-        .into_iter()
-        .flatten()
-        .map(|it| (it.key, it.operator, it.values.unwrap_or_default()));
-    labels
-        .chain(expressions)
-        .map(|(key, operator, values)| Requirement::new(Some(key), operator, values))
-        .collect()
 }

@@ -30,7 +30,12 @@ async fn each_rule_of_each_role_is_needed() {
     cluster.add_daemon_set("agent", logs, &node).await;
     until("it runs on both", async || !cluster.live_pods("agent", &dead_node).await.is_empty()).await;
     cluster.add_pod("web", &node, json!({})).await;
-    stack.world().add_balancer("web", Kind::Alb, 1).with(&[&leaving, &other]);
+    cluster.add_budget("web", "web", 0).await;
+    let ports = json!([{"port": 80, "nodePort": 30_080}]);
+    cluster
+        .add_service("web", json!({"type": "NodePort", "externalTrafficPolicy": "Local", "ports": ports}))
+        .await;
+    stack.world().add_balancer("web", Kind::Alb, 1).register(&leaving, 30_080).register(&other, 30_080);
     stack.route_events("drain");
     stack.route_events("reap");
 

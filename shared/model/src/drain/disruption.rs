@@ -1,8 +1,22 @@
 //! PodDisruptionBudgets. The API server enforces them on evictions. We read them to name them, and to take turns.
 
-use std::fmt;
+use std::{collections::BTreeMap, fmt};
+
+use jiff::Timestamp;
 
 use crate::{node::Pod, selector::Requirement};
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct BudgetId {
+    pub namespace: String,
+    pub name: String,
+}
+
+impl fmt::Display for BudgetId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.namespace, self.name)
+    }
+}
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct DisruptionBudget {
@@ -15,9 +29,14 @@ pub struct DisruptionBudget {
     /// How many disruptions it allows now, and with every pod healthy.
     pub room: u32,
     pub most_room: u32,
+    /// The pods that it counts as gone though they still run, by name, each with the time of its entry.
+    pub disrupted: BTreeMap<String, Timestamp>,
 }
 
 impl DisruptionBudget {
+    pub fn id(&self) -> BudgetId {
+        BudgetId { namespace: self.namespace.clone(), name: self.name.clone() }
+    }
     pub fn covers(&self, pod: &Pod) -> bool {
         self.namespace == pod.id.namespace
             && self.selector.iter().all(|term| term.is_met_by(&pod.id.name, &pod.labels))

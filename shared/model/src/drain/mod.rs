@@ -12,6 +12,7 @@ mod plan;
 mod pod_target;
 mod record;
 mod reserves;
+mod spend;
 mod state;
 pub mod stored;
 mod warning;
@@ -23,7 +24,7 @@ pub use balancer::{
     Api, Balancer, BalancerId, Health, Placement, RateLimits, Removal, Sighting, Target, TargetType,
 };
 pub use cluster::{Answer, NodeEvent, NodeIndex, NodeView, Refusal};
-pub use disruption::DisruptionBudget;
+pub use disruption::{BudgetId, DisruptionBudget};
 pub use hold::{Hold, HoldState};
 pub use membership::USUAL_DELAY;
 pub use membership::{Membership, Stage};
@@ -32,6 +33,7 @@ pub use outcome::{Outcome, Reason};
 pub use plan::{Plan, PlannedBalancer, PlannedPod};
 pub use record::MOST_REMARKS;
 pub use record::{PodEntry, PodProgress, Previous, Record, Step};
+pub use spend::{ENTRIES_LAPSE, Ledger, RENEW_ENTRIES, Spend, Spent};
 pub use state::{ByHand, State};
 pub use warning::Warning;
 pub use {

@@ -1,11 +1,20 @@
 //! Who may refuse an eviction, and in which words.
 
+use std::{
+    collections::BTreeMap,
+    hash::{DefaultHasher, Hash, Hasher},
+};
+
+use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use super::{
     Pod, State,
     status::{self, Answer},
 };
+
+/// The controller drops an entry of `disruptedPods` this long after its time.
+const ENTRIES_LAPSE: f64 = 120.0;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Keeps {
@@ -40,6 +49,8 @@ pub struct Budget {
     pub always_allow: bool,
     /// Until this time, an eviction that it allows loses the race to update its status.
     pub contended_until: f64,
+    /// What was written to `disruptedPods`: the time of each entry, by its pod's place in [`State::pods`].
+    pub written: BTreeMap<usize, f64>,
 }
 
 impl Budget {
@@ -56,6 +67,7 @@ impl Budget {
             yields_at,
             always_allow: false,
             contended_until: 0.0,
+            written: BTreeMap::new(),
         }
     }
 
@@ -63,12 +75,19 @@ impl Budget {
         Self { keeps: Some(keeps), ..Self::until(app, 0.0) }
     }
 
+    /// The entries that the controller keeps: those that have not lapsed, of pods that nobody has told to stop.
+    pub fn disrupted<'a>(&self, state: &'a State) -> impl Iterator<Item = (&'a Pod, f64)> {
+        let entries = self.written.iter().map(|(index, at)| (&state.pods()[*index], *at));
+        entries.filter(|(pod, at)| pod.is_live() && state.now() < at + ENTRIES_LAPSE)
+    }
+
     pub fn status(&self, state: &State) -> BudgetStatus {
+        let entered = self.disrupted(state).filter(|(pod, _)| pod.is_ready()).count();
         let Some(keeps) = self.keeps else {
             return BudgetStatus {
                 expected: 3,
                 desired: 2,
-                healthy: if state.now() < self.yields_at { 1 } else { 3 },
+                healthy: usize::saturating_sub(if state.now() < self.yields_at { 1 } else { 3 }, entered),
             };
         };
         let its = || state.pods().iter().filter(|pod| pod.app == self.app && pod.namespace == "default");
@@ -81,7 +100,11 @@ impl Budget {
                 (scale, scale.saturating_sub(most))
             }
         };
-        BudgetStatus { expected, desired, healthy: its().filter(|pod| pod.is_ready()).count() }
+        BudgetStatus {
+            expected,
+            desired,
+            healthy: its().filter(|pod| pod.is_ready()).count().saturating_sub(entered),
+        }
     }
 
     pub(super) fn object(&self, state: &State) -> Value {
@@ -94,15 +117,45 @@ impl Budget {
         if self.always_allow {
             spec["unhealthyPodEvictionPolicy"] = json!("AlwaysAllow");
         }
-        json!({
-            "metadata": {"name": self.name, "namespace": "default", "generation": 1},
-            "spec": spec,
-            "status": {
-                "observedGeneration": 1, "disruptionsAllowed": status.allowed(), "currentHealthy": status.healthy,
-                "desiredHealthy": status.desired, "expectedPods": status.expected,
-            },
-        })
+        let entries = self.disrupted(state).map(|(pod, at)| (&pod.name, state.timestamp(at)));
+        let status = json!({
+            "observedGeneration": 1, "disruptionsAllowed": status.allowed(), "currentHealthy": status.healthy,
+            "desiredHealthy": status.desired, "expectedPods": status.expected,
+            "disruptedPods": BTreeMap::from_iter(entries),
+        });
+        // The status is worked out when it is read, so its version is too.
+        let mut version = DefaultHasher::new();
+        status.to_string().hash(&mut version);
+        let version = version.finish().to_string();
+        let metadata =
+            json!({"name": self.name, "namespace": "default", "generation": 1, "resourceVersion": version});
+        json!({"metadata": metadata, "spec": spec, "status": status})
     }
+}
+
+/// A merge patch of a budget's status. The controller at once works out all but the entries anew.
+pub(super) fn patch_status(state: &mut State, name: &str, patch: &Value) -> Answer {
+    let Some(place) = state.budgets.iter().position(|budget| budget.name == name) else {
+        return status::not_found("poddisruptionbudgets", name);
+    };
+    let (budget, version) = (&state.budgets[place], &patch["metadata"]["resourceVersion"]);
+    let is_outdated = !version.is_null() && *version != budget.object(state)["metadata"]["resourceVersion"];
+    if is_outdated || state.now() < budget.contended_until {
+        return status::modified("policy", "poddisruptionbudgets", name);
+    }
+    for (pod, time) in patch["status"]["disruptedPods"].as_object().into_iter().flatten() {
+        let Some(index) = state.find("default", pod) else { continue };
+        match time.as_str().and_then(|time| time.parse::<Timestamp>().ok()) {
+            Some(time) => {
+                let at = time.duration_since(state.timestamp(0.0)).as_secs_f64();
+                state.budgets[place].written.insert(index, at);
+                state.wake_at(at + ENTRIES_LAPSE, index);
+            }
+            None => _ = state.budgets[place].written.remove(&index),
+        }
+    }
+    state.wake();
+    Answer::new(200, state.budgets[place].object(state))
 }
 
 /// An admission webhook that refuses.

@@ -68,7 +68,11 @@ impl ApiServer {
         let served = server.clone();
         let service = tower::service_fn(move |sent: http::Request<Body>| {
             let server = served.clone();
-            async move { Ok::<_, Infallible>(server.answer(Request::read(sent).await).await.into_response()) }
+            async move {
+                let answer = server.answer(Request::read(sent).await).await;
+                let state = server.state();
+                Ok::<_, Infallible>(answer.into_response(state.timestamp(state.now())))
+            }
         });
         // EKS knows the cluster, so a client that was given up does not read as a cluster that was deleted.
         stack.world().cluster = Some(EksCluster::default());

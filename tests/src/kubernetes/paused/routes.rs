@@ -58,6 +58,10 @@ impl Request {
         self.resource == "pods/eviction"
     }
 
+    pub fn spends_a_budget(&self) -> bool {
+        self.resource == "poddisruptionbudgets/status"
+    }
+
     pub fn deletes_a_pod(&self) -> bool {
         self.method == "DELETE" && self.resource == "pods"
     }
@@ -110,7 +114,12 @@ pub(super) fn route(state: &mut State, world: &mut World, request: &Request) -> 
             page(request, keyed.collect(), |index| state.render(index).to_owned())
         }
         ("GET" | "DELETE", "pods", _) | ("POST", "pods/eviction", _) => pod(state, world, request),
-        ("GET", "poddisruptionbudgets", "") => list(request, state.budgets.iter().map(|it| it.object(state))),
+        ("GET", "poddisruptionbudgets", "") => {
+            let name = request.get("fieldSelector").and_then(|field| field.strip_prefix("metadata.name="));
+            let asked_for = state.budgets.iter().filter(|budget| name.is_none_or(|name| name == budget.name));
+            list(request, asked_for.map(|budget| budget.object(state)))
+        }
+        ("PATCH", "poddisruptionbudgets/status", _) => eviction::patch_status(state, name, &request.body),
         ("GET", "services", "") => list(request, services::services(state)),
         ("GET", "ingresses", "") => list(request, state.ingresses.iter().map(|app| services::ingress(app))),
         ("GET", "httproutes", "") => match &state.http_routes {

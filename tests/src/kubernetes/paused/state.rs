@@ -31,6 +31,8 @@ pub struct Service {
 enum Due {
     End,
     Copy,
+    /// Nothing is done, but whoever watches the cluster has something new to see.
+    Look,
 }
 
 /// Sees each request first. It may change the cluster, as a race would, or fail the request.
@@ -372,6 +374,20 @@ impl State {
         self.changed.notify_waiters();
     }
 
+    pub(super) fn wake(&self) {
+        self.changed.notify_waiters();
+    }
+
+    pub(super) fn wake_at(&mut self, time: f64, pod: usize) {
+        self.plan((time - self.now).max(0.0), Due::Look, pod);
+    }
+
+    /// The pods that the budget counts as gone, though they still run.
+    pub fn disrupted(&self, budget: &str) -> Vec<String> {
+        let named = self.budgets.iter().filter(|other| other.name == budget);
+        named.flat_map(|budget| budget.disrupted(self)).map(|(pod, _)| pod.name.clone()).collect()
+    }
+
     /// When a kubelet or a controller next does something of its own accord.
     pub(super) fn next_due(&self) -> Option<f64> {
         self.agenda.first().map(|(millis, ..)| *millis as f64 / 1000.0)
@@ -386,6 +402,7 @@ impl State {
             match what {
                 Due::End => self.end(index),
                 Due::Copy => self.copy(index),
+                Due::Look => {}
             }
         }
         self.now = now;

@@ -1,5 +1,6 @@
 //! Answers, with the real server's `Status` bodies.
 
+use jiff::{Timestamp, fmt::rfc2822::DateTimePrinter};
 use kube::client::Body;
 use serde_json::{Value, json};
 
@@ -18,8 +19,9 @@ impl Answer {
         self.code
     }
 
-    pub(super) fn into_response(self) -> http::Response<Body> {
-        let response = http::Response::builder().status(self.code);
+    pub(super) fn into_response(self, now: Timestamp) -> http::Response<Body> {
+        let date = DateTimePrinter::new().timestamp_to_rfc9110_string(&now).expect("a date");
+        let response = http::Response::builder().status(self.code).header("date", date);
         let response = self.retry_after.into_iter().fold(response, |it, wait| it.header("retry-after", wait));
         response.body(Body::from(self.body.into_bytes())).expect("a response")
     }

@@ -84,7 +84,9 @@ impl Turns {
             return findings;
         };
         let status = budget.status(cluster);
-        let believable = self.note_healthy(status.healthy, cluster.now());
+        // The pods that are out of service are counted below, whether or not the budget has an entry for them.
+        let entered = budget.disrupted(cluster).filter(|(pod, _)| pod.is_ready()).count();
+        let believable = self.note_healthy(status.healthy + entered, cluster.now());
         let ready_on = |node: &usize| {
             cluster
                 .matching(|pod| pod.app == app.name && pod.instance == stage.nodes[*node] && pod.is_ready())
