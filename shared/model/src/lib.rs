@@ -21,6 +21,7 @@ pub mod settings;
 pub mod setup;
 pub mod shell;
 pub mod stop_delay;
+pub mod surge;
 pub mod text;
 pub mod token;
 

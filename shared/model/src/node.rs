@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, fmt, net::IpAddr};
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use crate::{ids::InstanceId, stop_delay::StopDelays};
+use crate::{ids::InstanceId, stop_delay::StopDelays, surge::Release};
 
 pub type Labels = BTreeMap<String, String>;
 
@@ -157,6 +157,10 @@ pub struct Pod {
     pub host_ports: Vec<u16>,
     /// Nothing will make it again elsewhere.
     pub uncontrolled: bool,
+    /// Its controller's UID.
+    pub controller: Option<String>,
+    /// We have taken it from its ReplicaSet, so that its replacement starts first.
+    pub release: Option<Release>,
     /// It has an `emptyDir` volume.
     pub local_data: bool,
     /// An annotation asks Karpenter or Cluster Autoscaler to leave it alone.

@@ -3,7 +3,10 @@
 use std::collections::BTreeMap;
 
 use jiff::{Timestamp, fmt::rfc2822::DateTimeParser};
-use k8s_openapi::api::policy::v1::{PodDisruptionBudget, PodDisruptionBudgetStatus};
+use k8s_openapi::{
+    api::policy::v1::{PodDisruptionBudget, PodDisruptionBudgetStatus},
+    apimachinery::pkg::util::intstr::IntOrString,
+};
 use kube::{
     Api, Client, Resource,
     api::{ListParams, ObjectList, Patch, PatchParams},
@@ -119,6 +122,8 @@ fn budget(listed: PodDisruptionBudget) -> Option<DisruptionBudget> {
         name: listed.metadata.name?,
         selector: convert::requirements(spec.selector?),
         allows_disruption: status.disruptions_allowed > 0,
+        forbids_all: spec.max_unavailable.as_ref().is_some_and(convert::is_zero)
+            || spec.min_available == Some(IntOrString::String("100%".into())),
         lets_unready_go: spec.unhealthy_pod_eviction_policy.as_deref() == Some("AlwaysAllow")
             || (status.desired_healthy > 0 && status.current_healthy >= status.desired_healthy),
         room: count(status.disruptions_allowed),

@@ -1,12 +1,16 @@
 //! From the API's objects to the little that decisions need.
 
 use jiff::SignedDuration;
-use k8s_openapi::{api::core::v1 as api, apimachinery::pkg::apis::meta::v1::LabelSelector};
+use k8s_openapi::{
+    api::core::v1 as api,
+    apimachinery::pkg::{apis::meta::v1::LabelSelector, util::intstr::IntOrString},
+};
 use offramp_model::{
     ids::InstanceId,
     node::{Node, Pod, PodId, PodKind, PodState, Taint, Toleration},
     selector::Requirement,
     stop_delay::{self, ContainerSpec, Hook, StopDelays},
+    surge::Release,
 };
 
 use crate::doctor::checks::PodSpec;
@@ -76,7 +80,7 @@ pub fn pod(it: api::Pod) -> Pod {
     addresses.sort_unstable();
     addresses.dedup();
     let grace = spec.termination_grace_period_seconds.unwrap_or(DEFAULT_GRACE_SECONDS);
-    let annotations = meta.annotations.unwrap_or_default();
+    let (labels, annotations) = (meta.labels.unwrap_or_default(), meta.annotations.unwrap_or_default());
     let is_annotated = |(key, value): &(&str, &str)| {
         annotations.get(*key).is_some_and(|text| text.eq_ignore_ascii_case(value))
     };
@@ -92,6 +96,8 @@ pub fn pod(it: api::Pod) -> Pod {
         pending: status.phase.as_deref() == Some("Pending"),
         host_ports: host_ports(&spec),
         uncontrolled: controller.is_none(),
+        controller: controller.map(|owner| owner.uid.clone()),
+        release: Release::read(&labels, &annotations),
         local_data: spec.volumes.iter().flatten().any(|volume| volume.empty_dir.is_some()),
         do_not_disrupt: for_good || for_a_time.is_some(),
         do_not_disrupt_until,
@@ -113,7 +119,7 @@ pub fn pod(it: api::Pod) -> Pod {
         critical: spec.priority.is_some_and(|priority| priority >= CRITICAL_PRIORITY),
         host_network: spec.host_network.unwrap_or(false),
         addresses,
-        labels: meta.labels.unwrap_or_default(),
+        labels,
         tolerations: spec.tolerations.into_iter().flatten().map(toleration).collect(),
         claims: spec.volumes.into_iter().flatten().filter_map(claim).collect(),
         has_pre_stop: spec
@@ -133,6 +139,13 @@ pub(super) fn requirements(selector: LabelSelector) -> Vec<Requirement> {
         terms.push(Requirement::new(Some(term.key), term.operator, term.values.unwrap_or_default()));
     }
     terms
+}
+
+pub(super) fn is_zero(amount: &IntOrString) -> bool {
+    match amount {
+        IntOrString::Int(count) => *count == 0,
+        IntOrString::String(percent) => percent.trim_end_matches('%').parse() == Ok(0),
+    }
 }
 
 fn host_ports(spec: &api::PodSpec) -> Vec<u16> {

@@ -7,6 +7,7 @@ mod error;
 mod patch;
 mod services;
 mod session;
+mod surges;
 mod token;
 mod transport;
 mod workloads;
@@ -34,7 +35,7 @@ use offramp_model::{
 
 use self::connection::no_answer;
 pub use self::{connection::Connection, error::unless_gone};
-pub use self::{error::ClusterError, workloads::Workloads};
+pub use self::{error::ClusterError, surges::Surges, workloads::Workloads};
 use crate::Clock;
 use crate::doctor::checks::{PodSpec, Workload};
 

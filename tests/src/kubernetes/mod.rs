@@ -141,7 +141,7 @@ impl Kubernetes {
         self.spawn(
             "kube-controller-manager",
             "--kubeconfig=admin.json --bind-address=127.0.0.1 --secure-port=0 --leader-elect=false
-             --controllers=daemonset,podgc,disruption,replicaset,deployment,endpointslice",
+             --controllers=daemonset,podgc,disruption,replicaset,deployment,endpointslice,garbagecollector,resourcequota",
         );
     }
 

@@ -6,6 +6,7 @@ use offramp_model::token::Token;
 const RBAC: &str = include_str!("../../../../deploy/rbac.yaml");
 const WEBHOOK: &str = include_str!("webhook.yaml");
 const STOP_DELAY: &str = include_str!("stop-delay.yaml");
+const SURGE: &str = include_str!("surge.yaml");
 
 /// It never quotes the URL, which holds the token.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -22,6 +23,11 @@ pub fn render(gate_url: Option<&str>) -> Result<String, BadUrl> {
 /// The admission policy that gives pods a stop delay, to follow [`render`]'s text. `version` is of its API, as in `v1`.
 pub fn stop_delay_policy(version: &str) -> String {
     format!("---\n{}", STOP_DELAY.replace("$VERSION", version))
+}
+
+/// The right to start a pod's replacement first, and the admission policy that narrows it, to follow [`render`]'s text.
+pub fn surge() -> String {
+    format!("---\n{SURGE}")
 }
 
 /// The API server's own rules for a webhook's URL, and the gate's for its path.

@@ -24,6 +24,8 @@ pub struct DisruptionBudget {
     pub name: String,
     pub selector: Vec<Requirement>,
     pub allows_disruption: bool,
+    /// It has `maxUnavailable: 0` or `minAvailable: 100%`, by which its owner asks that no pod is ever evicted.
+    pub forbids_all: bool,
     /// Its policy is `AlwaysAllow`, or it has all the healthy pods that it wants.
     pub lets_unready_go: bool,
     /// How many disruptions it allows now, and with every pod healthy.

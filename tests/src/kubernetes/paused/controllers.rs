@@ -3,7 +3,7 @@
 
 use serde_json::Value;
 
-use super::{ApiServer, Pod, State};
+use super::{ApiServer, Deployment, Pod, State, deployments};
 use crate::{
     kubernetes::{controller::Endpoints, objects::instance_of},
     sim::{Selects, World},
@@ -23,11 +23,18 @@ pub struct ReplicaSet {
     pub starts_in: f64,
     /// A replacement gets the address of a pod that has ended, if there is one.
     pub reuses_addresses: bool,
+    pub deployment: Option<Deployment>,
 }
 
 impl ReplicaSet {
     pub fn of(template: Pod, replicas: usize, starts_in: f64) -> Self {
-        Self { template, replicas, starts_in, reuses_addresses: false }
+        Self { template, replicas, starts_in, reuses_addresses: false, deployment: None }
+    }
+
+    /// With a Deployment as its owner.
+    pub fn deployed(mut self) -> Self {
+        self.template.revision = Some(0);
+        Self { deployment: Some(Deployment::default()), ..self }
     }
 }
 
@@ -88,10 +95,16 @@ pub(super) async fn run_workloads(server: ApiServer) {
         let next_start = {
             let (mut state, mut world) = (server.state(), server.sim.world());
             remove_dead_nodes(&mut state, &world);
-            let mut starts = Vec::new();
-            for set in state.replica_sets.clone() {
-                replace(&mut state, &world, &set);
+            let (mut starts, changes) = (Vec::new(), state.changes());
+            for (place, set) in state.replica_sets.clone().into_iter().enumerate() {
+                replace(&mut state, &world, place);
+                let deployment = state.replica_sets[place].deployment.as_ref();
+                starts.extend(deployment.and_then(|deployment| deployment.failing).map(|(_, retry)| retry));
                 starts.extend(run_pods(&mut state, &mut world, &set));
+            }
+            // What a pod's start sets off, such as the next step of a rollout, is done at once.
+            if state.changes() != changes && state.replica_sets.iter().any(|set| set.deployment.is_some()) {
+                starts.push(state.now());
             }
             starts.into_iter().reduce(f64::min)
         };
@@ -133,7 +146,14 @@ fn remove_dead_nodes(state: &mut State, world: &World) {
     }
 }
 
-fn replace(state: &mut State, world: &World, set: &ReplicaSet) {
+fn replace(state: &mut State, world: &World, place: usize) {
+    let set = state.replica_sets[place].clone();
+    if set.deployment.is_some() {
+        for template in deployments::reconcile(state, world, place) {
+            schedule(state, &template, None, world);
+        }
+        return;
+    }
     let counted = state.matching(|pod| pod.app == set.template.app && pod.is_live() && !pod.released);
     for _ in counted.len()..set.replicas {
         schedule(state, &set.template, None, world);

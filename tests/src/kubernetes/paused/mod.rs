@@ -5,6 +5,7 @@
 //! simulation began, as [`Stack::seconds`] gives them.
 
 mod controllers;
+mod deployments;
 mod eviction;
 mod pod;
 mod routes;
@@ -24,6 +25,7 @@ use tokio::time::Instant;
 use self::status::Answer;
 pub use self::{
     controllers::ReplicaSet,
+    deployments::Deployment,
     eviction::{Budget, BudgetStatus, Keeps, Webhook},
     pod::{How, Owner, Pod, PreStop, Stop},
     routes::Request,

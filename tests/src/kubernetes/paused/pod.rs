@@ -3,7 +3,7 @@
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
-use super::Webhook;
+use super::{Webhook, deployments};
 use crate::kubernetes::DO_NOT_DISRUPT;
 
 const CRITICAL_PRIORITY: i32 = 2_000_000_000;
@@ -79,6 +79,12 @@ pub struct Pod {
     pub is_copy: bool,
     /// Its ReplicaSet no longer counts it.
     pub released: bool,
+    /// Of its Deployment, if it has one.
+    pub revision: Option<u32>,
+    /// What a client has written to its metadata.
+    pub patched: Option<Value>,
+    /// Counts the changes to it.
+    pub version: u32,
     pub stop: Option<Stop>,
     pub ended: Option<f64>,
 }
@@ -167,7 +173,10 @@ impl Pod {
     pub(super) fn object(&self, node: &str, origin: Timestamp) -> Value {
         let time = |seconds: f64| (origin + SignedDuration::from_secs(seconds as i64)).to_string();
         let kind = if self.owner == Owner::DaemonSet { "DaemonSet" } else { "ReplicaSet" };
-        let owner = json!({"apiVersion": "apps/v1", "kind": kind, "name": self.app, "uid": self.app, "controller": true});
+        let hash = self.revision.map(deployments::hash);
+        let owner = hash.as_ref().map_or_else(|| self.app.clone(), |hash| format!("{}-{hash}", self.app));
+        let owner =
+            json!({"apiVersion": "apps/v1", "kind": kind, "name": owner, "uid": owner, "controller": true});
         let mut pod = json!({
             "metadata": {
                 "name": self.name, "namespace": self.namespace, "uid": self.uid, "labels": {"app": self.app},
@@ -185,6 +194,13 @@ impl Pod {
         }
         if let Some(value) = self.do_not_disrupt {
             pod["metadata"]["annotations"] = json!({DO_NOT_DISRUPT: value});
+        }
+        if let Some(hash) = hash {
+            pod["metadata"]["labels"]["pod-template-hash"] = json!(hash);
+            pod["metadata"]["resourceVersion"] = json!(self.version.to_string());
+        }
+        if let Some(patched) = &self.patched {
+            pod = crate::kubernetes::merge(pod, json!({"metadata": patched}));
         }
         if self.pending {
             pod["status"] = json!({"phase": "Pending"});

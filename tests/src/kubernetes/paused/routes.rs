@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 
 use kube::client::Body;
+use offramp_model::surge::{NAMESPACE_LABEL, REPLACED_LABEL};
 use serde_json::{Value, json};
 
 use super::{
-    How, State, Webhook, eviction, services,
+    How, State, Webhook, deployments, eviction, services,
     status::{self, Answer},
 };
-use crate::sim::World;
+use crate::{kubernetes::merge, sim::World};
 
 #[derive(Debug, Clone, Default)]
 pub struct Request {
@@ -62,6 +63,10 @@ impl Request {
         self.resource == "poddisruptionbudgets/status"
     }
 
+    pub fn patches_a_pod(&self) -> bool {
+        self.method == "PATCH" && self.resource == "pods"
+    }
+
     pub fn deletes_a_pod(&self) -> bool {
         self.method == "DELETE" && self.resource == "pods"
     }
@@ -110,6 +115,13 @@ pub(super) fn route(state: &mut State, world: &mut World, request: &Request) -> 
             let address = request.get("fieldSelector").and_then(|it| it.strip_prefix("status.podIP="));
             let mut present = state.present(node);
             present.retain(|index| address.is_none_or(|it| it == state.pods()[*index].address));
+            if let Some(name) = request.get("fieldSelector").and_then(|field| field.strip_prefix("metadata.name=")) {
+                present.retain(|index| state.pods()[*index].name == name);
+            }
+            if request.get("labelSelector") == Some(REPLACED_LABEL) {
+                let is_labelled = |patched: &Value| !patched["labels"][REPLACED_LABEL].is_null();
+                present.retain(|index| state.pods()[*index].patched.as_ref().is_some_and(is_labelled));
+            }
             let keyed = present.into_iter().map(|index| (format!("{index:08}"), index));
             page(request, keyed.collect(), |index| state.render(index).to_owned())
         }
@@ -120,6 +132,22 @@ pub(super) fn route(state: &mut State, world: &mut World, request: &Request) -> 
             list(request, asked_for.map(|budget| budget.object(state)))
         }
         ("PATCH", "poddisruptionbudgets/status", _) => eviction::patch_status(state, name, &request.body),
+        ("PATCH", "pods", _) => match state.find(&request.namespace, name) {
+            Some(index) => deployments::patch_pod(state, world, index, &request.body),
+            None => status::not_found("pods", name),
+        },
+        ("GET", "namespaces", "") => {
+            let labels = json!({NAMESPACE_LABEL: state.asks_for_surges.then_some("true")});
+            let default = json!({"metadata": {"name": "default", "labels": merge(json!({}), labels)}});
+            list(request, [default].into_iter().filter(|namespace| selects(request, namespace)))
+        }
+        ("GET", "deployments", "") => list(request, deployments::deployments(state)),
+        ("GET", "replicasets", "") => list(request, deployments::replica_sets(state).into_iter()),
+        ("GET", "persistentvolumeclaims", "") => {
+            let with_volumes = state.pods().iter().filter(|pod| pod.detaches_in.is_some());
+            let spec = json!({"accessModes": ["ReadWriteOnce"]});
+            list(request, with_volumes.map(|pod| json!({"metadata": {"name": pod.name}, "spec": spec})))
+        }
         ("GET", "services", "") => list(request, services::services(state)),
         ("GET", "ingresses", "") => list(request, state.ingresses.iter().map(|app| services::ingress(app))),
         ("GET", "httproutes", "") => match &state.http_routes {

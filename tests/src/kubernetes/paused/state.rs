@@ -56,6 +56,8 @@ pub struct State {
     /// Someone has deleted the gate's webhook configuration.
     pub gate_webhook_removed: bool,
     pub terminating_namespaces: Vec<&'static str>,
+    /// The namespace `default` has the label `offramp/surge=true`.
+    pub asks_for_surges: bool,
     /// The instances that have no room for another pod.
     pub full: BTreeSet<String>,
 
@@ -263,6 +265,12 @@ impl State {
         (0..self.pods.len()).filter(|index| matches(&self.pods[*index])).collect()
     }
 
+    /// As the app's owner would: to scale it, roll it out or give it a quota.
+    pub fn change_app(&mut self, app: &str, change: impl FnOnce(&mut ReplicaSet)) {
+        change(self.replica_sets.iter_mut().find(|set| set.template.app == app).expect("its ReplicaSet"));
+        self.note_change();
+    }
+
     /// As when a pod crashes, or recovers.
     pub fn set_ready(&mut self, name: &str, ready: bool) {
         self.edit(self.by_name[name], |pod| pod.ready = ready);
@@ -270,6 +278,7 @@ impl State {
 
     pub(super) fn edit(&mut self, index: usize, change: impl FnOnce(&mut Pod)) {
         change(&mut self.pods[index]);
+        self.pods[index].version += 1;
         self.rendered.remove(&index);
         self.note_change();
     }
