@@ -69,6 +69,7 @@ mod tests {
             pod_targets: Vec::new(),
             deadline_seconds: 0,
             warnings: Vec::new(),
+            risks: Vec::new(),
             failures: Vec::new(),
         }
     }

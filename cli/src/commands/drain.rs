@@ -95,7 +95,8 @@ pub(crate) async fn run(
 
 /// Whether it took every step, even if it put requests at risk.
 pub(crate) fn has_finished(record: &Record) -> bool {
-    record.outcome == Some(Outcome::Clean) || record.reason == Some(Reason::TrafficAtRisk)
+    record.outcome == Some(Outcome::Clean)
+        || matches!(record.reason, Some(Reason::TrafficAtRisk | Reason::Unproved))
 }
 
 async fn carry_out(

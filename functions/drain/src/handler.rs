@@ -129,6 +129,7 @@ async fn tick(offramp: &Offramp, deadline: Timestamp) -> Result<Response, Error>
             ("ScheduledRuns", 1.0),
             ("DrainsForced", 0.0),
             ("DrainsPastHalfDeadline", 0.0),
+            ("DrainsAtRisk", 0.0),
             ("ClusterUnreachable", 0.0),
         ],
     );

@@ -116,7 +116,7 @@ fn log(report: &Report, now: Timestamp) {
             blockers,
             warnings,
             counts,
-            ..
+            counts_as_at_risk,
         }) => {
             let (blockers, warnings) =
                 (blockers.join("; "), Vec::from_iter(warnings.iter().cloned()).join("; "));
@@ -128,6 +128,9 @@ fn log(report: &Report, now: Timestamp) {
                 Outcome::Interrupted => "DrainsInterrupted",
                 Outcome::Gone => "DrainsGone",
             };
+            if *counts_as_at_risk {
+                telemetry::count(now, "DrainsAtRisk");
+            }
             if *counts {
                 telemetry::metrics(now, &[(metric, 1.0), ("DrainSeconds", *seconds)]);
             }

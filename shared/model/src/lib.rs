@@ -24,6 +24,7 @@ pub mod stop_delay;
 pub mod surge;
 pub mod text;
 pub mod token;
+pub mod verdict;
 
 use jiff::SignedDuration;
 

@@ -20,6 +20,7 @@ pub struct Node {
     pub name: String,
     pub uid: String,
     pub resource_version: String,
+    pub created: Timestamp,
     /// From `spec.providerID`. A name proves nothing.
     pub instance: Option<InstanceId>,
     pub addresses: Vec<IpAddr>,
@@ -183,6 +184,11 @@ impl Pod {
 
     pub fn is_evictable(&self) -> bool {
         self.kind == PodKind::Workload && self.state != PodState::Finished
+    }
+
+    /// Whether its Services count it as an endpoint.
+    pub fn is_serving(&self) -> bool {
+        self.ready && self.state == PodState::Live
     }
 
     /// Whether it tolerates a `NoSchedule` taint with this key and no value.

@@ -40,6 +40,7 @@ pub fn node(it: api::Node) -> Node {
         name: it.metadata.name.unwrap_or_default(),
         uid: it.metadata.uid.unwrap_or_default(),
         resource_version: it.metadata.resource_version.unwrap_or_default(),
+        created: it.metadata.creation_timestamp.map(|time| time.0).unwrap_or_default(),
         instance: spec.provider_id.as_deref().and_then(InstanceId::from_provider_id),
         addresses: internal.filter_map(|address| address.address.parse().ok()).collect(),
         ready: status.conditions.iter().flatten().any(|it| it.type_ == "Ready" && it.status == "True"),

@@ -7,6 +7,7 @@
 //! | `hold` | The instance id | The gate's hold on a node |
 //! | `by-hand` | A number | The turn of a drain by hand that is running |
 //! | `hints` | `hints` | The load balancers in which earlier drains found a node |
+//! | `stops` | `stops` | The pods behind Services that departures have stopped lately |
 //! | `settings` | `settings` | The stack's settings and version, for the command |
 //! | `observation` | The time and the instance id | What observe mode would have done |
 //! | The instance id | The record's id | A departure's record |
@@ -22,6 +23,7 @@ mod notices;
 mod observed;
 mod records;
 mod settings;
+mod stops;
 mod turns;
 
 use aws_sdk_dynamodb::Client;
@@ -32,6 +34,7 @@ pub use notices::Notices;
 pub use observed::Observations;
 pub use records::Records;
 pub use settings::StackSettings;
+pub use stops::RecentStops;
 pub use turns::Turns;
 
 pub(crate) use self::hints::Hints;
@@ -72,6 +75,10 @@ impl<'a> Store<'a> {
 
     pub fn lease(&self) -> Lease<'a> {
         Lease(self.0)
+    }
+
+    pub fn stops(&self) -> RecentStops<'a> {
+        RecentStops(self.0)
     }
 
     pub fn hints(&self) -> Hints<'a> {

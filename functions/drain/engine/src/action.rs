@@ -6,7 +6,7 @@ use jiff::{SignedDuration, Timestamp};
 use offramp_model::{
     drain::{
         Answer, Api, Balancer, BalancerId, HookAction, Leaving, NodeEvent, NodeView, Notice, Outcome,
-        Previous, Reason, Record, Removal, Sighting, Step, Trigger,
+        Previous, Reason, Record, Removal, Sighting, Step, Stops, Trigger,
     },
     ec2::Tags,
     ids::InstanceId,
@@ -51,6 +51,8 @@ pub enum Action {
     },
     /// The fingerprints of the load balancers that the next search should try first. It gets no answer.
     SaveHints(BTreeSet<u64>),
+    /// To add to those in the table. It gets no answer.
+    SaveStops(Stops),
     Look(Query),
 
     Heartbeat {
@@ -151,6 +153,7 @@ pub enum Observation {
     Crossing(BalancerId, Result<bool, Failure>),
     /// The instances that were removed, and why any other target was not.
     Deregistered(BalancerId, Vec<InstanceId>, Option<Failure>),
+    PodsDeregistered(BalancerId, Result<Vec<Removal>, Failure>),
 }
 
 /// The answer to a call that was made for one departure alone.
@@ -214,4 +217,7 @@ pub struct Finished {
     /// Whether the metrics count it.
     #[serde(skip)]
     pub counts: bool,
+    /// And whether they count it as at risk.
+    #[serde(skip)]
+    pub counts_as_at_risk: bool,
 }

@@ -31,7 +31,7 @@ pub(crate) enum Blocker {
     PodTarget { pod: String, balancer: BalancerId, failure: Option<Failure> },
     #[error("{0} has no healthy target that stays, so its pods are evicted one at a time")]
     Paced(BalancerId),
-    #[error("the gate has let go; pod {0} may be an ip target, and is yet to be seen out")]
+    #[error("the gate has let go; pod {0} may get requests as it stops, and is yet to be seen out")]
     Watching(String),
     #[error("it is still registered with {balancer}{}", because(.failure))]
     Registered { balancer: BalancerId, failure: Option<Failure> },
@@ -55,6 +55,8 @@ pub(crate) enum Blocker {
     Volumes,
     #[error("a heartbeat has yet to show that the instance is still there{}", because(.0))]
     Heartbeat(Option<Failure>),
+    #[error("a look has yet to show {0}")]
+    Look(&'static str),
     #[error("and {0} more")]
     More(usize),
 }

@@ -31,6 +31,8 @@ const TAKEN_ON_WITHIN: SignedDuration = seconds(5);
 const TICK: SignedDuration = seconds(1);
 /// In a drain of a few seconds, or while calls to the API server are waiting for its rate limit.
 const QUICK_TICK: SignedDuration = SignedDuration::from_millis(100);
+/// The stops of pods gather for this long before they are stored.
+const GATHER_STOPS: SignedDuration = seconds(10);
 /// Even the shortest drain gets this many ticks in each of its waits.
 const TICKS_IN_A_WAIT: i32 = 5;
 
@@ -49,6 +51,7 @@ pub struct Board {
     /// Set when the invocation is about to end.
     closing_since: Option<Timestamp>,
     cancelled: bool,
+    stops_unsaved_since: Option<Timestamp>,
     /// What we gave up on.
     failures: BTreeSet<Failure>,
 }
@@ -66,6 +69,7 @@ impl Board {
             longest_pause: TICK,
             closing_since: None,
             cancelled: false,
+            stops_unsaved_since: None,
             failures: BTreeSet::new(),
             settings,
         }
@@ -95,6 +99,7 @@ impl Board {
         let cx = Context::new(&self.inventory, &self.settings, self.roster.len(), now);
         actions.extend(self.roster.stores(self.closing_since.is_some(), &cx));
         self.remove_finished(now);
+        actions.extend(self.save_stops(now));
         if self.closing_since.is_none() {
             for (instance, inbox) in &mut self.inboxes {
                 let record = self.roster.get(instance).map(Departure::record);
@@ -122,7 +127,12 @@ impl Board {
             actions.extend(departure.keep_alive(self.closing_since, &cx));
 
             let (leaver, tied) = (departure.leaver(), departure.tied_pods(&cx));
+            let stops = departure.new_stops(&cx);
             self.inventory.tied.note(leaver.journal.arrival(), tied, now);
+            for (uid, stop) in stops {
+                self.inventory.own_stops.add(uid, stop);
+                self.stops_unsaved_since.get_or_insert(now);
+            }
             if leaver.exclusion.is_resolved() {
                 self.inventory.nodes.note_label(leaver.instance(), now);
             }
@@ -137,6 +147,15 @@ impl Board {
             }
             self.inbox(&departure.record().instance).close(departure.record(), now);
         }
+    }
+
+    fn save_stops(&mut self, now: Timestamp) -> Option<Action> {
+        let is_last_chance = self.closing_since.is_some() || self.roster.working().next().is_none();
+        if now < self.stops_unsaved_since? + GATHER_STOPS && !is_last_chance {
+            return None;
+        }
+        self.stops_unsaved_since = None;
+        Some(Action::SaveStops(self.inventory.own_stops.clone()))
     }
 
     fn shared_calls(&mut self, limits: RateLimits, now: Timestamp) -> Vec<Action> {
@@ -213,6 +232,16 @@ impl Board {
                     balancer.on_crossing(result, timing);
                 }
             }
+            Observation::PodsDeregistered(id, result) => {
+                if let Some(balancer) = balancers.get_mut(&id) {
+                    balancer.on_removal(&[], result.as_ref().err().cloned(), timing);
+                }
+                for removal in result.unwrap_or_default() {
+                    if let Some(departure) = self.roster.called_for(&removal.instance, began) {
+                        observe::pods_removed(departure.leaver_mut(), &id, &removal.targets, now);
+                    }
+                }
+            }
             Observation::Deregistered(id, removed, failure) => {
                 if let Some(balancer) = balancers.get_mut(&id) {
                     balancer.on_removal(&removed, failure, timing);
@@ -265,7 +294,20 @@ impl Board {
                 }
             }
         }
+        if let Reply::Instances(Ok(shown)) = &reply {
+            for instance in shown {
+                if let Some(departure) = self.roster.called_for(&instance.id, timing.began) {
+                    observe::instance(departure.leaver_mut(), instance.state, timing);
+                }
+            }
+        }
+        let is_of_bindings = matches!(reply, Reply::Bindings(_));
         self.inventory.on_reply(reply, timing);
+        if is_of_bindings {
+            for id in self.inventory.balancers.add_bound() {
+                self.roster.on_new_balancer(&id);
+            }
+        }
     }
 
     fn on_check(&mut self, instance: &InstanceId, checked: Checked, dry_run: bool, timing: Timing) {
@@ -299,6 +341,12 @@ impl Board {
             }
             let shared = self.inventory.balancers.get(&id).map(|known| known.id().clone());
             record.balancers.insert(shared.unwrap_or(id), membership);
+        }
+        for target in record.pods.values().flat_map(|pod| &pod.targets).filter(|target| !target.is_out) {
+            if self.inventory.balancers.get(&target.balancer).is_none() {
+                self.inventory.balancers.add_unlisted(target.balancer.clone(), target.settles);
+                self.roster.on_new_balancer(&target.balancer);
+            }
         }
     }
 

@@ -4,9 +4,12 @@ use std::collections::BTreeSet;
 
 use jiff::SignedDuration;
 use offramp_model::{
-    drain::{Api, BalancerId, MOST_REMARKS, Membership, Plan, PlannedBalancer, PlannedPod, PodTarget},
+    drain::{
+        Api, BalancerId, Look, MOST_REMARKS, Membership, Others, Plan, PlannedBalancer, PlannedPod, PodTarget,
+    },
     node::{Pod, PodKind},
     rate::Budget,
+    verdict::{self, Risk, Verdict},
 };
 
 use crate::{
@@ -41,7 +44,7 @@ pub(super) fn has_read_enough(departure: &Departure, cx: &Context<'_>) -> bool {
     departure.needs().iter().all(was_tried)
         && has_looked_at_node
         && has_searched
-        && leaver.guard.zoned().all(|id| was_read(id, BalancerState::crossing))
+        && leaver.guard.zoned().chain(leaver.doubts.zones()).all(|id| was_read(id, BalancerState::crossing))
         && leaver.record().balancers.keys().all(|id| was_read(id, BalancerState::delay_read))
 }
 
@@ -51,6 +54,7 @@ pub(super) fn of(leaver: &Leaver, cx: &Context<'_>) -> Plan {
         Vec::from_iter(record.balancers.iter().map(|(id, member)| planned_balancer(id, member, cx)));
     balancers.sort_by(|a, b| a.name.cmp(&b.name));
     let pods = Vec::from_iter(leaver.pods.all().iter().map(|pod| planned_pod(pod, leaver, cx)));
+    let (risks, warnings) = judged(leaver, cx);
     let mut cautions = Vec::from_iter(leaver.pods.residents().into_iter().flat_map(cautions));
     cautions.extend(forecasts(leaver, cx).into_iter().take(MOST_REMARKS));
     Plan {
@@ -60,11 +64,44 @@ pub(super) fn of(leaver: &Leaver, cx: &Context<'_>) -> Plan {
         balancers,
         pods,
         deadline_seconds: record.span().as_secs(),
-        warnings: record.warnings.iter().cloned().collect(),
+        warnings: warnings.into_iter().collect(),
+        risks,
         failures: failures(leaver, cx),
         cautions,
         pod_targets: pod_targets(leaver),
     }
+}
+
+/// The risks that the judge foresees, and the record's warnings with what it adds to them.
+fn judged(leaver: &Leaver, cx: &Context<'_>) -> (Vec<String>, BTreeSet<String>) {
+    let mut record = leaver.record().clone();
+    for (id, action) in leaver.guard.actions() {
+        let Some(membership) = record.balancers.get_mut(id) else { continue };
+        let zone = membership.cover.before.map_or(Others::Staying, |look| look.zone);
+        match action {
+            LastTargetAction::Leave => {}
+            LastTargetAction::AwaitReplacement => membership.cover.after = Some(Look::COVERED),
+            LastTargetAction::EvictToGetReplacement | LastTargetAction::Abandon => {
+                membership.cover.after = Some(Look { all: Others::Nothing, zone });
+            }
+        }
+    }
+    let mut warnings = record.warnings.clone();
+    let mut lines = Vec::new();
+    match verdict::foresee(record, leaver.journal.lags(), cx.now) {
+        Verdict::Clean => {}
+        Verdict::Unproved(gaps) => warnings.extend(gaps.iter().take(MOST_REMARKS).map(ToString::to_string)),
+        Verdict::AtRisk(risks) => {
+            for risk in risks.iter().take(MOST_REMARKS * 2) {
+                lines.push(risk.forecast());
+                // The cautions have these.
+                if !matches!(risk, Risk::LastTarget(_) | Risk::LastInZone { .. }) {
+                    warnings.insert(risk.forecast());
+                }
+            }
+        }
+    }
+    (lines, warnings)
 }
 
 fn planned_balancer(id: &BalancerId, membership: &Membership, cx: &Context<'_>) -> PlannedBalancer {

@@ -3,8 +3,8 @@
 use jiff::{SignedDuration, Timestamp};
 use offramp_model::{
     drain::{Cause, Notice, Reason},
-    marks::Why,
-    node::Sign,
+    marks::{LEAVING_TAINT, Why},
+    node::{KARPENTERS_TAINT, Pod, PodKind, Sign},
     rate::Urgency,
     seconds,
 };
@@ -123,5 +123,18 @@ impl Policy {
 
     pub(crate) fn empties_the_node(&self) -> bool {
         self.evictions != Evictions::NotOurs
+    }
+
+    /// Whether the pod is told to stop before the node goes, by us or by the tool that drains it.
+    pub(crate) fn will_stop(&self, pod: &Pod) -> bool {
+        let is_karpenters = !self.empties_the_node() && self.why.sign().is_none_or(Sign::is_final);
+        match pod.kind {
+            PodKind::Mirror => false,
+            _ if is_karpenters => !pod.tolerates(KARPENTERS_TAINT),
+            PodKind::Workload => true,
+            PodKind::DaemonSet => {
+                self.empties_the_node() && !pod.host_network && !pod.tolerates(LEAVING_TAINT)
+            }
+        }
     }
 }

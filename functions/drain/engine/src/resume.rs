@@ -1,6 +1,11 @@
 //! What survives a new beginning. A field that is added to the record does not compile until it is placed here.
 
-use offramp_model::drain::{Membership, PodEntry, PodProgress, Reason, Record, Stage, Step, Warning};
+use offramp_model::{
+    drain::{
+        Before, Listing, Membership, PodEntry, PodProgress, Reason, Record, Sightings, Stage, Step, Warning,
+    },
+    verdict::Risk,
+};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Beginning {
@@ -15,7 +20,7 @@ pub(crate) enum Beginning {
 
 /// `new`, with what it may keep of `old`.
 pub(crate) fn carry(old: Record, mut new: Record, beginning: Beginning) -> Record {
-    let has_left = old.reached(Step::LeftBalancers);
+    let (has_left, had_a_risk) = (old.reached(Step::LeftBalancers), old.has_a_risk());
     let Record {
         id,
         notices,
@@ -24,14 +29,16 @@ pub(crate) fn carry(old: Record, mut new: Record, beginning: Beginning) -> Recor
         balancers,
         blind_since,
         overridden,
-        warnings,
-        noted,
+        mut warnings,
+        mut noted,
         reason,
         pods,
         pods_unlisted_until,
         explained,
         retired_addresses,
         counted,
+        risk_counted,
+        seen,
         // Each beginning has its own.
         instance: _,
         deadline: _,
@@ -61,13 +68,28 @@ pub(crate) fn carry(old: Record, mut new: Record, beginning: Beginning) -> Recor
             // The first and the latest: a node can be held again and again.
             new.notices.extend(notices.into_iter().skip(1).next_back());
             new.balancers = balancers.into_iter().map(unjudged).collect();
-            // Those that it let go in good order are no longer this departure's concern.
-            let is_open = |pod: &PodEntry| {
-                pod.stopped_early || !has_left || pod.targets.iter().any(|target| !target.is_out)
-            };
-            new.pods = pods.into_iter().filter(|(_, pod)| is_open(pod)).collect();
+            new.risk_counted = risk_counted || (steps.contains_key(&Step::Completed) && had_a_risk);
+            new.pods = pods;
+            if has_left {
+                // Those that it let go in good order are no longer this departure's concern, unless the node has served again since.
+                let was_in_doubt = |pod: &PodEntry| pod.has_stopped() && reason != Some(Reason::Finished);
+                new.pods.retain(|_, pod| pod.needs_a_stop_delay() || was_in_doubt(pod));
+                for pod in new.pods.values_mut().filter(|pod| !pod.has_stopped()) {
+                    pod.tied_to = Some(Default::default());
+                }
+            }
+            // What the hold could not see is judged anew, from the same sightings and later ones.
+            if !seen.is_empty() {
+                let is_open = |warning: &Warning| {
+                    matches!(warning, Warning::Gap(_) | Warning::Risk(Risk::LetGoEarly { .. }))
+                };
+                for warning in noted.extract_if(.., is_open) {
+                    warnings.remove(&warning.to_string());
+                }
+            }
+            new.seen = Sightings { listing: seen.listing.map(after_hold), ended_by: None, ..seen };
             if let Some(reason) = reason
-                && !matches!(reason, Reason::Finished | Reason::TrafficAtRisk)
+                && !matches!(reason, Reason::Finished | Reason::TrafficAtRisk | Reason::Unproved)
             {
                 new.warn(Warning::EarlierHold(reason));
             }
@@ -80,6 +102,9 @@ pub(crate) fn carry(old: Record, mut new: Record, beginning: Beginning) -> Recor
             new.pods.retain(|uid, pod| pod.progress != PodProgress::Running || !pods.contains_key(uid));
             new.pods = pods.into_iter().chain(new.pods).collect();
             new.explained.extend(explained);
+            if seen.viewed_at >= new.seen.viewed_at {
+                new.seen = seen;
+            }
         }
     }
     // Harm that was done, and waits that may still be running.
@@ -90,4 +115,12 @@ pub(crate) fn carry(old: Record, mut new: Record, beginning: Beginning) -> Recor
     new.blind_since = new.blind_since.max(blind_since);
     new.pods_unlisted_until = new.pods_unlisted_until.max(pods_unlisted_until);
     new
+}
+
+/// A whole list may be outdated by a new cordon or taint. One that missed something has missed it for good.
+fn after_hold(listing: Listing) -> Listing {
+    match listing {
+        Listing::Pods { at, before: Before::Nobody, .. } => Listing::ByEarlierHold(at),
+        other => other,
+    }
 }

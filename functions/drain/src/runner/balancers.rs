@@ -34,15 +34,14 @@ pub(super) async fn deregister(
 pub(super) async fn deregister_pods(
     offramp: &Offramp,
     balancer: BalancerId,
-    removals: &[Removal],
+    removals: Vec<Removal>,
     urgency: Urgency,
 ) -> Observation {
-    let (clock, call) = (&offramp.clock, offramp.elb.deregister(&balancer, removals, urgency));
+    let (clock, call) = (&offramp.clock, offramp.elb.deregister(&balancer, &removals, urgency));
     let (_, failure) = within(clock, clock.now() + POD_REMOVAL_WITHIN, call).await;
     if failure.is_none() {
         let targets = json!(Vec::from_iter(removals.iter().flat_map(|removal| &removal.targets)));
         info!(%targets, balancer = balancer.as_str(), "deregistered stopping pods, as no controller had");
     }
-    // No instance has left the load balancer by this.
-    Observation::Deregistered(balancer, Vec::new(), logged(failure.map_or(Ok(()), Err)).err())
+    Observation::PodsDeregistered(balancer, logged(failure.map_or(Ok(removals), Err)))
 }

@@ -15,7 +15,7 @@ use offramp_shared::{
     cluster::{Workloads, unless_gone},
 };
 
-use super::{counted, logged};
+use super::{counted, logged, stored};
 
 /// To find a pod by its address, the API server goes through them all.
 const MOST_LOOKUPS: usize = 4;
@@ -30,6 +30,7 @@ pub(super) async fn answer(offramp: &Offramp, vpc: &VpcId, query: Query) -> Opti
             // A plan needs no table.
             Err(_) => Ok(Default::default()),
         }),
+        Query::Stops => Reply::Stops(stored(offramp, |store| store.stops().load()).await),
         Query::Terms(group) => {
             let terms = logged(terms(offramp, &group).await);
             Reply::Terms(group, terms)

@@ -105,6 +105,10 @@ impl<'a> Runner<'a> {
                 stored(offramp, |store| store.hints().save(&hints)).await.ok();
                 return None;
             }
+            Action::SaveStops(stops) => {
+                stored(offramp, |store| store.stops().add(&stops)).await.ok();
+                return None;
+            }
             Action::Look(query) => {
                 Observation::Looked(Box::pin(lookups::answer(offramp, self.vpc, query)).await?)
             }
@@ -127,7 +131,7 @@ impl<'a> Runner<'a> {
             }
 
             Action::List { api, urgency } => {
-                Observation::Listed(api, logged(elb.list(api, self.vpc, urgency).await))
+                Observation::Listed(api, logged(elb.list_with_other_vpcs(api, self.vpc, urgency).await))
             }
             Action::ReadTags { balancers } => {
                 Observation::Tags(logged(elb.tags(&balancers).await).unwrap_or_default())
@@ -148,7 +152,7 @@ impl<'a> Runner<'a> {
                 balancers::deregister(offramp, balancer, &removals, urgency).await
             }
             Action::DeregisterPods { balancer, removals, urgency } => {
-                Box::pin(balancers::deregister_pods(offramp, balancer, &removals, urgency)).await
+                Box::pin(balancers::deregister_pods(offramp, balancer, removals, urgency)).await
             }
 
             Action::Inspect { instance, node } => {

@@ -17,6 +17,7 @@ const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
 pub struct NodeIndex {
     names: BTreeMap<InstanceId, String>,
     zones: BTreeMap<InstanceId, String>,
+    created: BTreeMap<InstanceId, Timestamp>,
     /// Those that would serve if none were leaving, and those of them that are leaving.
     serving: BTreeSet<InstanceId>,
     excluded: BTreeSet<InstanceId>,
@@ -44,6 +45,7 @@ impl NodeIndex {
         }
         self.stale.extend(is_stale.then(|| (instance.clone(), node.name.clone())));
         self.zones.extend(node.labels.get(ZONE_LABEL).map(|zone| (instance.clone(), zone.clone())));
+        self.created.insert(instance.clone(), node.created);
         self.names.insert(instance, node.name);
     }
 
@@ -62,6 +64,10 @@ impl NodeIndex {
 
     pub fn zone(&self, instance: &InstanceId) -> Option<&str> {
         self.zones.get(instance).map(String::as_str)
+    }
+
+    pub fn created(&self, instance: &InstanceId) -> Option<Timestamp> {
+        self.created.get(instance).copied()
     }
 
     pub fn stale(&self) -> &BTreeMap<InstanceId, String> {

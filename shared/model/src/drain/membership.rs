@@ -6,7 +6,7 @@
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use super::{Health, Target};
+use super::{Cover, Health, Target};
 use crate::seconds;
 
 /// The first removal, and two more for a target that comes back.
@@ -26,6 +26,24 @@ pub enum Stage {
     Deleted,
 }
 
+/// Whether the load balancer relied on the instance.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Role {
+    /// It was draining when we first saw it, so it may have.
+    #[default]
+    Unknown,
+    Serving,
+    /// Its targets were never healthy or led to no pod, or no load balancer uses the target group.
+    Idle,
+}
+
+impl Role {
+    fn is_unknown(&self) -> bool {
+        *self == Self::Unknown
+    }
+}
+
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Membership {
     /// Every target that we found registered.
@@ -42,6 +60,13 @@ pub struct Membership {
     pub removals: u8,
     /// Departing instances held every healthy target, and no other has become healthy since.
     pub last_healthy: bool,
+    #[serde(default, skip_serializing_if = "Role::is_unknown")]
+    pub role: Role,
+    /// Its requests went elsewhere already, so the wait is only so many seconds, and the clock ends it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub short_tail: Option<u32>,
+    #[serde(default, skip_serializing_if = "Cover::is_empty")]
+    pub cover: Cover,
     /// The version of the record that must be stored before `targets` may be deregistered.
     #[serde(skip)]
     pub stored_by: u32,
@@ -59,6 +84,9 @@ impl Membership {
             delay,
             removals: 0,
             last_healthy: false,
+            role: Role::Unknown,
+            short_tail: None,
+            cover: Cover::default(),
             stored_by: 0,
         }
     }
@@ -72,12 +100,15 @@ impl Membership {
         now: Timestamp,
     ) -> bool {
         self.read = read;
-        let any = |health| targets.iter().any(|(_, its)| *its == health);
+        let any = |health| targets.iter().any(|(_, seen)| *seen == health);
         self.last_healthy = !others_healthy && (self.last_healthy || any(Health::Healthy));
 
         let registered = targets.iter().filter(|(_, health)| *health != Health::Draining);
-        let new: Vec<Target> =
-            registered.map(|(target, _)| target).filter(|it| !self.targets.contains(it)).cloned().collect();
+        let new: Vec<Target> = registered
+            .map(|(target, _)| target)
+            .filter(|target| !self.targets.contains(target))
+            .cloned()
+            .collect();
         let stage = if any(Health::Healthy) || any(Health::Registered) {
             let lagging = self.stage == Stage::Draining && self.ours && read < self.since + READ_LAG;
             if lagging { Stage::Draining } else { Stage::Registered }
@@ -115,7 +146,8 @@ impl Membership {
 
     /// How long leaving takes, from the call.
     pub fn wait(&self, settle: SignedDuration) -> SignedDuration {
-        seconds(self.delay.unwrap_or(USUAL_DELAY)).max(self.settle(settle))
+        let whole = seconds(self.delay.unwrap_or(USUAL_DELAY)).max(self.settle(settle));
+        self.short_tail.map_or(whole, |tail| seconds(tail).min(whole))
     }
 
     pub fn settle(&self, settle: SignedDuration) -> SignedDuration {
@@ -130,13 +162,14 @@ impl Membership {
             // A Classic ELB may leave a draining instance out of its answers, so our own call's delay is
             // waited out in any case.
             Stage::Gone if self.ours && self.delay.is_some() => self.wait(settle),
-            Stage::Gone | Stage::Deleted => self.settle(settle),
+            Stage::Gone | Stage::Deleted => self.settle(settle).min(self.wait(settle)),
         };
         Some(self.since + hold)
     }
 
     pub fn is_over(&self, settle: SignedDuration, now: Timestamp) -> bool {
         match (self.stage, self.due(settle)) {
+            (_, Some(due)) if self.short_tail.is_some() => due <= now,
             (Stage::Gone, Some(due)) => due <= self.read || due == self.since,
             (Stage::Deleted, Some(due)) => due <= now,
             _ => false,

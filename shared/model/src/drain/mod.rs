@@ -9,34 +9,38 @@ mod membership;
 mod notice;
 mod outcome;
 mod plan;
+mod pod_entry;
 mod pod_target;
 mod record;
 mod reserves;
+mod sightings;
 mod spend;
 mod state;
+mod stops;
 pub mod stored;
 mod warning;
 
-pub use crate::routes::Service;
-pub use addresses::Addresses;
-pub use balancer::ByBalancer;
-pub use balancer::{
-    Api, Balancer, BalancerId, Health, Placement, RateLimits, Removal, Sighting, Target, TargetType,
-};
-pub use cluster::{Answer, NodeEvent, NodeIndex, NodeView, Refusal};
-pub use disruption::{BudgetId, DisruptionBudget};
-pub use hold::{Hold, HoldState};
-pub use membership::USUAL_DELAY;
-pub use membership::{Membership, Stage};
-pub use notice::{Cause, HookAction, Notice, Terms, Trigger};
-pub use outcome::{Outcome, Reason};
-pub use plan::{Plan, PlannedBalancer, PlannedPod};
-pub use record::MOST_REMARKS;
-pub use record::{PodEntry, PodProgress, Previous, Record, Step};
-pub use spend::{ENTRIES_LAPSE, Ledger, RENEW_ENTRIES, Spend, Spent};
-pub use state::{ByHand, State};
-pub use warning::Warning;
-pub use {
+pub use self::{
+    addresses::Addresses,
+    balancer::{
+        Api, Balancer, BalancerId, ByBalancer, Health, Placement, RateLimits, Removal, Sighting, Target,
+        TargetType,
+    },
+    cluster::{Answer, NodeEvent, NodeIndex, NodeView, Refusal},
+    disruption::{BudgetId, DisruptionBudget},
+    hold::{Hold, HoldState},
+    membership::{Membership, Role, Stage, USUAL_DELAY},
+    notice::{Cause, HookAction, Notice, Terms, Trigger},
+    outcome::{Outcome, Reason},
+    plan::{Plan, PlannedBalancer, PlannedPod},
+    pod_entry::{LOOK_EARLY_BY, PodEntry, PodProgress, PodService},
     pod_target::PodTarget,
+    record::{MOST_REMARKS, Previous, Record, Step},
     reserves::{Leaving, Reserves},
+    sightings::{Before, Cover, Listing, Look, Others, Sightings},
+    spend::{ENTRIES_LAPSE, Ledger, RENEW_ENTRIES, Spend, Spent},
+    state::{ByHand, State},
+    stops::{Stop, Stops},
+    warning::Warning,
 };
+pub use crate::routes::Service;

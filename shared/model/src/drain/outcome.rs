@@ -36,6 +36,7 @@ pub enum Reason {
     HalfExcluded,
     ActionEnded,
     TrafficAtRisk,
+    Unproved,
 }
 
 impl Reason {
@@ -63,6 +64,9 @@ impl Reason {
             }
             Self::HalfExcluded => (Interrupted, "the gate let go, as the Node could not safely be labelled"),
             Self::TrafficAtRisk => (Interrupted, "every step finished, but requests may have been lost"),
+            Self::Unproved => {
+                (Interrupted, "every step finished, but not all that `clean` promises could be seen")
+            }
             Self::ActionEnded => (Gone, "the lifecycle action ended without us"),
         }
     }

@@ -15,6 +15,8 @@ pub struct Plan {
     pub estimated_seconds: i64,
     pub deadline_seconds: i64,
     pub warnings: Vec<String>,
+    /// Why requests would be at risk.
+    pub risks: Vec<String>,
     /// What could not be read. If there is any, the plan is partial.
     pub failures: Vec<String>,
     /// What a person should know before agreeing to it: the pods that `kubectl drain` would ask about.

@@ -11,7 +11,7 @@ use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    BalancerId, HookAction, Membership, Notice, Outcome, PodTarget, Reason, Target, Trigger, Warning,
+    BalancerId, HookAction, Membership, Notice, Outcome, PodEntry, Reason, Sightings, Trigger, Warning,
 };
 use crate::ids::InstanceId;
 
@@ -48,7 +48,7 @@ pub struct Record {
     /// The pods that were on the Node before eviction began, by UID.
     #[serde(default)]
     pub pods: BTreeMap<String, PodEntry>,
-    /// When we took over from an invocation that may have evicted pods, and had stored no list of them.
+    /// When we took over from an invocation that had stored no list of pods.
     #[serde(default)]
     pub pods_unlisted_until: Option<Timestamp>,
     /// The held load balancers whose pods have been picked to go first. Once those are gone, nothing else
@@ -69,58 +69,11 @@ pub struct Record {
     /// The metrics have had an earlier outcome of it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub counted: bool,
-}
-
-/// One pod's part in a departure.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct PodEntry {
-    /// `namespace/name`.
-    pub name: String,
-    pub progress: PodProgress,
-    /// When it will be deleted, while its eviction is being refused.
-    pub delete_at: Option<Timestamp>,
-    /// The load balancer that the node cannot leave until this pod has stopped.
-    pub goes_first_for: Option<String>,
-    /// It began to stop while a load balancer may still have sent it traffic.
-    pub stopped_early: bool,
-    pub has_volumes: bool,
-    /// It is reached at the node's own address.
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
-    pub is_on_host: bool,
-    /// The load balancers whose only way to it is this node's targets. `None` until that is known.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub tied_to: Option<BTreeSet<BalancerId>>,
-    /// The target groups that have it by its own address.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub targets: Vec<PodTarget>,
-    /// For a pod with such targets: when it was told to stop.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub stopped_at: Option<Timestamp>,
-}
-
-impl PodEntry {
-    pub fn target(&self, id: &BalancerId, target: &Target) -> Option<&PodTarget> {
-        self.targets.iter().find(|it| it.balancer == *id && it.target == *target)
-    }
-
-    pub fn has_stopped(&self) -> bool {
-        self.stopped_at.is_some() || self.progress != PodProgress::Running
-    }
-
-    /// One that goes first is counted too: its load balancer has nothing else.
-    pub fn may_be_tied(&self) -> bool {
-        self.goes_first_for.is_some() || self.tied_to.as_ref().is_none_or(|ids| !ids.is_empty())
-    }
-}
-
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum PodProgress {
-    #[default]
-    Running,
-    Stopping,
-    Gone,
+    /// And they have counted it as at risk.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub risk_counted: bool,
+    #[serde(default, skip_serializing_if = "Sightings::is_empty")]
+    pub seen: Sightings,
 }
 
 /// An instance's latest entry in the table.
@@ -174,6 +127,8 @@ impl Record {
             terms_pending: false,
             noted: BTreeSet::new(),
             counted: false,
+            risk_counted: false,
+            seen: Sightings::default(),
         }
     }
 
@@ -201,6 +156,12 @@ impl Record {
     /// All the time that the drain has.
     pub fn span(&self) -> SignedDuration {
         self.deadline.duration_since(self.began())
+    }
+
+    /// When a controller may first have had cause to take the node out, as far as we know.
+    pub fn taken_out_at(&self) -> Timestamp {
+        let signed = self.seen.listing.as_ref().and_then(|listing| listing.signed_at());
+        signed.map_or(self.noticed(), |signed| signed.min(self.noticed()))
     }
 
     /// The gate's latest hold on the node.
@@ -239,6 +200,11 @@ impl Record {
         (self.outcome, self.reason) = (Some(reason.outcome()), Some(reason));
     }
 
+    /// Whether the judge found a risk in it.
+    pub fn has_a_risk(&self) -> bool {
+        self.noted.iter().any(|warning| matches!(warning, Warning::Risk(_)))
+    }
+
     /// The record that ends a drain which is still running, when that next tries to store its own. `None` if it
     /// has ended.
     pub fn called_off(&self, now: Timestamp) -> Option<Self> {
@@ -258,11 +224,11 @@ impl Record {
         self.steps.entry(Step::Completed).or_insert(now);
     }
 
-    /// Says whether the warning is new. Those that many could earn leave room for the others, and for risks.
+    /// Says whether the warning is new. Those that many could earn leave room for the others, and for the judge's.
     pub fn warn(&mut self, warning: Warning) -> bool {
-        let most = MOST_REMARKS * if warning.is_a_risk() || !warning.is_one_of_many() { 2 } else { 1 };
+        let most = MOST_REMARKS * if warning.rules_out_clean() || !warning.is_one_of_many() { 2 } else { 1 };
         let fits = self.warnings.len() < most || self.noted.contains(&warning);
-        let warning = if fits { warning } else { Warning::More { at_risk: warning.is_a_risk() } };
+        let warning = if fits { warning } else { Warning::More { at_risk: warning.rules_out_clean() } };
         self.warnings.insert(warning.to_string());
         self.noted.insert(warning)
     }

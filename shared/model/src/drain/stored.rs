@@ -11,7 +11,7 @@ use flate2::{Compression, read::GzDecoder, write::GzEncoder};
 use jiff::Timestamp;
 use serde::{Serialize, de::DeserializeOwned};
 
-use super::{Cause, Hold, Notice, Record, Reserves};
+use super::{Cause, Hold, Notice, PodEntry, Record, Reserves, Stops};
 
 pub const FORMAT: u32 = 2;
 
@@ -49,6 +49,10 @@ pub fn encode_hints(fingerprints: &BTreeSet<u64>) -> Vec<u8> {
     encode(fingerprints)
 }
 
+pub fn encode_stops(stops: &Stops) -> Vec<u8> {
+    encode(stops)
+}
+
 pub fn encode_reserves(reserves: &Reserves) -> Vec<u8> {
     encode(reserves)
 }
@@ -81,6 +85,10 @@ pub fn decode_hints(format: u32, body: &[u8]) -> Result<BTreeSet<u64>, Unreadabl
     decode(format, body)
 }
 
+pub fn decode_stops(format: u32, body: &[u8]) -> Result<Stops, Unreadable> {
+    decode(format, body)
+}
+
 pub fn decode_reserves(format: u32, body: &[u8]) -> Result<Reserves, Unreadable> {
     decode(format, body)
 }
@@ -94,7 +102,8 @@ pub fn decode_record(format: u32, body: &[u8]) -> Result<Record, Unreadable> {
     plausible(record.steps.values().copied().chain([record.deadline]).chain(record.blind_since))?;
     plausible(record.balancers.values().flat_map(|membership| membership.times()))?;
     plausible(record.retired_addresses.values().copied())?;
-    plausible(record.pods.values().filter_map(|it| it.stopped_at))?;
+    plausible(record.pods.values().flat_map(PodEntry::times))?;
+    plausible(record.seen.times())?;
     Ok(record)
 }
 

@@ -31,20 +31,25 @@ pub struct Binding {
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Bindings {
     target_groups: BTreeSet<String>,
+    /// By namespace and name.
+    services: BTreeSet<(String, String)>,
     by_another_role: Vec<Binding>,
 }
 
 impl Bindings {
     pub fn add(&mut self, binding: Binding) {
         self.target_groups.insert(binding.target_group.clone());
+        self.services.insert((binding.namespace.clone(), binding.service.clone()));
         if binding.by_another_role {
             self.by_another_role.push(binding);
         }
     }
 
-    /// Each by its ARN or its name.
-    pub fn into_target_groups(self) -> BTreeSet<String> {
-        self.target_groups
+    /// Whether a request from outside can reach the Service's pods, in any way.
+    pub fn has_a_route(&self, service: &Service) -> bool {
+        let is_exposed =
+            service.is_load_balancer || !service.node_ports.is_empty() || !service.named_by.is_empty();
+        is_exposed || self.services.contains(&(service.namespace.clone(), service.name.clone()))
     }
 
     pub fn name(&self, id: &BalancerId) -> bool {

@@ -29,6 +29,18 @@ impl StopDelay {
         Self::Known(SignedDuration::from_secs(seconds.max(0)))
     }
 
+    /// As a record stores it: `None` if it is unknown.
+    pub fn seconds(self) -> Option<u32> {
+        match self {
+            Self::Known(delay) => Some(delay.as_secs().try_into().unwrap_or(u32::MAX)),
+            Self::Unknown => None,
+        }
+    }
+
+    pub fn of_seconds(stored: Option<u32>) -> Self {
+        stored.map_or(Self::Unknown, |whole| Self::Known(seconds(whole)))
+    }
+
     /// From the least that can be relied on to the most.
     fn rank(self) -> (SignedDuration, bool) {
         match self {

@@ -1,7 +1,10 @@
 //! What must hold after any storm. Each check has a name, which a failure prints.
 
 use jiff::Timestamp;
-use offramp_model::drain::{Outcome, Reason, Record, Step, Warning};
+use offramp_model::{
+    drain::{Outcome, Reason, Record, Step, Warning},
+    verdict::{Gap, Risk},
+};
 
 use super::{Scene, Way, Weather, scene::Subject, weather::Outage};
 use crate::{
@@ -75,7 +78,7 @@ impl Departure<'_> {
         if record.outcome == Some(Outcome::Clean) {
             self.traffic_had_moved(record)?;
         }
-        if matches!(record.reason, Some(Reason::Finished | Reason::TrafficAtRisk)) {
+        if matches!(record.reason, Some(Reason::Finished | Reason::TrafficAtRisk | Reason::Unproved)) {
             self.each_pod_that_stopped_in_traffic_is_owned_up_to(record)?;
             self.every_pod_had_its_time(record)?;
         }
@@ -181,8 +184,10 @@ impl Departure<'_> {
 
     /// Whether nothing was left to protect: the record says so of that group, and no instance that stays is in it.
     fn left_dark(&self, group: &str, record: &Record) -> bool {
-        let is_named =
-            record.noted.iter().any(|it| matches!(it, Warning::LastTarget(id) if id.name() == group));
+        let is_named = record
+            .noted
+            .iter()
+            .any(|it| matches!(it, Warning::Risk(Risk::LastTarget(id)) if id.name() == group));
         let has_none =
             |it: &mut Balancer| self.scene.staying.iter().all(|staying| it.of(staying).next().is_none());
         is_named && self.scene.stack.world().balancers.get_mut(group).is_some_and(has_none)
@@ -233,14 +238,13 @@ impl Departure<'_> {
                 describe(pod)
             );
             let names_it = |warning: &Warning| match warning {
-                Warning::StoppedEarly { pod: name, .. } | Warning::ShortDelay { pod: name, .. } => {
+                Warning::Risk(Risk::StoppedEarly { pod: name, .. } | Risk::ShortDelay { pod: name, .. })
+                | Warning::Gap(Gap::StopUnseen { pod: name, .. } | Gap::Unwatched { pod: name }) => {
                     is_named(pod, name)
                 }
-                Warning::Returned(id) | Warning::EvictedUnlisted(id) | Warning::LeftUnseen(id) => {
-                    groups.iter().any(|group| *group == id.name())
-                }
+                Warning::Gap(Gap::LeftUnseen(id)) => groups.iter().any(|group| *group == id.name()),
                 // A record cannot name a pod that went, with its target, before anything was stored.
-                Warning::PodsUnlisted => !record.pods.values().any(|it| is_named(pod, &it.name)),
+                Warning::Gap(Gap::PodsUnlisted) => !record.pods.values().any(|it| is_named(pod, &it.name)),
                 _ => false,
             };
             ensure!(

@@ -12,6 +12,7 @@ use crate::{
     cases::{at, instance, record, settings},
     inventory::{Inventory, Reply},
     recurring::Timing,
+    rules::cover::HealthyTargets,
 };
 
 pub(crate) fn timing(second: u32) -> Timing {
@@ -40,6 +41,7 @@ impl Scene {
         let mut scene = Self { inventory: Inventory::new(true), settings: settings() };
         scene.list(groups, 0);
         scene.reply(Reply::Services(Ok(Default::default())), 0);
+        scene.reply(Reply::Bindings(Ok(Default::default())), 0);
         scene.reply(Reply::Budgets(Ok(Vec::new())), 0);
         scene
     }
@@ -80,8 +82,9 @@ impl Scene {
         let node = Node { instance: Some(instance(1)), ready: true, ..node };
         let view = NodeView { node, ..NodeView::default() };
         leaver.node.on_view(Ok(Some(Box::new(view))), &leaver.journal, timing(second));
-        leaver.pods.on_view(pods, true, leaver.journal.record(), at(second));
-        leaver.pods.record_progress(&mut leaver.journal, at(second));
+        leaver.pods.on_view(pods, true, &leaver.journal, at(second));
+        leaver.pods.record_view(&mut leaver.journal, timing(second));
+        leaver.journal.on_save(u32::MAX, Ok(()), timing(second));
     }
 
     /// A read that shows its target on port 80, or none.
@@ -96,7 +99,13 @@ impl Scene {
         let balancer = self.inventory.balancers.get(&id(name)).unwrap();
         let targets =
             Vec::from_iter(health.map(|health| (Target { port: Some(80), ..Target::default() }, health)));
-        leaver.memberships.on_read(balancer, &targets, covered, &mut leaver.journal, timing(second));
+        leaver.memberships.on_read(
+            balancer,
+            &targets,
+            HealthyTargets { covered, ..HealthyTargets::default() },
+            &mut leaver.journal,
+            timing(second),
+        );
         leaver.search.on_read(balancer, false, &mut leaver.journal, at(second));
         leaver.ties.on_view(true, std::iter::empty());
         leaver.ties.update(&leaver.pods, true, &mut leaver.journal, &self.at(second));

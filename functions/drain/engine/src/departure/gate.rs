@@ -57,6 +57,9 @@ impl Gate {
         if self.state == State::Released {
             return None;
         }
+        if journal.record().is_hold_only() && now >= journal.times().deadline() {
+            self.let_go();
+        }
         if self.state == State::LettingGo || journal.is_settled(now) {
             return self.release(notice, journal, now);
         }
@@ -93,9 +96,8 @@ impl Gate {
         }
         self.renewal = Recurring::default();
         self.state = State::LettingGo;
-        if journal.record().is_hold_only() {
-            let is_capped = timing.now >= journal.times().deadline();
-            journal.decide(if is_capped { Reason::HoldCapped } else { Reason::HoldLapsed }, timing.now);
+        if journal.record().is_hold_only() && timing.now < journal.times().deadline() {
+            journal.decide(Reason::HoldLapsed, timing.now);
         }
     }
 

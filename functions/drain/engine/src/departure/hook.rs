@@ -45,6 +45,11 @@ impl HookKeeper {
         self.wanted = self.wanted.max(Some(since));
     }
 
+    /// When the latest that succeeded was sent.
+    pub(super) fn last_heartbeat(&self) -> Option<Timestamp> {
+        if self.ended { None } else { self.heartbeat.fresh() }
+    }
+
     /// Whether the action, if there is one, was live at that time or later.
     pub(super) fn was_live_at(&self, time: Timestamp, journal: &Journal) -> bool {
         journal.record().action().is_none() || self.heartbeat.succeeded_since(time)

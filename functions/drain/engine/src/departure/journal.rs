@@ -6,13 +6,14 @@ use ipnet::IpNet;
 use jiff::{SignedDuration, Timestamp};
 use offramp_model::{
     drain::{
-        BalancerId, MOST_REMARKS, Membership, Notice, PodEntry, PodProgress, PodTarget, Reason, Record, Step,
-        Terms, Warning,
+        BalancerId, Listing, MOST_REMARKS, Membership, Notice, PodEntry, PodProgress, PodService, PodTarget,
+        Reason, Record, Sightings, Step, Terms, Warning,
     },
     ids::InstanceId,
     rate::Urgency,
     seconds,
     settings::Settings,
+    verdict::{Evidence, Gap, Lags, Verdict, judge},
 };
 
 use crate::{
@@ -41,14 +42,17 @@ pub(crate) struct Journal {
     /// The version that a step is waiting to see stored, and the one that cannot wait for others to gather.
     awaited: u32,
     pressing: u32,
-    /// The version that lists the latest `ip` target, and since when an eviction has waited for it.
-    targeted: u32,
-    targets_awaited: Option<Timestamp>,
+    /// The version that lists its pods, and when that was written.
+    listed: Option<(u32, Timestamp)>,
+    /// The version with the latest sighting that an eviction would make impossible to repeat, and since when an eviction has
+    /// waited for it.
+    perishable: u32,
+    perishable_awaited: Option<Timestamp>,
+    lags: Lags,
     save: Recurring,
     /// When this invocation took the departure on. Earlier reads say nothing of it.
     joined: Timestamp,
-    /// Another invocation or hold may have worked on it, and this one has yet to see what became of its pods.
-    unwatched: bool,
+
     checkpoint: Timestamp,
     decided_at: Option<Timestamp>,
     /// The overrides in the record whose DELETE has yet to be sent.
@@ -56,7 +60,11 @@ pub(crate) struct Journal {
 }
 
 impl Journal {
-    pub(crate) fn new(record: Record, loaded: u64, keep_last: bool, now: Timestamp) -> Self {
+    pub(crate) fn new(mut record: Record, loaded: u64, keep_last: bool, lags: Lags, now: Timestamp) -> Self {
+        if record.outcome.is_none() && record.noted.is_empty() && !record.warnings.is_empty() {
+            // Before 0.3.0, a warning was only a line of text.
+            record.warn(Warning::Gap(Gap::EarlierWarning));
+        }
         Self {
             keep_last,
             policy: Policy::of(&record.notices, record.deadline, keep_last),
@@ -65,11 +73,13 @@ impl Journal {
             saved: 0,
             awaited: 1,
             pressing: 0,
-            targeted: 0,
-            targets_awaited: None,
+            listed: None,
+            perishable: 0,
+            perishable_awaited: None,
+            lags,
             save: Recurring::default(),
             joined: now,
-            unwatched: !record.pods.is_empty(),
+
             checkpoint: now,
             decided_at: record.outcome.is_some().then_some(now),
             intended: BTreeSet::new(),
@@ -154,22 +164,9 @@ impl Journal {
 
     /// Another invocation may have worked on it, and stopped pods that it had no time to list.
     pub(crate) fn inherit(&mut self, now: Timestamp) {
-        self.unwatched = true;
-        if self.record.pods.is_empty() && !self.record.is_hold_only() {
+        if self.record.seen.listing.is_none() && self.record.pods.is_empty() && !self.record.is_hold_only() {
             self.record.pods_unlisted_until = Some(now);
         }
-    }
-
-    /// For a pod that is found stopping: the earliest that it may have begun, if nobody was watching.
-    pub(crate) fn unwatched_since(&self) -> Option<Timestamp> {
-        if !self.unwatched {
-            return None;
-        }
-        Some(self.record.at(Step::Evicting).unwrap_or(self.record.began()))
-    }
-
-    pub(crate) fn note_watched(&mut self) {
-        self.unwatched = false;
     }
 
     pub(crate) fn name_node(&mut self, name: &str) {
@@ -189,9 +186,10 @@ impl Journal {
         self.edit().absent_from.retain(keeps);
     }
 
-    /// It may have left an NLB just now, unseen.
-    pub(crate) fn note_blindness(&mut self, now: Timestamp) {
+    /// It may have left that NLB just now, unseen.
+    pub(crate) fn note_blindness(&mut self, of: &BalancerId, now: Timestamp) {
         self.edit().blind_since = Some(now);
+        self.seen().left_unseen = Some(of.clone());
     }
 
     pub(crate) fn add_membership(&mut self, id: BalancerId, membership: Membership) {
@@ -228,47 +226,95 @@ impl Journal {
             ids.extend(entry.tied_to.iter().flatten().cloned());
         }
         if entry.tied_to.as_ref() != Some(&ids) {
-            let entry = self.pod(uid);
-            entry.tied_to = Some(ids);
-            entry.stopped_early &= entry.may_be_tied();
+            self.pod(uid).tied_to = Some(ids);
         }
+    }
+
+    pub(crate) fn pods_mut(&mut self) -> impl Iterator<Item = (&String, &mut PodEntry)> {
+        self.edit().pods.iter_mut()
     }
 
     pub(crate) fn list_target(&mut self, uid: &str, target: PodTarget) {
-        let entry = self.pod(uid);
-        let is_new = entry.target(&target.balancer, &target.target).is_none();
-        entry.targets.retain(|listed| listed.balancer != target.balancer || listed.target != target.target);
-        entry.targets.push(target);
-        if is_new {
-            self.targeted = self.version;
-        }
+        self.pod(uid).targets.push(target);
+        self.note_perishable();
     }
 
-    /// A pod's `ip` targets go with it, so the table must have them before it is evicted.
-    pub(crate) fn press_for_targets(&mut self, uid: &str, now: Timestamp) {
-        if !self.has_open_targets(uid) {
+    /// All the pod's routes are known. What was seen of a Service stays.
+    pub(crate) fn note_routes(&mut self, uid: &str, mut services: Vec<PodService>, now: Timestamp) {
+        let Some(entry) = self.record.pods.get(uid) else { return };
+        if entry.has_stopped() && entry.searched_at.is_some() {
             return;
         }
-        self.pressing = self.pressing.max(self.targeted);
-        if self.has_stored(self.targeted) {
-            self.targets_awaited = None;
-        } else {
-            self.targets_awaited.get_or_insert(now);
+        for service in &mut services {
+            if let Some(known) = entry.services.iter().find(|known| known.name == service.name) {
+                service.cover = known.cover;
+            }
+        }
+        if entry.searched_at.is_none() || entry.services != services {
+            let entry = self.pod(uid);
+            entry.services = services;
+            entry.searched_at.get_or_insert(now);
+            self.note_perishable();
         }
     }
 
-    pub(crate) fn may_evict(&self, uid: &str, now: Timestamp) -> bool {
-        let is_overdue = |since| now >= since + self.times().patience(patience::TABLE);
-        !self.has_open_targets(uid) || self.targets_awaited.is_none_or(is_overdue)
+    pub(crate) fn seen(&mut self) -> &mut Sightings {
+        &mut self.edit().seen
     }
 
-    fn has_open_targets(&self, uid: &str) -> bool {
-        self.record.pods.get(uid).is_some_and(|entry| entry.targets.iter().any(|target| !target.is_out))
+    pub(crate) fn note_listing(&mut self, listing: Listing) {
+        self.seen().listing = Some(listing);
     }
 
-    pub(crate) fn note_stop(&mut self, uid: &str, at: Timestamp) {
-        self.pod(uid).stopped_at = Some(at);
-        self.store_soon();
+    /// The table should have the list before the Node is cordoned: a cordon of ours with no list shows lost work.
+    pub(crate) fn note_first_list(&mut self, now: Timestamp) {
+        self.listed = Some((self.version, now));
+        self.pressing = self.version;
+    }
+
+    pub(crate) fn has_stored_list(&self) -> bool {
+        self.listed.is_some_and(|(version, _)| self.has_stored(version))
+    }
+
+    /// Whether the list is stored, or the table has had its time.
+    pub(crate) fn is_past_list(&self, now: Timestamp) -> bool {
+        let is_overdue = |(_, written)| now >= written + self.times().patience(patience::TABLE);
+        self.has_stored_list() || self.listed.is_some_and(is_overdue)
+    }
+
+    pub(crate) fn note_alive(&mut self, at: Timestamp) {
+        if self.is_working() && self.record.seen.alive_at < Some(at) && self.record.seen.ended_by.is_none() {
+            self.seen().alive_at = Some(at);
+        }
+    }
+
+    pub(crate) fn note_ended(&mut self, by: Timestamp) {
+        if self.is_working() && self.record.seen.ended_by.is_none() {
+            self.seen().ended_by = Some(by);
+        }
+    }
+
+    /// What the record says now could not be seen again once a pod has gone.
+    pub(crate) fn note_perishable(&mut self) {
+        self.perishable = self.version;
+    }
+
+    /// Has that stored, since a pod is to be evicted.
+    pub(crate) fn press_for_eviction(&mut self, now: Timestamp) {
+        self.pressing = self.pressing.max(self.perishable);
+        if self.has_stored(self.perishable) {
+            self.perishable_awaited = None;
+        } else {
+            self.perishable_awaited.get_or_insert(now);
+        }
+    }
+
+    pub(crate) fn may_evict(&self, now: Timestamp) -> bool {
+        self.perishable_awaited.is_none_or(|since| now >= since + self.times().patience(patience::TABLE))
+    }
+
+    pub(crate) fn lags(&self) -> Lags {
+        self.lags
     }
 
     /// Gives the version to look for with [`Self::has_stored`].
@@ -293,15 +339,24 @@ impl Journal {
         }
     }
 
-    /// An outcome that was already decided stands.
+    /// An outcome that was already decided stands. Any departure is judged, and only one that finished can be `clean`.
     pub(crate) fn decide(&mut self, reason: Reason, now: Timestamp) {
-        if self.is_working() {
-            // A warning excuses nothing: a departure that put a request at risk is not `clean`.
-            let is_at_risk = reason == Reason::Finished && self.record.noted.iter().any(Warning::is_a_risk);
-            let reason = if is_at_risk { Reason::TrafficAtRisk } else { reason };
-            self.edit().decide(reason);
-            self.decided_at = Some(now);
+        if !self.is_working() {
+            return;
         }
+        let has_finished = reason == Reason::Finished;
+        let (warnings, judged) = match judge(&Evidence::new(&self.record, reason, self.lags, now)) {
+            Verdict::AtRisk(risks) => (risks.into_iter().map(Warning::Risk).collect(), Reason::TrafficAtRisk),
+            Verdict::Unproved(gaps) if has_finished => {
+                (gaps.into_iter().map(Warning::Gap).collect(), Reason::Unproved)
+            }
+            Verdict::Unproved(_) | Verdict::Clean => (Vec::new(), reason),
+        };
+        for warning in warnings {
+            self.warn(warning);
+        }
+        self.edit().decide(if has_finished { judged } else { reason });
+        self.decided_at = Some(now);
     }
 
     /// Whether the outcome is decided, and safe from a crash. A table that is down must not hold a hook.

@@ -8,7 +8,7 @@ use offramp_model::{
     seconds,
 };
 
-use super::{Context, Leaver, Phase, PodAction, Setup, WatchedPod, stop_pods};
+use super::{Backstop, Context, Leaver, Phase, PodAction, Setup, WatchedPod, proof, stop_pods};
 use crate::{
     blocker::Blocker,
     inventory::Query,
@@ -40,13 +40,19 @@ pub(super) fn with_inventory(leaver: &mut Leaver, cx: &Context<'_>) {
     if leaver.node.is_absent() {
         leaver.pods.abandon(&mut leaver.journal);
     }
-    leaver.pods.own_up_to_blindness(&mut leaver.journal, cx.now);
+
     claim_addresses(leaver, cx);
     note_vacancies(leaver, cx);
 
     let Leaver { journal, node, pods, memberships, ties, search, guard, .. } = leaver;
     ties.update(pods, search.is_complete(&cx.inventory.balancers), journal, cx);
+    if node.is_absent() || node.is_dead() {
+        memberships.shorten_waits(|_| false, journal);
+    } else if ties.is_current() {
+        memberships.shorten_waits(|id| ties.leads_to_a_pod(id), journal);
+    }
     guard.assess(pods, ties, memberships, !node.is_absent(), journal, cx);
+    proof::take_in(leaver, cx);
 }
 
 /// Follows up what it has set going.
@@ -64,13 +70,7 @@ pub(super) fn with_own_work(leaver: &mut Leaver, cx: &Context<'_>) {
         leaver.memberships.pick_pods(&mut leaver.pods, &mut leaver.journal, cx);
     }
 
-    let Leaver { journal, node, pods, search, ip_targets, .. } = leaver;
-    let is_blind = !pods.has_viewed() || node.inspection().is_failing();
-    ip_targets.unsearched().report_unseen(search, is_blind, journal, cx);
-    ip_targets.update(pods, node.inspection().fresh(), journal, cx);
-    if pods.has_viewed() {
-        journal.note_watched();
-    }
+    leaver.ip_targets.update(&mut leaver.journal, cx);
 }
 
 /// The Auto Scaling group whose terms it lacks.
@@ -84,13 +84,14 @@ fn group_to_read(leaver: &Leaver) -> Option<&str> {
 /// A controller takes a tainted Node out before we hear of it, and its target may be gone by our first read.
 /// Where that leaves a pod of its with nothing in its place, it counts as a target that was seen draining.
 fn note_vacancies(leaver: &mut Leaver, cx: &Context<'_>) {
-    let Leaver { journal, node, pods, memberships, ties, search, guard, .. } = leaver;
-    if !node.is_taken_out() || cx.inventory.services.known().is_none() {
+    let Leaver { journal, node, pods, memberships, ties, search, guard, doubts, .. } = leaver;
+    if !node.is_taken_out() || !cx.inventory.services.call().succeeded_since(journal.joined()) {
         return;
     }
     for (id, healthy) in guard.take_vacated(pods, journal.record(), cx) {
         let Some(balancer) = cx.inventory.balancers.get(&id) else { continue };
-        memberships.on_vacancy(balancer, journal, cx.now);
+        memberships.on_vacancy(balancer, healthy, journal, cx.now);
+        doubts.on_membership(&id, journal.record().balancers[&id].cover);
         ties.on_membership(&id);
         guard.on_read(&id, healthy, Some(Health::Draining), cx.now);
         search.read_again(&id);
@@ -129,7 +130,7 @@ pub(super) fn needs(leaver: &Leaver, cx: &Context<'_>) -> Vec<Need> {
     // An address is deregistered only if the instance still had it after the read.
     needs.extend(leaver.memberships.address_sighted(leaver.record()).map(Need::View));
     needs.extend(leaver.guard.needs(&leaver.pods, &leaver.ties, cx));
-    needs.extend(leaver.ip_targets.needs(leaver.record(), cx));
+    needs.extend(Backstop::new(leaver.record(), cx).needs());
     needs
 }
 
@@ -163,11 +164,12 @@ fn of_cluster(leaver: &Leaver, cx: &Context<'_>) -> Vec<Need> {
     // A cluster that was deleted shows in this listing too.
     let oldest = if node.is_unknown() { cx.now } else { joined - RELIST_NODES };
     let mut needs = vec![Need::Lookup(Query::Nodes, oldest)];
-    if !leaver.exclusion.is_resolved() {
-        needs.push(Need::Lookup(Query::Bindings, joined));
-    }
+    needs.push(Need::Lookup(Query::Bindings, joined));
     if !(pods.has_traffic_moved() && ties.is_current()) {
-        needs.push(Need::Lookup(Query::Services, cx.now - RELIST_SELDOM));
+        needs.push(Need::Lookup(
+            Query::Services,
+            ties.services_needed(&leaver.journal).max(cx.now - RELIST_SELDOM),
+        ));
     }
     // Before a refusal, budgets only tell which evictions to ask for first.
     let names_budgets = leaver.dry_run || pods.all().iter().any(WatchedPod::is_refused_by_a_budget);
@@ -186,7 +188,7 @@ pub(super) fn view_gap(leaver: &Leaver, cx: &Context<'_>) -> SignedDuration {
     let is_emptying = pods.iter().any(WatchedPod::is_on_its_way)
         && pods.iter().all(|pod| pod.next(around) != PodAction::Evict);
     let gap = if !leaver.policy().empties_the_node() {
-        if leaver.pods.has_traffic_moved() { cx.watch_gap() } else { WATCH_SIGN }
+        if leaver.is_near_evictions(cx.now) { cx.watch_gap() } else { WATCH_SIGN }
     } else if is_emptying {
         cx.watch_gap()
     } else if leaver.phase > Phase::Serving {
@@ -206,7 +208,7 @@ pub(super) fn blockers(leaver: &Leaver, cx: &Context<'_>) -> Vec<Blocker> {
     blockers.extend(leaver.node.blockers(&cx.inventory.nodes));
     blockers.extend(stop_pods::blockers(leaver, cx));
     if leaver.record().reached(Step::Evicting) {
-        blockers.extend(leaver.ip_targets.backstop(leaver.record(), cx).blockers());
+        blockers.extend(Backstop::new(leaver.record(), cx).blockers());
         blockers.extend(leaver.ip_targets.paced().cloned().map(Blocker::Paced));
     }
     blockers

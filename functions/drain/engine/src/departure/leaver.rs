@@ -4,11 +4,13 @@ use jiff::Timestamp;
 use offramp_model::{
     drain::{Record, Step},
     ids::InstanceId,
+    verdict::Lags,
 };
 
 use super::{
-    Context, Exclusion, Gate, HookKeeper, InstanceAddresses, Journal, Memberships, Phase, Pods, Search,
-    Surroundings, Ties, WatchedNode, ip_targets::IpTargets, steps::guard::Guard,
+    Context, Exclusion, Gate, HookKeeper, InstanceAddresses, Journal, LOOK_AGAIN, Memberships, Phase, Pods,
+    Search, Surroundings, Ties, WatchedNode, doubts::Doubts, ip_targets::IpTargets, proof::ServiceLooks,
+    steps::guard::Guard,
 };
 use crate::{
     policy::Policy,
@@ -64,6 +66,9 @@ pub(crate) struct Leaver {
     pub memberships: Memberships,
     pub guard: Guard,
 
+    pub doubts: Doubts,
+    pub service_looks: ServiceLooks,
+
     /// How far the steps have come in this decision.
     pub phase: Phase,
     pub dry_run: bool,
@@ -85,10 +90,12 @@ impl Leaver {
             search: Search::new(&record, is_inherited, origin.is_stored(), cx),
             memberships: Memberships::new(&record, cx.settings.nlb_settle),
             guard: Guard::new(&record, cx.now),
+            doubts: Doubts::new(&record),
+            service_looks: ServiceLooks::default(),
             phase: Phase::Serving,
             dry_run: origin.dry_run,
             decisions: 0,
-            journal: Journal::new(record, origin.revision, origin.keep_last, cx.now),
+            journal: Journal::new(record, origin.revision, origin.keep_last, Lags::of(cx.settings), cx.now),
         };
         if is_inherited {
             leaver.journal.inherit(cx.now);
@@ -135,6 +142,12 @@ impl Leaver {
     /// Whether this invocation, or an earlier one, has resolved to label it.
     pub(crate) fn has_begun_to_leave(&self) -> bool {
         self.exclusion.is_resolved() || self.record().reached(Step::Excluded)
+    }
+
+    /// Whether its pods may be told to stop at any moment.
+    pub(crate) fn is_near_evictions(&self, now: Timestamp) -> bool {
+        let is_near_cap = self.record().is_hold_only() && now + LOOK_AGAIN >= self.record().deadline;
+        self.pods.has_traffic_moved() || is_near_cap
     }
 
     /// Whether nothing is left to deregister, or nobody is going to.

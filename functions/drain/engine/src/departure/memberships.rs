@@ -7,21 +7,32 @@ use std::collections::BTreeSet;
 
 use jiff::{SignedDuration, Timestamp};
 use offramp_model::{
-    drain::{Api, BalancerId, Health, Membership, Record, Stage, Step, Target, USUAL_DELAY, Warning},
+    drain::{Api, BalancerId, Health, Membership, Record, Role, Stage, Step, Target, USUAL_DELAY},
     node::Pod,
     routes::Entry,
     seconds,
 };
 
-use super::{Context, Journal, Pods};
-use crate::{inventory::BalancerState, recurring::Timing, rules::reach::CONTROLLER_QUIET};
+use super::{Context, Journal, Pods, proof};
+use crate::{
+    inventory::BalancerState,
+    recurring::Timing,
+    rules::{cover::HealthyTargets, reach::CONTROLLER_QUIET},
+};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Slot {
-    Registered { last_healthy: bool },
-    Leaving { due: Timestamp },
-    Left { read: Timestamp },
-    Deleted,
+    Registered {
+        last_healthy: bool,
+    },
+    Leaving {
+        due: Timestamp,
+    },
+    Left {
+        read: Timestamp,
+    },
+    /// Only the clock ends it.
+    Timed,
 }
 
 #[derive(Debug, Default)]
@@ -42,8 +53,8 @@ pub(crate) struct Memberships {
     /// When we last saw a target that someone else had taken out.
     taken_out: Option<Timestamp>,
     registered_by_id: bool,
-    /// Those in which its targets were unhealthy from the first read on, while others were healthy.
-    idle: BTreeSet<BalancerId>,
+    /// Those in which its targets have been failing their health checks since the first read, while others were healthy.
+    passed_over: BTreeSet<BalancerId>,
 }
 
 impl Memberships {
@@ -143,22 +154,27 @@ impl Memberships {
         }
     }
 
-    /// Whether every wait that has begun is over. A dead Node waits for no target that took no request.
-    pub(crate) fn has_waited(&self, is_dead: bool, record: &Record, now: Timestamp) -> bool {
-        let is_moot =
-            is_dead && !self.leaving.is_empty() && self.leaving().all(|(_, id)| self.idle.contains(id));
-        let is_over = self.leaving.is_empty() && self.left_long_ago(record).next().is_none();
-        (is_moot || is_over) && now >= self.last_due
+    /// Whether every wait that has begun is over.
+    pub(crate) fn has_waited(&self, record: &Record, now: Timestamp) -> bool {
+        self.leaving.is_empty() && self.left_long_ago(record).next().is_none() && now >= self.last_due
+    }
+
+    /// Where requests already pass it over, it waits only for the lag. `may_serve`: its target there is about to be healthy.
+    pub(super) fn shorten_waits(&mut self, may_serve: impl Fn(&BalancerId) -> bool, journal: &mut Journal) {
+        for id in std::mem::take(&mut self.passed_over) {
+            let Some(membership) = journal.record().balancers.get(&id) else { continue };
+            if !may_serve(&id) {
+                let lag = journal.lags().lag(membership).as_secs().try_into().unwrap_or(u32::MAX);
+                self.update(&id, journal, |membership| {
+                    membership.short_tail = membership.short_tail.or(Some(lag))
+                });
+            }
+        }
     }
 
     /// Whether a read showed a target of its registered there, and not as one that took no request.
     pub(crate) fn was_serving(&self, id: &BalancerId, record: &Record) -> bool {
-        !record.balancers[id].targets.is_empty() && !self.idle.contains(id)
-    }
-
-    /// Those that could still send it a request, and had been.
-    pub(crate) fn serving(&self) -> impl Iterator<Item = &BalancerId> {
-        self.registered.iter().chain(self.leaving().map(|(_, id)| id)).filter(|id| !self.idle.contains(id))
+        record.balancers[id].role == Role::Serving
     }
 
     fn slot(&self, id: &BalancerId, membership: &Membership) -> Slot {
@@ -166,7 +182,8 @@ impl Memberships {
             return Slot::Registered { last_healthy: membership.last_healthy };
         };
         match (membership.stage, self.expected_delay) {
-            (Stage::Deleted, _) => Slot::Deleted,
+            (Stage::Deleted, _) => Slot::Timed,
+            _ if membership.short_tail.is_some() => Slot::Timed,
             _ if membership.is_over(self.settle, Timestamp::MIN) => Slot::Left { read: membership.read },
             (Stage::Draining, Some(delay)) if membership.delay.is_none() && id.api() == Api::V2 => {
                 Slot::Leaving {
@@ -185,7 +202,7 @@ impl Memberships {
         } else {
             self.registered_by_id |= !membership.targets.is_empty();
         }
-        if matches!(after, Slot::Left { .. } | Slot::Deleted) {
+        if matches!(after, Slot::Left { .. } | Slot::Timed) {
             self.last_due = membership.due(self.settle).map_or(self.last_due, |due| due.max(self.last_due));
         }
         if before == Some(after) {
@@ -202,7 +219,7 @@ impl Memberships {
             Some(Slot::Left { read }) => {
                 self.left.remove(&(read, id.clone()));
             }
-            Some(Slot::Deleted) | None => {}
+            Some(Slot::Timed) | None => {}
         }
         match after {
             Slot::Registered { last_healthy } => {
@@ -217,7 +234,7 @@ impl Memberships {
             Slot::Left { read } => {
                 self.left.insert((read, id.clone()));
             }
-            Slot::Deleted => {}
+            Slot::Timed => {}
         }
     }
 
@@ -235,7 +252,11 @@ impl Memberships {
     }
 
     fn add(&mut self, balancer: &BalancerState, journal: &mut Journal, now: Timestamp) {
-        let (id, new) = (balancer.id(), Membership::new(balancer.settles(), None, now));
+        let (id, mut new) = (balancer.id(), Membership::new(balancer.settles(), None, now));
+        if !balancer.is_attached() {
+            new.role = Role::Idle;
+            new.short_tail = Some(0);
+        }
         self.index(id, None, &new);
         journal.add_membership(id.clone(), new);
         if let Some(delay) = balancer.delay() {
@@ -244,52 +265,69 @@ impl Memberships {
     }
 
     /// A controller took it out before our first read, perhaps just now.
-    pub(crate) fn on_vacancy(&mut self, balancer: &BalancerState, journal: &mut Journal, now: Timestamp) {
-        if !journal.record().balancers.contains_key(balancer.id()) {
-            self.add(balancer, journal, now);
-            self.update(balancer.id(), journal, |membership| membership.enter(Stage::Draining, now));
-            self.taken_out = Some(now);
+    pub(super) fn on_vacancy(
+        &mut self,
+        balancer: &BalancerState,
+        healthy: HealthyTargets,
+        journal: &mut Journal,
+        now: Timestamp,
+    ) {
+        if journal.record().balancers.contains_key(balancer.id()) {
+            return;
         }
+        self.add(balancer, journal, now);
+        let established = healthy.established_by(journal.record().taken_out_at());
+        self.update(balancer.id(), journal, |membership| {
+            membership.enter(Stage::Draining, now);
+            membership.cover.before = established;
+            membership.cover.on_closed(healthy.beside(0), false);
+        });
+        self.taken_out = Some(now);
     }
 
     /// Takes in the instance's targets from a read. Says whether someone else has just taken them out.
-    pub(crate) fn on_read(
+    pub(super) fn on_read(
         &mut self,
         balancer: &BalancerState,
         targets: &[(Target, Health)],
-        covered: bool,
+        healthy: HealthyTargets,
         journal: &mut Journal,
-        Timing { began, now, .. }: Timing,
+        timing: Timing,
     ) -> bool {
         let id = balancer.id();
+        let count = |wanted| targets.iter().filter(|(_, health)| *health == wanted).count();
+        let own_healthy = count(Health::Healthy);
         if !journal.record().balancers.contains_key(id) {
             if targets.is_empty() {
                 return false;
             }
-            if covered && targets.iter().all(|(_, health)| *health == Health::Registered) {
-                self.idle.insert(id.clone());
+            if healthy.covered && !healthy.is_own_starting && count(Health::Registered) == targets.len() {
+                self.passed_over.insert(id.clone());
             }
-            self.add(balancer, journal, now);
+            self.add(balancer, journal, timing.now);
         }
-        if targets.iter().any(|(_, health)| *health == Health::Healthy) {
-            self.idle.remove(id);
+        if own_healthy > 0 {
+            self.passed_over.remove(id);
         }
-        let before = journal.record().balancers[id].stage;
-        let has_new_targets =
-            self.update(id, journal, |membership| membership.sighted(targets, covered, began, now));
-        let after = journal.record().balancers[id].stage;
+        let taken_out_at = journal.record().taken_out_at();
+        let was_registered = journal.record().balancers[id].stage == Stage::Registered;
+        let has_new_targets = self.update(id, journal, |membership| {
+            let looked = membership.read;
+            let has_new_targets = membership.sighted(targets, healthy.covered, timing.began, timing.now);
+            if balancer.is_attached() {
+                note_cover(membership, own_healthy, healthy, looked, taken_out_at, timing.now);
+            }
+            has_new_targets
+        });
         if has_new_targets == Some(true) {
             let version = journal.store_soon();
             self.update(id, journal, |membership| membership.stored_by = version);
         }
-        if before == Stage::Gone && after != Stage::Gone && journal.record().reached(Step::Evicting) {
-            journal.warn(Warning::Returned(id.clone()));
+        let is_taken_out = was_registered && journal.record().balancers[id].stage != Stage::Registered;
+        if is_taken_out {
+            self.taken_out = Some(timing.now);
         }
-        let taken_out = before == Stage::Registered && after != Stage::Registered;
-        if taken_out {
-            self.taken_out = Some(now);
-        }
-        taken_out
+        is_taken_out
     }
 
     pub(crate) fn on_removal(&mut self, id: &BalancerId, journal: &mut Journal, now: Timestamp) {
@@ -304,12 +342,10 @@ impl Memberships {
             return;
         }
         self.update(id, journal, |membership| membership.delay = Some(delay));
-        if id.api() == Api::Classic && delay == 0 {
-            journal.warn(Warning::NoDraining(id.clone()));
-        } else if id.api() == Api::V2 && self.expected_delay.is_none() {
+        if id.api() == Api::V2 && self.expected_delay.is_none() {
             *self = Self {
                 taken_out: self.taken_out,
-                idle: std::mem::take(&mut self.idle),
+                passed_over: std::mem::take(&mut self.passed_over),
                 ..Self::new(journal.record(), self.settle)
             };
         }
@@ -333,5 +369,47 @@ impl Memberships {
                 membership.removals = 0;
             }
         }
+    }
+}
+
+/// Notes whether the load balancer relied on the instance, and what else serves it. `looked`: the read before.
+fn note_cover(
+    membership: &mut Membership,
+    own_healthy: usize,
+    healthy: HealthyTargets,
+    looked: Timestamp,
+    taken_out_at: Timestamp,
+    now: Timestamp,
+) {
+    let is_registered = membership.stage == Stage::Registered;
+    if own_healthy > 0 {
+        membership.role = Role::Serving;
+        membership.short_tail = None;
+    } else if is_registered && membership.role == Role::Unknown {
+        membership.role = Role::Idle;
+    }
+    let look = healthy.beside(own_healthy);
+    let is_lagging = own_healthy > 0 && !is_registered;
+    if is_lagging {
+        return;
+    }
+    if is_registered && (own_healthy > 0 || membership.role != Role::Serving) {
+        return membership.cover.on_open(look);
+    }
+    if membership.cover.after.is_some() {
+        return;
+    }
+    let was_seen_open = membership.cover.before.is_some();
+    let open_until = if membership.ours { membership.since } else { looked };
+    let is_recent = membership.ours || now <= looked + proof::FRESH_FOR;
+    proof::close(
+        &mut membership.cover,
+        look,
+        (was_seen_open && is_recent).then_some(looked),
+        was_seen_open.then_some(open_until),
+        now,
+    );
+    if membership.cover.before.is_none() {
+        membership.cover.before = healthy.established_by(taken_out_at);
     }
 }

@@ -5,6 +5,7 @@
 
 mod addresses;
 mod context;
+mod doubts;
 mod exclusion;
 #[cfg(test)]
 pub(crate) mod fixture;
@@ -19,7 +20,9 @@ mod node;
 pub(crate) mod observe;
 mod pod;
 mod pod_action;
+mod pod_times;
 mod pods;
+mod proof;
 mod reports;
 mod roster;
 mod search;
@@ -31,7 +34,7 @@ mod ties;
 
 use jiff::{SignedDuration, Timestamp};
 use offramp_model::{
-    drain::{Reason, Record, Step, Warning},
+    drain::{Reason, Record, Step, Stop, Warning},
     seconds,
 };
 
@@ -42,6 +45,7 @@ use self::{
 };
 pub(crate) use self::{
     context::{Context, LOOK_AGAIN},
+    ip_targets::Backstop,
     leaver::{Leaver, Origin},
     memberships::Memberships,
     pod::WatchedPod,
@@ -69,6 +73,9 @@ pub(crate) struct Departure {
     wait: Option<Wait>,
     /// What that wait asked for, and what it keeps fresh whichever step it is at.
     needs: Vec<Need>,
+    /// When a look at a stopping pod falls due. It must not wait for the next tick.
+    next_look: Option<Timestamp>,
+    next_view: Option<Timestamp>,
     reports: Reports,
 }
 
@@ -76,7 +83,15 @@ impl Departure {
     pub(crate) fn new(record: Record, origin: Origin, cx: &Context<'_>) -> Self {
         let reports = Reports::new(&record, origin.is_stored());
         let leaver = Leaver::new(record, origin, cx);
-        Self { leaver, steps: Steps::default(), wait: None, needs: Vec::new(), reports }
+        Self {
+            leaver,
+            steps: Steps::default(),
+            wait: None,
+            needs: Vec::new(),
+            next_look: None,
+            next_view: None,
+            reports,
+        }
     }
 
     /// Gives the calls to make on its Node. Those to load balancers are the schedule's, which makes one for all
@@ -86,7 +101,7 @@ impl Departure {
         keep_up::with_inventory(&mut self.leaver, cx);
         keep_up::with_own_work(&mut self.leaver, cx);
         let progress = self.steps.take(&mut self.leaver, cx);
-        let is_past_deadline = cx.now >= self.record().deadline;
+
         match progress {
             Ok(()) => {
                 self.wait = None;
@@ -98,7 +113,7 @@ impl Departure {
             }
             Err(Pause::Wait(wait)) => {
                 self.wait = Some(wait);
-                if is_past_deadline {
+                if steps::finish::is_out_of_time(&self.leaver, cx) {
                     self.conclude(steps::finish::reason_at_deadline(&self.leaver, cx), cx);
                 }
             }
@@ -120,7 +135,14 @@ impl Departure {
     }
 
     fn gather_needs(&mut self, cx: &Context<'_>) {
-        self.needs = keep_up::needs(&self.leaver, cx);
+        let (looks, next_look) = proof::needs(&self.leaver, cx);
+        self.needs = [keep_up::needs(&self.leaver, cx), looks].concat();
+        let next_read = Backstop::new(self.record(), cx)
+            .reads()
+            .into_iter()
+            .map(|(time, _)| time)
+            .find(|time| *time > cx.now);
+        self.next_look = next_look.into_iter().chain(next_read).min();
         if let Some(wait) = &self.wait {
             self.needs.extend_from_slice(wait.needs());
         }
@@ -129,6 +151,7 @@ impl Departure {
     fn mark_or_view(&mut self, throttle: &mut Throttle, cx: &Context<'_>) -> Option<Action> {
         let gap = keep_up::view_gap(&self.leaver, cx);
         let Leaver { node, journal, .. } = &mut self.leaver;
+        self.next_view = node.inspection().fresh().map(|viewed| viewed + gap);
         let is_needed = |need: &Need| matches!(need, Need::View(oldest) if !node.was_seen_since(*oldest));
         let is_stale = node.inspection().is_older_than(gap, cx.now) || self.needs.iter().any(is_needed);
         node.mark(journal, throttle).or_else(|| node.inspect(journal, is_stale, throttle))
@@ -144,11 +167,16 @@ impl Departure {
         Some(turn::tied_pods(leaver, leaver.has_begun_to_leave(), cx))
     }
 
+    pub(crate) fn new_stops(&self, cx: &Context<'_>) -> Vec<(String, Stop)> {
+        proof::listing::new_stops(&self.leaver, cx)
+    }
+
     /// Decides its outcome, unless it has one.
     pub(crate) fn conclude(&mut self, reason: Reason, cx: &Context<'_>) {
         if !self.is_working() {
             return;
         }
+        proof::take_in(&mut self.leaver, cx);
         self.leaver.pods.warn(true, &mut self.leaver.journal, cx.now);
         // A hold that gives way names only what made it.
         let blockers = if reason == Reason::LastTarget { lines(self.awaited()) } else { self.blockers(cx) };
@@ -169,7 +197,7 @@ impl Departure {
         if let Some(since) = closing {
             // With its hold released, no notice would bring its pods to the next invocation.
             if self.record().is_hold_only() && self.leaver.gate.is_letting_go() {
-                self.conclude(Reason::TrafficAtRisk, cx);
+                self.conclude(steps::finish::reason_at_deadline(&self.leaver, cx), cx);
             }
             self.leaver.hook.want_heartbeat(since);
         }
@@ -232,7 +260,14 @@ impl Departure {
     }
 
     pub(crate) fn wake_times(&self) -> impl Iterator<Item = Timestamp> {
-        self.wait.as_ref().and_then(Wait::ends).into_iter().chain([self.record().deadline])
+        [
+            self.wait.as_ref().and_then(Wait::ends),
+            self.next_look,
+            self.next_view,
+            Some(self.record().deadline),
+        ]
+        .into_iter()
+        .flatten()
     }
 
     pub(crate) fn is_working(&self) -> bool {

@@ -134,15 +134,6 @@ impl WatchedNode {
         self.view().is_some_and(|view| view.node.is_taken_out())
     }
 
-    /// Whether Karpenter has ended the instance, or is about to.
-    pub(super) fn may_have_ended(&self, pods: &Pods, journal: &Journal) -> bool {
-        let Some(NodeView { node, .. }) = self.view() else {
-            return self.is_absent() && journal.record().node.is_some();
-        };
-        let is_empty = !pods.residents().iter().any(|pod| pod.is_evictable());
-        node.deleted && (!node.ready || (node.is_ended_by_karpenter() && is_empty))
-    }
-
     pub(super) fn want(&mut self, mark: Mark, now: Timestamp) {
         self.wanted.entry(mark).or_insert(now);
     }

@@ -2,15 +2,19 @@
 
 use jiff::Timestamp;
 use offramp_model::{
-    drain::{BalancerId, Health, Stage, Target},
+    drain::{BalancerId, Health, Look, Stage, Target},
+    ec2::InstanceState,
     node::Pod,
     settings::Settings,
 };
 
 use super::{
-    Context, Gate, Leaver, Memberships, keep_up,
+    Context, Gate, Leaver, Memberships,
+    ip_targets::IpTargets,
+    keep_up,
     node::{Inspection, Viewed},
     pods::Stopped,
+    proof,
 };
 use crate::{
     action::OwnResult,
@@ -37,7 +41,7 @@ pub(crate) fn own_call(leaver: &mut Leaver, result: OwnResult, cx: &Context<'_>,
         }
         OwnResult::Deleted(id, result) => {
             if let Some(pod) = pods.get_mut(&id) {
-                pod.on_deletion(result, timing);
+                pod.on_deletion(result, journal, timing);
             }
         }
     }
@@ -62,6 +66,14 @@ pub(crate) fn notices(leaver: &mut Leaver, notices: intake::Sorted, settings: &S
     }
 }
 
+pub(crate) fn instance(leaver: &mut Leaver, state: InstanceState, timing: Timing) {
+    proof::on_instance(leaver, state, timing.began, timing.now);
+}
+
+pub(crate) fn pods_removed(leaver: &mut Leaver, id: &BalancerId, targets: &[Target], now: Timestamp) {
+    IpTargets::on_removal(id, targets, &mut leaver.journal, now);
+}
+
 /// What one read of a load balancer showed of one instance.
 #[derive(Debug)]
 pub(super) struct Shown {
@@ -84,7 +96,15 @@ pub(super) fn read(
     let (of_pods, mut targets): (Vec<_>, Vec<_>) =
         targets.into_iter().partition(|(target, _)| is_a_workloads(leaver, target));
     if balancer.is_by_address() {
-        leaver.ip_targets.on_read(balancer, &of_pods, healthy, &mut leaver.journal, cx);
+        leaver.ip_targets.on_read(
+            balancer,
+            &of_pods,
+            healthy,
+            &mut leaver.doubts,
+            &mut leaver.journal,
+            cx,
+            timing,
+        );
     }
     targets.retain(|(target, health)| match retired_at(leaver, target, cx.now) {
         Some(retired) => addresses::is_retired_pods(*health, retired, timing.began),
@@ -98,8 +118,10 @@ pub(super) fn read(
     }
 
     let before = membership_shape(leaver, id);
-    let taken_out =
-        leaver.memberships.on_read(balancer, &targets, healthy.covered, &mut leaver.journal, timing);
+    let taken_out = leaver.memberships.on_read(balancer, &targets, healthy, &mut leaver.journal, timing);
+    if let Some(membership) = leaver.journal.record().balancers.get(id) {
+        leaver.doubts.on_membership(id, membership.cover);
+    }
     if membership_shape(leaver, id) != before && !targets.is_empty() {
         leaver.ties.on_membership(id);
     }
@@ -155,7 +177,8 @@ fn tell_the_guard(
     }
     guard.on_read(id, healthy, best, now);
     let may_be_out = node.view().map_or(!node.is_absent(), |view| view.node.is_taken_out());
-    if !is_member && may_be_out && is_in_reach {
+    let was_covered = healthy.established_by(journal.record().taken_out_at()) == Some(Look::COVERED);
+    if !is_member && may_be_out && is_in_reach && !was_covered {
         guard.on_absence(id, healthy);
     }
 }
@@ -166,16 +189,23 @@ fn view(leaver: &mut Leaver, result: Inspection, cx: &Context<'_>, timing: Timin
     let (Viewed::Pods(seen), Some(view)) = (viewed, node.view()) else { return };
 
     let is_first_list = journal.record().pods.is_empty();
-    pods.own_up_to_lost_work(&view.node, journal);
-    let has_new_pods = seen.iter().any(|pod| !pods.knows(pod));
-    let stopped = pods.on_view(seen, view.node.ready, journal.record(), timing.began);
-    pods.own_up_to_emptiness(&view.node, journal);
-    ties.on_view(has_new_pods, stopped.iter().map(|stopped| &stopped.pod));
-    let has_new_addresses = ip_targets.on_view(pods, journal.record(), timing.began);
-    if has_new_addresses && cx.inventory.balancers.kinds().by_address {
-        search.search_addresses_again(journal, cx);
+    if !pods.has_viewed() {
+        proof::listing::on_first_view(&view.node, journal, timing.now);
     }
-    pods.record_progress(journal, cx.now);
+    let has_new_pods = seen.iter().any(|pod| !pods.knows(pod));
+    let stopped = pods.on_view(seen, view.node.ready, journal, timing.began);
+
+    ties.on_view(has_new_pods, stopped.iter().map(|stopped| &stopped.pod));
+    let unsearched = ip_targets.on_view(pods, journal.record(), timing.began);
+    pods.record_view(journal, timing);
+    if !unsearched.is_empty() && cx.inventory.balancers.kinds().by_address {
+        search.search_addresses_again(journal, cx);
+        ties.on_search_again();
+        for (_, entry) in journal.pods_mut().filter(|(uid, _)| unsearched.contains(*uid)) {
+            entry.searched_at = None;
+        }
+    }
+    note_latecomers(leaver, cx);
     for Stopped { pod, by_us } in &stopped {
         read_its_target_groups_again(leaver, pod, *by_us, cx);
     }
@@ -185,6 +215,18 @@ fn view(leaver: &mut Leaver, result: Inspection, cx: &Context<'_>, timing: Timin
         leaver.pods.note_traffic();
     }
     leaver.pods.warn(false, &mut leaver.journal, cx.now);
+}
+
+/// A pod that tolerates the cordon can come back, and be serving as the node goes.
+fn note_latecomers(leaver: &mut Leaver, cx: &Context<'_>) {
+    let (services, bindings) = (cx.inventory.services.answer(), cx.inventory.balancers.bindings.answer());
+    for watched in leaver.pods.all().iter().filter(|watched| watched.came_back() && watched.pod().ready) {
+        let has_a_route =
+            services.selecting(watched.pod()).into_iter().any(|service| bindings.has_a_route(service));
+        if has_a_route && leaver.journal.record().seen.latecomers.is_empty() {
+            leaver.journal.seen().latecomers.insert(watched.pod().id.to_string());
+        }
+    }
 }
 
 /// A pod's controller may have registered it again at any time before it stopped, and will now take it out.

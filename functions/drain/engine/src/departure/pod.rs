@@ -12,6 +12,7 @@ use offramp_model::{
 use super::{
     Context, HookKeeper, Journal, Phase, PodAction, Throttle,
     pod_action::{self, PodFacts, PodTurn, Stop},
+    pod_times,
 };
 use crate::{
     action::{Action, Failure},
@@ -300,6 +301,7 @@ impl WatchedPod {
             Answer::Accepted => {
                 self.asked = Some(timing.now);
                 self.refusal = None;
+                self.note_stop(journal, timing);
                 // It gave way at the last moment, before any DELETE was sent.
                 if let Some(written) = self.override_written.take() {
                     journal.withdraw_override(&written.line);
@@ -314,13 +316,24 @@ impl WatchedPod {
         }
     }
 
-    pub(super) fn on_deletion(&mut self, result: Result<(), Failure>, timing: Timing) {
+    pub(super) fn on_deletion(&mut self, result: Result<(), Failure>, journal: &mut Journal, timing: Timing) {
         if result.is_ok() {
             self.asked.get_or_insert(timing.now);
+            self.note_stop(journal, timing);
         }
         self.deletion.finish(result, timing);
         // Another try needs another heartbeat.
         self.override_due = None;
+    }
+
+    fn note_stop(&self, journal: &mut Journal, timing: Timing) {
+        let viewed_at = journal.record().seen.viewed_at;
+        if journal.record().pods.get(self.uid()).is_some_and(|entry| !entry.has_stopped()) {
+            pod_times::on_stop(journal.pod(self.uid()), Some(timing.began), viewed_at, timing.now);
+            if journal.record().pods[self.uid()].needs_a_stop_delay() {
+                journal.store_soon();
+            }
+        }
     }
 
     fn delete_at(&self, journal: &Journal) -> Option<Timestamp> {

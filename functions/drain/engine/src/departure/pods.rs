@@ -5,21 +5,15 @@ use std::{
     net::IpAddr,
 };
 
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
 use offramp_model::{
-    drain::{BalancerId, Cause, MOST_REMARKS, PodProgress, Record, Step, Warning},
-    marks::{LEAVING_TAINT, Mark},
-    node::{Node, Pod, PodId, PodKind, PodState},
+    drain::{BalancerId, Record, Step, Warning},
+    marks::LEAVING_TAINT,
+    node::{Pod, PodId, PodKind, PodState},
 };
 
-use super::{Journal, Phase, PodAction, Surroundings, WatchedPod, pod::Came};
-use crate::{
-    policy::Evictions,
-    rules::{addresses, deadline::patience},
-};
-
-/// Drain has usually seen a held node's pods within two or three seconds.
-const FIRST_VIEW_WITHIN: SignedDuration = offramp_model::seconds(10);
+use super::{Journal, Phase, PodAction, Surroundings, WatchedPod, pod::Came, pod_times};
+use crate::{recurring::Timing, rules::addresses};
 
 /// A pod that has just begun to stop, as it was before that.
 #[derive(Debug)]
@@ -35,9 +29,7 @@ pub(crate) struct Pods {
     staying: BTreeSet<IpAddr>,
     node_ready: bool,
     has_viewed: bool,
-    /// Since when the node has been out of every load balancer.
-    left_at: Option<Timestamp>,
-    /// A view has shown the pods as they were after that.
+    /// A view has shown the pods as they were once the node had left its load balancers.
     traffic_moved: bool,
     /// We have deleted a DaemonSet's pod on a Node without our taint, so it may be made again.
     untainted: bool,
@@ -80,14 +72,6 @@ impl Pods {
             .iter()
             .map(WatchedPod::pod)
             .any(|known| known.id == pod.id && known.addresses == pod.addresses)
-    }
-
-    pub(super) fn left_at(&self) -> Option<Timestamp> {
-        self.left_at
-    }
-
-    pub(super) fn note_left(&mut self, since: Timestamp) {
-        self.left_at = Some(since);
     }
 
     pub(super) fn has_traffic_moved(&self) -> bool {
@@ -150,7 +134,7 @@ impl Pods {
         &mut self,
         seen: Vec<Pod>,
         node_ready: bool,
-        record: &Record,
+        journal: &Journal,
         viewed: Timestamp,
     ) -> Vec<Stopped> {
         let mut before: BTreeMap<PodId, WatchedPod> =
@@ -163,7 +147,7 @@ impl Pods {
         };
         for pod in seen {
             let Some(mut watched) = before.remove(&pod.id) else {
-                self.pods.push(self.meet(pod, record));
+                self.pods.push(self.meet(pod, journal.record()));
                 continue;
             };
             if pod.state != PodState::Live {
@@ -174,8 +158,11 @@ impl Pods {
         }
         before.values().for_each(note_stop);
 
-        let staying =
-            self.pods.iter().map(WatchedPod::pod).filter(|pod| addresses::stays_with_its_address(pod));
+        let staying = self
+            .pods
+            .iter()
+            .map(WatchedPod::pod)
+            .filter(|pod| addresses::stays_with_its_address(pod, journal.policy()));
         self.staying = staying.flat_map(|pod| pod.addresses.iter().copied()).collect();
         self.node_ready = node_ready;
         stopped
@@ -198,134 +185,27 @@ impl Pods {
         WatchedPod::new(pod, came, entry)
     }
 
-    pub(crate) fn record_progress(&mut self, journal: &mut Journal, now: Timestamp) {
-        let is_first_view = !std::mem::replace(&mut self.has_viewed, true);
-        let is_listed = |it: &&WatchedPod| {
-            !it.came_back() && it.pod().kind != PodKind::Mirror && it.pod().state != PodState::Finished
-        };
-        for pod in self.pods.iter().filter(is_listed) {
-            if !journal.record().pods.contains_key(&pod.pod().id.uid) {
-                pod.entry(journal);
-            }
-        }
-        let states: BTreeMap<&str, PodState> =
-            self.pods.iter().map(|it| (&*it.pod().id.uid, it.pod().state)).collect();
-        let progress = |uid: &str| match states.get(uid) {
-            Some(PodState::Live) => PodProgress::Running,
-            Some(PodState::Terminating) => PodProgress::Stopping,
-            Some(PodState::Finished) | None => PodProgress::Gone,
-        };
-        let changed = journal.record().pods.iter().filter(|(uid, entry)| entry.progress != progress(uid));
-        for uid in Vec::from_iter(changed.map(|(uid, _)| uid.clone())) {
-            let (owned_up, entry) = (!journal.record().overridden.is_empty(), journal.pod(&uid));
-            if std::mem::replace(&mut entry.progress, progress(&uid)) != PodProgress::Running {
-                continue;
-            }
-            let ran_to_its_end = self.pods.iter().any(|it| it.pod().id.uid == uid && it.has_run_to_its_end());
-            entry.stopped_early = !ran_to_its_end && !self.traffic_moved && entry.may_be_tied();
-            // The invocation before us may have deleted it while the table was down.
-            if entry.delete_at.take().is_some_and(|at| at <= now) && is_first_view && !owned_up {
-                let line =
-                    format!("pod {} may have been deleted although its eviction was refused", entry.name);
-                journal.intend_override(&line);
-                journal.confirm_override(&line);
-            }
+    /// Writes the latest view into the record.
+    pub(super) fn record_view(&mut self, journal: &mut Journal, timing: Timing) {
+        pod_times::on_view(&self.pods, journal, timing);
+        if !self.has_viewed {
+            self.has_viewed = true;
+            journal.note_first_list(timing.now);
         }
     }
 
-    /// An invocation that died while the table was down leaves nothing but its marks on the Node. They show
-    /// whether it may have stopped pods, which the record cannot name.
-    pub(crate) fn own_up_to_lost_work(&self, node: &Node, journal: &mut Journal) {
-        let (record, policy) = (journal.record(), journal.policy());
-        let Some(until) = record.pods_unlisted_until.filter(|_| record.pods.is_empty() && !self.has_viewed)
-        else {
+    /// Names each pod that will not get all that a drain gives the others. `is_last`: the departure is ending.
+    pub(super) fn warn(&self, is_last: bool, journal: &mut Journal, now: Timestamp) {
+        if !journal.policy().empties_the_node() {
             return;
-        };
-        let ours = node
-            .marks()
-            .filter(|it| it.why.evicting() == policy.why.evicting())
-            .map(|it| it.marks)
-            .unwrap_or_default();
-        let had_cause = policy.evictions == Evictions::AtOnce
-            || record.reached(Step::Guarded)
-            || until >= journal.times().halfway();
-        // A spot departure evicts with no mark on, once the cluster has refused those for long enough.
-        let had_time =
-            policy.is_urgent() && until >= record.began() + journal.times().patience(patience::CLUSTER);
-        let had_finished = ours.contains(&Mark::Taint) && !record.reached(Step::LeftBalancers);
-        if policy.empties_the_node() && (had_finished || (had_cause && (had_time || !ours.is_empty()))) {
-            journal.warn(Warning::PodsUnlisted);
-        }
-    }
-
-    /// The gate fails open, so a pod may be evicted and gone before a hold has ever listed it.
-    pub(crate) fn own_up_to_blindness(&self, journal: &mut Journal, now: Timestamp) {
-        let record = journal.record();
-        if self.is_unlisted_hold(record) && now > record.noticed() + FIRST_VIEW_WITHIN {
-            journal.warn(Warning::SeenLate);
-        }
-    }
-
-    /// Only Karpenter's update is held on a Node with no pod to evict. Call it before the record lists the pods.
-    pub(crate) fn own_up_to_emptiness(&self, node: &Node, journal: &mut Journal) {
-        let record = journal.record();
-        let is_for_an_eviction = node.is_ended_by_karpenter()
-            || matches!(record.notices[0].cause, Cause::Hold { sign, .. } if !sign.is_final());
-        let is_empty = self.pods.iter().all(|it| it.pod().kind != PodKind::Workload);
-        if self.is_unlisted_hold(record) && is_for_an_eviction && is_empty {
-            journal.warn(Warning::SeenLate);
-        }
-    }
-
-    fn is_unlisted_hold(&self, record: &Record) -> bool {
-        let was_listed =
-            self.has_viewed || !record.pods.is_empty() || record.counted || record.reached(Step::Excluded);
-        !was_listed && record.notices[0].is_hold()
-    }
-
-    /// Names each pod for which something that `clean` promises does not hold, or may not.
-    pub(crate) fn warn(&self, is_last: bool, journal: &mut Journal, now: Timestamp) {
-        let record = journal.record();
-        let mut warnings = Vec::new();
-        // Until the end there is hope of learning that a pod was not tied.
-        let may_have_served =
-            is_last && !(record.balancers.is_empty() && record.retired_addresses.is_empty());
-        for entry in record.pods.values().filter(|it| it.stopped_early) {
-            let tied_to = entry.tied_to.iter().flatten().next().map(ToString::to_string);
-            let (first, balancer) =
-                (entry.goes_first_for.is_some(), entry.goes_first_for.clone().or(tied_to));
-            if balancer.is_some() || may_have_served {
-                warnings.push(Warning::StoppedEarly { pod: entry.name.clone(), balancer, first });
-            }
-        }
-        if record.noted.contains(&Warning::PodsUnlisted) {
-            warnings
-                .extend(record.balancers.keys().take(MOST_REMARKS).cloned().map(Warning::EvictedUnlisted));
         }
         let around = self.surroundings(Phase::TrafficMoved, journal, now);
-        let knows_deadline = !record.terms_pending || is_last;
-        for it in self
-            .pods
-            .iter()
-            .filter(|it| around.policy.empties_the_node() && it.pod().state != PodState::Finished)
-        {
-            let (of, skipped) = (it.pod(), it.next(around) == PodAction::Skip);
-            let (pod, is_daemon) = (of.id.to_string(), of.kind == PodKind::DaemonSet);
-            warnings.push(match around.times.needed_for(of.grace()) {
-                _ if of.kind == PodKind::Mirror || (is_daemon && of.host_network) => continue,
-                _ if is_daemon && of.tolerates(LEAVING_TAINT) => Warning::NotRetired { pod },
-                _ if it.came_back() => Warning::CameBack { pod },
-                _ if skipped && self.node_ready => {
-                    Warning::NotAwaited { pod, why: "it is stuck, a minute past the end of its grace".into() }
-                }
-                _ if skipped => Warning::NotAwaited { pod, why: "its Node is not ready".into() },
-                Some(needs) if knows_deadline && !journal.policy().is_urgent() => {
-                    Warning::LongGrace { pod, grace: of.grace_seconds, needs: needs.as_secs() }
-                }
-                _ => continue,
-            });
+        let knows_deadline = is_last || !journal.record().terms_pending;
+        for watched in &self.pods {
+            if let Some(warning) = warning_for(watched, around, knows_deadline) {
+                journal.warn(warning);
+            }
         }
-        warnings.into_iter().for_each(|warning| journal.warn(warning));
     }
 
     /// The Node object is gone, and with it our way to its pods.
@@ -340,30 +220,29 @@ impl Pods {
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use offramp_model::marks::Why;
-
-    use super::*;
-    use crate::{
-        cases::{at, hook},
-        departure::fixture::Scene,
-    };
-
-    #[test]
-    fn our_taint_on_a_node_with_no_listed_pod_shows_lost_work_only_if_its_traffic_was_not_known_to_have_moved()
-     {
-        for has_left in [false, true] {
-            let mut leaver = Scene::new(&[]).leaver(hook("a", 0));
-            if has_left {
-                leaver.journal.reach(Step::LeftBalancers, at(0));
-            }
-            leaver.journal.inherit(at(1));
-            leaver.pods.own_up_to_lost_work(
-                &Node::default().marked(&[Mark::Taint], Why::Leaving, at(0)),
-                &mut leaver.journal,
-            );
-            assert_eq!(leaver.journal.record().noted.is_empty(), has_left);
-        }
+fn warning_for(watched: &WatchedPod, around: Surroundings, knows_deadline: bool) -> Option<Warning> {
+    let pod = watched.pod();
+    let is_daemon = pod.kind == PodKind::DaemonSet;
+    if pod.state == PodState::Finished || pod.kind == PodKind::Mirror || (is_daemon && pod.host_network) {
+        return None;
     }
+    if is_daemon && pod.tolerates(LEAVING_TAINT) {
+        return Some(Warning::NotRetired { pod: pod.id.to_string() });
+    }
+    if watched.came_back() {
+        return Some(Warning::CameBack { pod: pod.id.to_string() });
+    }
+    if watched.next(around) == PodAction::Skip {
+        let why = if around.node_ready {
+            "it is stuck, a minute past the end of its grace"
+        } else {
+            "its Node is not ready"
+        };
+        return Some(Warning::NotAwaited { pod: pod.id.to_string(), why: why.into() });
+    }
+    let needs = around.times.needed_for(pod.grace())?;
+    if !knows_deadline || around.policy.is_urgent() {
+        return None;
+    }
+    Some(Warning::LongGrace { pod: pod.id.to_string(), grace: pod.grace_seconds, needs: needs.as_secs() })
 }

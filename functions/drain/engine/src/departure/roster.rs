@@ -1,7 +1,7 @@
 //! All the departures on a board, and what concerns them together.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, HashMap, HashSet},
     net::IpAddr,
 };
 
@@ -17,7 +17,7 @@ use crate::{
     action::Action,
     inventory::BalancerState,
     recurring::Timing,
-    rules::cover::{Cover, Place, Seen},
+    rules::cover::{Cover, HealthyTargets, Place, Seen},
 };
 
 /// Each store in flight holds a copy of its record.
@@ -132,6 +132,7 @@ impl Roster {
         let leaving = cx.inventory.balancers.leaving();
         let places = self.places();
         let owners = self.owners(balancer, &sightings);
+        let fails_open = fails_open(balancer, cx);
         let mut cover = Cover::default();
         for (sighting, owner) in sightings.iter().zip(&owners) {
             let place = owner.as_ref().and_then(|owner| {
@@ -140,18 +141,26 @@ impl Roster {
             });
             let zone = zone_of(sighting, cx);
             let unplaced = sighting.instance.is_some() && zone.is_none();
-            cover.add(Seen {
-                health: sighting.health,
-                starting: sighting.starting,
-                zone,
-                unplaced,
-                leaving: place,
-            });
+            let created =
+                sighting.instance.as_ref().and_then(|instance| match cx.inventory.nodes.created(instance) {
+                    // It has joined since the Nodes were listed.
+                    None if unplaced => cx.inventory.nodes.listing().fresh(),
+                    created => created,
+                });
+            let health = as_it_serves(sighting, fails_open);
+            cover.add(Seen { health, starting: sighting.starting, zone, unplaced, created, leaving: place });
         }
+        let mut unsettled = HashSet::new();
         let mut by_owner: HashMap<&InstanceId, Vec<(Target, Health)>> = HashMap::with_capacity(self.len());
         for (sighting, owner) in sightings.iter().zip(&owners) {
             if let Some(owner) = owner.as_ref().filter(|owner| places.contains_key(*owner)) {
-                by_owner.entry(owner).or_default().push((sighting.target.clone(), sighting.health));
+                by_owner
+                    .entry(owner)
+                    .or_default()
+                    .push((sighting.target.clone(), as_it_serves(sighting, fails_open)));
+                if sighting.starting || sighting.shifted {
+                    unsettled.insert(owner);
+                }
             }
         }
 
@@ -162,7 +171,11 @@ impl Roster {
             }
             let instance = leaver.instance().clone();
             let by_hand = leaving.get(&instance).copied().flatten();
-            let healthy = cover.for_one(by_hand, places[&instance].0, cx.inventory.zone(&instance));
+            let mut healthy = cover.for_one(by_hand, places[&instance].0, cx.inventory.zone(&instance));
+            healthy.is_own_starting = unsettled.contains(&instance);
+            if !balancer.is_attached() {
+                healthy = HealthyTargets { covered: true, stays: true, ..HealthyTargets::default() };
+            }
             let targets = by_owner.remove(&instance).unwrap_or_default();
             let shown = observe::read(leaver, balancer, targets, healthy, cx, timing);
             controller_at_work |= shown.controller_at_work;
@@ -212,6 +225,25 @@ impl Roster {
             Some((progress == PodProgress::Gone, leaver.record().noticed(), leaver.instance()))
         });
         candidates.min().map(|(.., instance)| instance)
+    }
+}
+
+/// Whether its unhealthy targets answer requests. Those of a `Local` Service or a host port have no pod behind them.
+fn fails_open(balancer: &BalancerState, cx: &Context<'_>) -> bool {
+    let services = cx.inventory.services.answer();
+    let forwards = |port: &u16| services.on_node_port(*port).is_some_and(|service| service.forwards);
+    let leads_somewhere = balancer.is_by_address()
+        || !cx.inventory.nodes.has_cluster()
+        || balancer.ports().iter().any(forwards);
+    balancer.always_fails_open() && leads_somewhere
+}
+
+/// Healthy if it gets new requests, whatever its health checks say.
+fn as_it_serves(sighting: &Sighting, fails_open: bool) -> Health {
+    match sighting.health {
+        Health::Healthy if sighting.shifted => Health::Registered,
+        Health::Registered if fails_open && !sighting.starting && !sighting.shifted => Health::Healthy,
+        health => health,
     }
 }
 

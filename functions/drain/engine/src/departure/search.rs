@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use jiff::Timestamp;
-use offramp_model::drain::{Api, BalancerId, Record, Stage, Step, TargetType, Warning};
+use offramp_model::drain::{Api, BalancerId, Record, Stage, Step, TargetType};
 
 use crate::{
     blocker::Blocker,
@@ -22,17 +22,14 @@ pub(crate) struct Search {
     unread: BTreeSet<BalancerId>,
     /// The instance's addresses, once they are known, and since when an `ip` group's read counts.
     addresses_since: Option<Timestamp>,
-    /// A spot departure waits for no read. After a failed call or invocation, one may come after its target has gone.
-    was_hindered: bool,
 }
 
 impl Search {
     /// `stored`: the record comes from the table.
     pub(crate) fn new(record: &Record, inherited: bool, stored: bool, cx: &Context<'_>) -> Self {
         let (balancers, joined) = (&cx.inventory.balancers, cx.now);
-        let was_hindered = stored && record.notices[0].reclaim_at().is_some();
-        let mut search =
-            Self { joined, inherited, unread: BTreeSet::new(), addresses_since: None, was_hindered };
+
+        let mut search = Self { joined, inherited, unread: BTreeSet::new(), addresses_since: None };
         for balancer in balancers.all() {
             search.meet(balancer.id(), record);
         }
@@ -43,8 +40,7 @@ impl Search {
         search
     }
 
-    pub(crate) fn note_progress(&mut self, journal: &mut Journal, cx: &Context<'_>) {
-        self.was_hindered |= journal.policy().is_urgent() && self.obstacles(cx).any(Recurring::is_failing);
+    pub(crate) fn note_progress(&self, journal: &mut Journal, cx: &Context<'_>) {
         if !journal.record().reached(Step::Found) && self.has_tried_all(cx) {
             journal.reach(Step::Found, cx.now);
         }
@@ -121,11 +117,8 @@ impl Search {
         }
         let first_read = journal.note_absence(id);
         let was_taken_out = labelled || (self.inherited && journal.policy().doomed);
-        let unseen = first_read && ((balancer.settles() && was_taken_out) || (self.was_hindered && labelled));
-        if unseen && journal.policy().is_urgent() {
-            journal.warn(Warning::LeftUnseen(id.clone()));
-        } else if unseen {
-            journal.note_blindness(now);
+        if first_read && balancer.settles() && balancer.is_attached() && was_taken_out {
+            journal.note_blindness(id, now);
         }
     }
 
@@ -141,11 +134,17 @@ impl Search {
         };
         let may_have_left = |balancer: &BalancerState| {
             balancer.settles()
+                && balancer.is_attached()
                 && is_absent(balancer.id())
                 && balancers.is_within_labels_reach(balancer, journal.joined())
         };
-        if balancers.kinds().settling && balancers.all().any(may_have_left) {
-            journal.note_blindness(cx.now);
+        if !balancers.kinds().settling {
+            return;
+        }
+        if let Some(id) =
+            balancers.all().filter(|balancer| may_have_left(balancer)).map(BalancerState::id).min()
+        {
+            journal.note_blindness(id, cx.now);
             journal.store_soon();
         }
     }
@@ -221,7 +220,7 @@ impl Search {
 mod tests {
     use super::*;
     use crate::{
-        cases::{at, hook, spot},
+        cases::{at, hook},
         departure::fixture::{Scene, id, timing},
     };
 
@@ -242,24 +241,16 @@ mod tests {
     }
 
     #[test]
-    fn an_nlb_that_is_first_read_after_the_label_gets_its_settle_time_or_a_warning() {
+    fn an_nlb_that_is_first_read_after_the_label_may_have_been_left_unseen() {
         let scene = Scene::new(&["web", "nlb"]);
-        for (notice, name, labelled, blind, warnings) in [
-            (hook("a", 0), "nlb", true, Some(at(5)), 0),
-            (hook("a", 0), "nlb", false, None, 0),
-            (hook("a", 0), "web", true, None, 0),
-            (spot(0), "nlb", true, None, 1),
-        ] {
-            let mut leaver = scene.leaver(notice);
-            leaver.search.on_read(
-                scene.inventory.balancers.get(&id(name)).unwrap(),
-                labelled,
-                &mut leaver.journal,
-                at(5),
-            );
+        for (name, labelled, blind) in [("nlb", true, Some(at(5))), ("nlb", false, None), ("web", true, None)]
+        {
+            let mut leaver = scene.leaver(hook("a", 0));
+            let balancer = scene.inventory.balancers.get(&id(name)).unwrap();
+            leaver.search.on_read(balancer, labelled, &mut leaver.journal, at(5));
             assert_eq!(
-                (leaver.journal.record().blind_since, leaver.journal.record().warnings.len()),
-                (blind, warnings)
+                (leaver.record().blind_since, leaver.record().seen.left_unseen.is_some()),
+                (blind, blind.is_some())
             );
         }
     }

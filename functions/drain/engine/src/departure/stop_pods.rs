@@ -4,14 +4,17 @@
 //! this runs beside the steps, in every decision.
 
 use jiff::SignedDuration;
-use offramp_model::{drain::Step, marks::Mark, node::PodKind, rate::Urgency};
+use offramp_model::{drain::Step, marks::Mark, node::PodKind, rate::Urgency, seconds};
 
-use super::{Context, Leaver, Phase, PodAction, Surroundings, Throttle, WatchedPod};
+use super::{Context, Journal, Leaver, Phase, PodAction, Surroundings, Throttle, WatchedNode, WatchedPod};
 use crate::{
     action::Action,
     blocker::Blocker,
     wait::{Progress, wait_on_any},
 };
+
+/// How long even a pod that is to go at once waits for the search. In a small account that is all of it.
+const SEARCH_FIRST: SignedDuration = seconds(3);
 
 pub(super) fn calls(leaver: &mut Leaver, throttle: &mut Throttle, cx: &Context<'_>) -> Vec<Action> {
     leaver.ip_targets.tell(&leaver.pods, leaver.record(), throttle, cx.now);
@@ -45,8 +48,12 @@ fn evict_workloads(
         if !node.is_ready_for_evictions(journal, cx.now) {
             continue;
         }
-        journal.press_for_targets(pod.uid(), cx.now);
-        if !journal.may_evict(pod.uid(), cx.now) {
+        let has_time = cx.now < around.times.stop_by(pod.pod().grace());
+        if has_time && !is_safe_to_lose(pod, node, journal, cx) {
+            continue;
+        }
+        journal.press_for_eviction(cx.now);
+        if !journal.may_evict(cx.now) {
             continue;
         }
         if action == PodAction::Delete {
@@ -62,7 +69,7 @@ fn evict_workloads(
         }
         let mut urgency = journal.policy().urgency;
         let groups = ip_targets.groups(pod.uid(), journal.record());
-        if urgency == Urgency::Ordinary && cx.now < around.times.stop_by(pod.pod().grace()) {
+        if urgency == Urgency::Ordinary && has_time {
             let is_admitted = throttle.admit(&groups, pod.is_refused());
             if !is_admitted {
                 continue;
@@ -82,6 +89,14 @@ fn evict_workloads(
     calls
 }
 
+/// Whether the pod's going would leave us blind: to its routes, or after a crash to its having been there.
+fn is_safe_to_lose(pod: &WatchedPod, node: &WatchedNode, journal: &Journal, cx: &Context<'_>) -> bool {
+    let lacks_routes = journal.record().pods.get(pod.uid()).is_some_and(|entry| entry.searched_at.is_none());
+    let is_early = cx.now < journal.joined() + journal.times().patience(SEARCH_FIRST);
+    let leaves_a_trace = node.has(Mark::Cordon) || journal.has_stored_list();
+    leaves_a_trace && !(lacks_routes && is_early)
+}
+
 /// The taint goes first, or a DaemonSet would make its pod again.
 fn delete_daemons(leaver: &mut Leaver, around: Surroundings, throttle: &mut Throttle) -> Vec<Action> {
     let Leaver { journal, node, pods, .. } = leaver;
@@ -91,7 +106,8 @@ fn delete_daemons(leaver: &mut Leaver, around: Surroundings, throttle: &mut Thro
             continue;
         }
         node.want(Mark::Taint, around.now);
-        if node.is_past(Mark::Taint, journal, around.now) {
+        journal.press_for_eviction(around.now);
+        if node.is_past(Mark::Taint, journal, around.now) && journal.may_evict(around.now) {
             calls.extend(pod.delete(journal, throttle));
         }
     }
@@ -155,6 +171,8 @@ mod tests {
         ]
         .map(|(phase, cordoned)| {
             scene.view(&mut leaver, Node { cordoned, ..Node::default() }, vec![pod("web")], 1);
+            leaver.journal.note_routes("web", Vec::new(), at(1));
+            leaver.journal.on_save(u32::MAX, Ok(()), crate::departure::fixture::timing(1));
             leaver.phase = phase;
             calls(&mut leaver, &mut scene.throttle(1), &scene.at(1)).len()
         });

@@ -29,6 +29,10 @@ pub(crate) enum Likelihood {
 #[derive(Debug, Default)]
 pub(crate) struct Balancers {
     known: ByBalancer<BalancerState>,
+    /// The `ip` target groups of other VPCs. One is searched only once a TargetGroupBinding is seen to name it.
+    elsewhere: Vec<Balancer>,
+    /// Those that its targets have on instances.
+    ports: BTreeSet<u16>,
     /// Indexed by [`Api`].
     listings: [Recurring; 2],
     /// Target groups of instances whose tags have not been asked for.
@@ -191,20 +195,64 @@ impl Balancers {
         result: Result<Vec<Balancer>, Failure>,
         timing: Timing,
     ) -> Vec<BalancerId> {
+        let is_first = !self.listing(api).has_succeeded();
+        let Some(listed) = self.listings[api as usize].finish(result, timing) else { return Vec::new() };
+        let (elsewhere, here): (Vec<_>, Vec<_>) =
+            listed.into_iter().partition(|balancer| balancer.in_other_vpc);
+        if api == Api::V2 {
+            self.elsewhere = elsewhere;
+        }
+        let new = [self.add(here), self.add_bound()].concat();
+        if !is_first {
+            for id in &new {
+                if let Some(balancer) = self.known.get_mut(id) {
+                    balancer.note_appeared(timing.now);
+                }
+            }
+        }
+        new
+    }
+
+    /// Takes in those of other VPCs that the cluster binds. Gives those that are new.
+    pub(crate) fn add_bound(&mut self) -> Vec<BalancerId> {
+        let bound = self.elsewhere.iter().filter(|balancer| self.bindings.answer().name(&balancer.id));
+        self.add(bound.cloned().collect())
+    }
+
+    fn add(&mut self, listed: Vec<Balancer>) -> Vec<BalancerId> {
         let mut new = Vec::new();
-        for listed in self.listings[api as usize].finish(result, timing).unwrap_or_default() {
-            let id = listed.id.clone();
+        for balancer in listed {
+            let id = balancer.id.clone();
             let known = self.known.entry(id.clone()).or_insert_with(|| {
                 new.push(id.clone());
-                BalancerState::new(id, listed.settles)
+                BalancerState::new(id, balancer.settles)
             });
-            if api == Api::V2 && known.targets().is_none() && listed.targets == TargetType::Instance {
+            if known.id().api() == Api::V2
+                && known.targets().is_none()
+                && balancer.targets == TargetType::Instance
+            {
                 self.untagged.insert(known.id().clone());
             }
-            known.on_listing(listed);
+            self.ports.extend(&balancer.ports);
+            known.on_listing(balancer);
             self.kinds = self.kinds.and(known);
         }
         new
+    }
+
+    /// Whether all that a binding could name is among those that we search.
+    pub(crate) fn knows_bindings(&self) -> bool {
+        let call = self.bindings.call();
+        call.has_succeeded() || (call.is_failing() && self.elsewhere.is_empty())
+    }
+
+    /// Of every VPC.
+    pub(crate) fn ids(&self) -> Vec<&BalancerId> {
+        self.known.keys().chain(self.elsewhere.iter().map(|balancer| &balancer.id)).collect()
+    }
+
+    pub(crate) fn has_targets_on(&self, port: u16) -> bool {
+        self.ports.contains(&port)
     }
 
     /// For one that a record names. Paging can skip a group, so only its own answer shows that it is gone.
@@ -240,6 +288,9 @@ impl Balancers {
         let known = self.known.get_mut(id)?;
         let sightings = known.on_read(result, &mut self.reserves, timing);
         self.kinds = self.kinds.and(known);
+        if !known.is_by_address() {
+            self.ports.extend(known.ports());
+        }
         sightings
     }
 

@@ -11,8 +11,9 @@ use std::{
     net::IpAddr,
 };
 
+use jiff::Timestamp;
 use offramp_model::{
-    drain::{Addresses, DisruptionBudget, NodeIndex, Terms},
+    drain::{Addresses, DisruptionBudget, NodeIndex, Stops, Terms},
     ec2::Instance,
     ids::InstanceId,
     node::Pod,
@@ -36,6 +37,8 @@ use crate::{
 pub enum Query {
     /// The load balancers in which earlier drains found a node.
     Hints,
+    /// The pods that departures have stopped lately.
+    Stops,
     /// The hook and tags of that Auto Scaling group.
     Terms(String),
     Instances(BTreeSet<InstanceId>),
@@ -59,6 +62,7 @@ pub enum Query {
 pub enum Reply {
     /// Their fingerprints.
     Hints(Result<BTreeSet<u64>, Failure>),
+    Stops(Result<Stops, Failure>),
     Terms(String, Result<Terms, Failure>),
     /// Those that EC2 shows.
     Instances(Result<Vec<Instance>, Failure>),
@@ -78,7 +82,15 @@ pub enum Reply {
 
 impl Query {
     pub(crate) fn is_for_the_cluster(&self) -> bool {
-        !matches!(self, Self::Hints | Self::Terms(_) | Self::Instances(_) | Self::Addresses(_) | Self::Zones)
+        !matches!(
+            self,
+            Self::Hints
+                | Self::Stops
+                | Self::Terms(_)
+                | Self::Instances(_)
+                | Self::Addresses(_)
+                | Self::Zones
+        )
     }
 
     /// Whether one call answers both.
@@ -111,6 +123,9 @@ impl Query {
 #[derive(Debug, Default)]
 pub(crate) struct Inventory {
     pub balancers: Balancers,
+    /// As the table has them, and those of this board.
+    pub stops: Lookup<Stops>,
+    pub own_stops: Stops,
     /// By Auto Scaling group.
     pub terms: BTreeMap<String, Lookup<Terms>>,
     pub instances: Lookup<BTreeMap<InstanceId, Instance>>,
@@ -143,10 +158,15 @@ impl Inventory {
         self.nodes.zone(instance).or_else(|| self.zones.answer().get(instance).map(String::as_str))
     }
 
+    pub(crate) fn recent_stops(&self, now: Timestamp) -> Stops {
+        self.own_stops.merged(self.stops.answer(), now)
+    }
+
     /// The call that answers the query. `None` if it has never been made.
     pub(crate) fn call(&self, query: &Query) -> Option<&Recurring> {
         Some(match query {
             Query::Hints => self.balancers.hints.call(),
+            Query::Stops => self.stops.call(),
             Query::Terms(group) => self.terms.get(group)?.call(),
             Query::Instances(_) => self.instances.call(),
             Query::Addresses(_) => &self.addresses,
@@ -173,6 +193,7 @@ impl Inventory {
     fn start_lookup(&mut self, query: &Query) {
         match query {
             Query::Hints => self.balancers.hints.start(),
+            Query::Stops => self.stops.start(),
             Query::Terms(group) => self.terms.entry(group.clone()).or_default().start(),
             Query::Instances(_) => self.instances.start(),
             Query::Addresses(_) => self.addresses.start(),
@@ -190,6 +211,7 @@ impl Inventory {
     pub(crate) fn on_reply(&mut self, reply: Reply, timing: Timing) {
         match reply {
             Reply::Hints(result) => self.balancers.hints.take(result, timing),
+            Reply::Stops(result) => self.stops.take(result, timing),
             Reply::Terms(group, result) => self.terms.entry(group).or_default().take(result, timing),
             Reply::Instances(result) => self.instances.merge(result, timing, |all, shown| {
                 all.extend(shown.into_iter().map(|instance| (instance.id.clone(), instance)));

@@ -54,6 +54,10 @@ impl Nodes {
         self.index.zone(instance)
     }
 
+    pub(crate) fn created(&self, instance: &InstanceId) -> Option<Timestamp> {
+        self.index.created(instance)
+    }
+
     /// The Nodes whose label of ours has outlived its sign, and that no departure here is about to see to.
     pub(crate) fn stale(&self) -> impl Iterator<Item = (&InstanceId, &String)> {
         self.index.stale().iter().filter(|(instance, _)| !self.labelled.contains_key(instance))

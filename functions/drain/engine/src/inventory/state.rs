@@ -24,6 +24,12 @@ pub(crate) struct BalancerState {
     /// `None` for one that a record names, until a listing or one of its targets shows which.
     targets: Option<TargetType>,
     settles: bool,
+    /// When a listing first showed it, unless that was the first of all.
+    appeared: Option<Timestamp>,
+    /// A load balancer uses it.
+    is_attached: bool,
+    /// A read has shown a healthy target.
+    was_healthy: bool,
     /// For targets that a record does not list: a Classic ELB's instance ports, or those that others have.
     ports: Vec<u16>,
     /// Whether its tags name our cluster, if they have been read.
@@ -47,6 +53,9 @@ impl BalancerState {
         Self {
             id,
             targets: None,
+            appeared: None,
+            is_attached: true,
+            was_healthy: false,
             settles,
             ports: Vec::new(),
             tagged: None,
@@ -76,6 +85,28 @@ impl BalancerState {
 
     pub(crate) fn settles(&self) -> bool {
         self.settles
+    }
+
+    pub(crate) fn appeared(&self) -> Option<Timestamp> {
+        self.appeared
+    }
+
+    pub(super) fn note_appeared(&mut self, at: Timestamp) {
+        self.appeared = Some(at);
+    }
+
+    pub(crate) fn is_attached(&self) -> bool {
+        self.is_attached
+    }
+
+    /// Whether it sends requests to its unhealthy targets, and has done for as long as we have looked. If it had a
+    /// healthy one before, the others may well be dead.
+    pub(crate) fn always_fails_open(&self) -> bool {
+        self.id.api() == Api::V2 && !self.was_healthy
+    }
+
+    pub(crate) fn known_to_cross(&self) -> Option<bool> {
+        self.crossing.known().copied()
     }
 
     pub(crate) fn ports(&self) -> &[u16] {
@@ -139,6 +170,7 @@ impl BalancerState {
     pub(super) fn on_listing(&mut self, balancer: Balancer) {
         self.targets = Some(balancer.targets);
         self.settles = balancer.settles;
+        self.is_attached = balancer.attached;
         if !balancer.ports.is_empty() {
             self.ports = balancer.ports;
         }
@@ -166,6 +198,7 @@ impl BalancerState {
     ) -> Option<Vec<Sighting>> {
         self.pending = Vec::new();
         let sightings = self.read.finish(result, timing)?;
+        self.was_healthy |= sightings.iter().any(|sighting| sighting.health == Health::Healthy);
         let draining = sightings.iter().filter(|sighting| sighting.health == Health::Draining);
         for port in draining.chain(sightings.first()).filter_map(|sighting| sighting.target.port) {
             if !self.ports.contains(&port) {
@@ -215,7 +248,7 @@ fn staying<'a>(
     sightings: &'a [Sighting],
     leaving: &'a Leaving,
 ) -> impl Iterator<Item = &'a InstanceId> {
-    let such = sightings.iter().filter(move |sighting| sighting.health == health);
+    let such = sightings.iter().filter(move |sighting| sighting.health == health && !sighting.shifted);
     such.filter_map(|sighting| sighting.instance.as_ref()).filter(|instance| !leaving.contains_key(instance))
 }
 

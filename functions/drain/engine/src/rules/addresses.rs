@@ -13,6 +13,8 @@ use offramp_model::{
     seconds,
 };
 
+use crate::policy::Policy;
+
 /// For a retired pod's controller to take its target out.
 const CONTROLLER_LAG: SignedDuration = seconds(30);
 
@@ -27,8 +29,9 @@ pub(crate) enum Host<'a> {
 }
 
 /// An evicted pod's targets are its controller's to remove.
-pub(crate) fn stays_with_its_address(pod: &Pod) -> bool {
-    pod.kind != PodKind::Workload && pod.holds_own_address()
+pub(crate) fn stays_with_its_address(pod: &Pod, policy: &Policy) -> bool {
+    let is_evicted = pod.kind == PodKind::Workload && policy.will_stop(pod);
+    !is_evicted && pod.holds_own_address()
 }
 
 pub(crate) fn claims(addresses: &Addresses, host: Host<'_>) -> BTreeSet<IpNet> {

@@ -1,8 +1,15 @@
 //! Who else would take a load balancer's traffic?
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
-use offramp_model::drain::Health;
+use jiff::{SignedDuration, Timestamp};
+use offramp_model::{
+    drain::{Health, Look, Others},
+    seconds,
+};
+
+/// A Node that is this old has had time to pass even AWS's default health checks.
+const ESTABLISHED_AFTER: SignedDuration = seconds(300);
 
 /// A departure's place among those that are leaving one load balancer.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -22,6 +29,8 @@ pub(crate) struct Seen<'a> {
     pub zone: Option<&'a str>,
     /// It is an instance, and so in one zone, but newer than our listings.
     pub unplaced: bool,
+    /// Of its Node, if it is one.
+    pub created: Option<Timestamp>,
     /// `None` if nobody is draining it.
     pub leaving: Option<Place>,
 }
@@ -48,6 +57,37 @@ pub(crate) struct Cover<'a> {
     has_unplaced: bool,
     /// The latest among the healthy ones that are leaving.
     last: Place,
+    all: Servers,
+    by_zone: BTreeMap<Option<&'a str>, Servers>,
+}
+
+/// The healthy targets of a load balancer, or of a zone of it.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct Servers {
+    /// When the oldest that stays was made. One that is no Node counts as old.
+    oldest_staying: Option<Timestamp>,
+    leaving: usize,
+}
+
+impl Servers {
+    fn and(self, other: Self) -> Self {
+        let oldest_staying = self.oldest_staying.into_iter().chain(other.oldest_staying).min();
+        Self { oldest_staying, leaving: self.leaving + other.leaving }
+    }
+
+    fn beside(self, own: usize) -> Others {
+        if self.oldest_staying.is_some() {
+            Others::Staying
+        } else if self.leaving > own {
+            Others::Leaving
+        } else {
+            Others::Nothing
+        }
+    }
+
+    fn was_established_by(self, time: Timestamp) -> bool {
+        self.oldest_staying.is_some_and(|created| created + ESTABLISHED_AFTER <= time)
+    }
 }
 
 /// What that means for one departure.
@@ -69,10 +109,42 @@ pub(crate) struct HealthyTargets {
     /// Unless a target whose zone we have yet to learn is there.
     pub zone_unsure: bool,
     pub zone_starting: bool,
+    /// One of its own targets may get requests at any moment: it is starting, or a zonal shift may end.
+    pub is_own_starting: bool,
+    pub all: Servers,
+    /// `None` if its zone is unknown, or no other has a healthy target.
+    pub in_zone: Option<Servers>,
+}
+
+impl HealthyTargets {
+    /// What else serves, beside so many healthy targets of the departure's own.
+    pub(crate) fn beside(&self, own: usize) -> Look {
+        let zone = match self.in_zone.map(|servers| servers.beside(own)) {
+            Some(Others::Leaving | Others::Nothing) if self.zone_unsure => Others::Unplaced,
+            zone => zone.unwrap_or(Others::Staying),
+        };
+        Look { all: self.all.beside(own), zone }
+    }
+
+    /// For a closing that we did not see: what must have been serving by then, since it is on Nodes that are older.
+    pub(crate) fn established_by(&self, time: Timestamp) -> Option<Look> {
+        let is_zone_established = self.in_zone.is_none_or(|servers| servers.was_established_by(time));
+        let zone = if is_zone_established { Others::Staying } else { Others::Leaving };
+        self.all.was_established_by(time).then_some(Look { all: Others::Staying, zone })
+    }
 }
 
 impl<'a> Cover<'a> {
-    pub(crate) fn add(&mut self, Seen { health, starting, zone, unplaced, leaving }: Seen<'a>) {
+    pub(crate) fn add(&mut self, Seen { health, starting, zone, unplaced, created, leaving }: Seen<'a>) {
+        if health == Health::Healthy {
+            let oldest_staying = if leaving.is_none() { Some(created.unwrap_or_default()) } else { None };
+            let this = Servers { oldest_staying, leaving: usize::from(leaving.is_some()) };
+            self.all = self.all.and(this);
+            if !unplaced {
+                let in_zone = self.by_zone.entry(zone).or_default();
+                *in_zone = in_zone.and(this);
+            }
+        }
         self.healthy.0.extend((health == Health::Healthy).then_some(zone));
         match (health, leaving) {
             (Health::Healthy, None) if unplaced => self.has_unplaced = true,
@@ -94,14 +166,20 @@ impl<'a> Cover<'a> {
         &self,
         by_hand: Option<u64>,
         on_board: usize,
-        zone: Option<&str>,
+        zone: Option<&'a str>,
     ) -> HealthyTargets {
         let stays = self.has_unplaced || !self.staying.0.is_empty();
         let serves_elsewhere =
             |zone: &str| self.has_unplaced || self.healthy.0.iter().flatten().any(|it| *it != zone);
+        let servers = |zone| self.by_zone.get(&zone).copied().unwrap_or_default();
+        let in_zone =
+            zone.filter(|zone| serves_elsewhere(zone)).map(|zone| servers(Some(zone)).and(servers(None)));
         let zone = zone.filter(|zone| serves_elsewhere(zone) && !self.staying.may_have(zone));
         HealthyTargets {
             stays,
+            is_own_starting: false,
+            all: self.all,
+            in_zone,
             covered: stays || by_hand.is_some_and(|ours| self.last.by_hand > Some(ours)),
             followed: self.last.on_board > Some(on_board),
             dark: self.healthy.0.is_empty(),
@@ -118,8 +196,14 @@ impl<'a> Cover<'a> {
 mod tests {
     use super::*;
 
-    const STAYS: Seen<'_> =
-        Seen { health: Health::Healthy, starting: false, zone: Some("b"), unplaced: false, leaving: None };
+    const STAYS: Seen<'_> = Seen {
+        health: Health::Healthy,
+        starting: false,
+        zone: Some("b"),
+        unplaced: false,
+        created: None,
+        leaving: None,
+    };
 
     fn cover<'a>(targets: &[Seen<'a>]) -> Cover<'a> {
         let mut cover = Cover::default();

@@ -21,7 +21,7 @@ use super::{
 };
 use crate::{
     action::Action,
-    departure::Context,
+    departure::{Backstop, Context},
     inventory::BalancerState,
     recurring::Recurring,
     rules::reach::{self, MOST_TAGGED},
@@ -203,8 +203,7 @@ impl<'a> Round<'a> {
     fn deregister_pods(&mut self, demands: &[Demand<'a>]) {
         let mut all: BTreeMap<&BalancerId, Vec<Removal>> = BTreeMap::new();
         for leaver in demands.iter().map(|demand| demand.leaver).filter(|leaver| !leaver.dry_run) {
-            let backstop = leaver.ip_targets.backstop(leaver.record(), self.cx);
-            for (id, target) in backstop.removals(leaver.node.inspection().fresh()) {
+            for (id, target) in Backstop::new(leaver.record(), self.cx).removals() {
                 let removal = Removal { instance: leaver.instance().clone(), targets: vec![target.clone()] };
                 all.entry(id).or_default().push(removal);
             }

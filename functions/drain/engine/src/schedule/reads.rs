@@ -2,13 +2,13 @@
 
 use jiff::{SignedDuration, Timestamp};
 use offramp_model::{
-    drain::{Api, BalancerId, Membership, Stage, Step},
+    drain::{Api, BalancerId, Membership, Role, Stage, Step},
     seconds,
 };
 
 use super::{Demand, deregister::TargetAction};
 use crate::{
-    departure::{LOOK_AGAIN, Memberships},
+    departure::{Backstop, LOOK_AGAIN, Memberships},
     inventory::{BalancerState, Likelihood},
     rules::reach,
 };
@@ -222,11 +222,22 @@ fn for_pods_and_pools<'a>(demand: &Demand<'a>) -> Vec<Read<'a>> {
         }
     }
 
-    let zoned = leaver.guard.zoned().chain(leaver.ip_targets.zoned()).filter_map(|id| balancers.get(id));
+    let zoned = leaver.guard.zoned().chain(leaver.doubts.zones()).filter_map(|id| balancers.get(id));
     let unknown = zoned.filter(|balancer| !balancer.crossing().has_succeeded());
     reads.extend(unknown.take(FEW).map(|balancer| Read::of(Subject::Crossing, balancer)));
 
-    let mut of_pods = Vec::from_iter(leaver.ip_targets.backstop(record, cx).reads());
+    for (balancer, membership) in leaver.doubts.covers().filter_map(|id| member(id, demand)) {
+        // The look just after it has begun to drain.
+        if membership.stage != Stage::Registered
+            && membership.role != Role::Idle
+            && balancer.read().is_older_than(LEAST_GAP, cx.now)
+        {
+            reads.push(Read::targets(balancer));
+        }
+    }
+
+    let due = Backstop::new(record, cx).reads().into_iter().take_while(|(time, _)| *time <= cx.now);
+    let mut of_pods = Vec::from_iter(due.map(|(_, balancer)| balancer.id()));
     if record.reached(Step::Evicting) {
         of_pods.extend(leaver.ip_targets.paced_reads(cx));
     }

@@ -6,29 +6,11 @@ use jiff::Timestamp;
 use offramp_cli_rules::history::Summary;
 use offramp_model::{
     drain::ByHand,
-    node::{Pod, PodKind},
-    stop_delay::{StopDelay, StopDelays},
+    node::{PodKind, Taint},
 };
 
 use super::*;
 use crate::cases::by_hand;
-
-const AT_RISK: Option<Reason> = Some(Reason::TrafficAtRisk);
-const CLEAN: Option<Reason> = Some(Reason::Finished);
-
-/// The pods stop as their delay ends.
-fn delayed(delay: StopDelay, lives: u32) -> impl Fn(&mut Pod) + Copy {
-    move |it| (it.stop_delays, it.grace_seconds) = (StopDelays::uniform(delay, seconds(600)), lives)
-}
-
-fn sleeps(length: u32) -> impl Fn(&mut Pod) + Copy {
-    delayed(StopDelay::Known(seconds(length)), length)
-}
-
-fn api(nodes: &[&str], each: impl Fn(&mut Pod) + Copy) -> World {
-    let world = nodes.iter().fold(World::new(&["a", "b", "c"]), |it, node| it.pod_that("api", node, each));
-    world.ip_group("api", 300)
-}
 
 fn stand_ins(world: &World) -> usize {
     world.count(|it| format!("{it:?}").starts_with("Deregister"))
@@ -78,8 +60,8 @@ fn an_ipv6_address_is_a_target_like_any_other() {
 }
 
 #[test]
-fn a_pre_stop_that_cannot_be_read_is_judged_by_how_long_the_pod_lived() {
-    for (lives, expected) in [(3, AT_RISK), (16, CLEAN)] {
+fn a_pre_stop_that_cannot_be_read_is_not_proved_by_how_long_the_pod_lived() {
+    for (lives, expected) in [(3, AT_RISK), (16, UNPROVED)] {
         let mut world = api(&["a", "b"], delayed(StopDelay::Unknown, lives));
         assert_eq!(world.scale_in("a").rest().reason("a"), expected, "{lives} s");
     }
@@ -174,7 +156,7 @@ fn a_hold_that_stops_watching_a_pod_before_its_eviction_is_not_clean_and_a_hook_
     let ends: [fn(&mut World) -> &mut World; 2] = [|it| it.wait(430), |it| it.wait(20).end_invocation()];
     for end in ends {
         let mut world = api(&["a", "b"], sleeps(15)).budget("api", 2);
-        assert_eq!((end(world.kubectl_drain("a")).reason("a"), stand_ins(&world)), (AT_RISK, 0));
+        assert_eq!((end(world.kubectl_drain("a")).reason("a"), stand_ins(&world)), (UNPROVED, 0));
         assert!(world.record("a").blockers[0].contains("api-a"), "{:?}", world.record("a").blockers);
         world.cluster.host("a").drainer = None;
         world.cluster.budgets.clear();
@@ -187,14 +169,14 @@ fn a_pod_that_was_evicted_between_two_holds_is_not_taken_to_have_drained_in_time
     let mut world =
         api(&["a", "b"], sleeps(15)).budget("api", 2).with_group("api", |it| it.is_neglected = true);
     world.kubectl_drain("a").wait(430).delete_pod("api-a").wait(20);
-    assert_eq!(world.pod("db", "a").delete_node("a").rest().reason("a"), AT_RISK);
+    assert_eq!(world.pod("db", "a").delete_node("a").rest().reason("a"), UNPROVED);
 }
 
 #[test]
 fn a_pod_that_went_before_the_target_groups_could_be_searched_for_it_is_not_called_clean() {
     let mut world = api(&["a", "b"], sleeps(2)).with_group("api", |it| it.delay = 5);
     world.fail(|it| matches!(it, Action::Read { .. })).spot_warning("a").wait(20).heal();
-    assert!(world.rest().reason("a") == AT_RISK && world.warns("a", &["api-a"]));
+    assert!(world.rest().reason("a") == UNPROVED && world.warns("a", &["api-a"]));
 }
 
 #[test]
@@ -212,7 +194,9 @@ fn behind_an_nlb_a_late_deregistration_needs_a_delay_with_time_to_spare() {
     for (delay, expected) in [(120, AT_RISK), (130, CLEAN)] {
         let world = api(&["a", "b"], sleeps(delay));
         let mut world = world.with_group("api", |it| (it.settles, it.is_neglected) = (true, true));
-        assert_eq!(world.scale_in("a").rest().reason("a"), expected, "{delay} s");
+        world.fail(|it| matches!(it, Action::DeregisterPods { .. })).scale_in("a");
+        world.until(|it| stand_ins(it) > 0).heal();
+        assert_eq!(world.rest().reason("a"), expected, "{delay} s");
     }
 }
 
@@ -243,7 +227,7 @@ fn a_deregistration_that_failed_is_not_repeated_on_an_old_look_at_the_address() 
 fn a_last_pod_whose_target_group_could_not_be_read_until_its_replacement_served_is_not_called_clean() {
     let mut world = api(&["a"], sleeps(60)).budget("api", 1);
     world.scale_in("a").wait(10).fail(|it| matches!(it, Action::Read { .. })).cluster.budgets.clear();
-    assert_eq!(world.wait(40).heal().rest().reason("a"), AT_RISK);
+    assert_eq!(world.wait(40).heal().rest().reason("a"), UNPROVED);
 }
 
 #[test]
@@ -266,7 +250,7 @@ fn an_address_that_a_pod_of_one_leaving_node_took_over_from_anothers_is_the_new_
 
 #[test]
 fn a_target_that_is_first_seen_draining_is_judged_once_a_view_shows_that_its_pod_had_stopped() {
-    for (delay, expected) in [(2, AT_RISK), (60, CLEAN)] {
+    for (delay, expected) in [(2, AT_RISK), (60, UNPROVED)] {
         let mut world = api(&["a", "b"], sleeps(delay));
         world.fail(|it| matches!(it, Action::Read { .. })).scale_in("a").wait(3);
         world.fail(|it| matches!(it, Action::Inspect { .. } | Action::Evict { .. })).delete_pod("api-a");
@@ -278,13 +262,13 @@ fn a_target_that_is_first_seen_draining_is_judged_once_a_view_shows_that_its_pod
 fn a_draining_target_at_the_address_of_a_pod_that_lives_on_was_another_pods() {
     let mut world = api(&["b", "c"], sleeps(15));
     let address = world.cluster.pods[0].addresses.clone();
-    world
-        .cordon("a")
-        .delete_pod("api-b")
-        .wait(40)
-        .cluster
-        .add_pod("db", "a", Timestamp::UNIX_EPOCH)
-        .addresses = address;
+    world.cluster.host("a").node.taints.push(Taint {
+        key: "busy".into(),
+        effect: "NoSchedule".into(),
+        value: None,
+        time_added: None,
+    });
+    world.delete_pod("api-b").wait(40).cluster.add_pod("db", "a", Timestamp::UNIX_EPOCH).addresses = address;
     assert_eq!(world.scale_in("a").rest().reason("a"), CLEAN);
 }
 
@@ -302,7 +286,8 @@ fn a_last_pod_is_not_excused_by_a_replacement_that_came_up_after_a_crash() {
         let mut world = api(&["a"], sleeps(90));
         world.kill_after(|it| matches!(it, Action::Evict { .. })).scale_in("a");
         world.until(|it| it.stopped("api-a").is_some()).fail(|it| matches!(it, Action::Inspect { .. }));
-        assert_eq!(world.wait(blind_for).heal().rest().reason("a"), AT_RISK, "blind for {blind_for} s");
+        let reason = world.wait(blind_for).heal().rest().reason("a");
+        assert!([AT_RISK, UNPROVED].contains(&reason), "blind for {blind_for} s");
     }
 }
 

@@ -8,14 +8,6 @@ use offramp_model::{
 use super::*;
 use crate::{cases::by_hand, world::cluster::ZONE};
 
-const AT_RISK: Option<Reason> = Some(Reason::TrafficAtRisk);
-const CLEAN: Option<Reason> = Some(Reason::Finished);
-
-/// One replica of `web`, on `a`.
-fn lone(delay: u32) -> World {
-    World::new(&["a", "b", "c"]).service("web", delay).pod("web", "a")
-}
-
 /// `web` is an NLB that does not cross zones. Its targets are `a`, in a zone of its own, and `b`.
 fn zonal() -> World {
     let mut world = World::new(&["a", "b", "c"]).target_group("web", 5, &["a", "b"]);
@@ -23,11 +15,6 @@ fn zonal() -> World {
         world.cluster.host(node).node.labels.insert(ZONE.into(), zone.into());
     }
     world.with_group("web", |it| (it.settles, it.crosses_zones) = (true, false))
-}
-
-fn forwarding(mut world: World) -> World {
-    world.cluster.services.iter_mut().for_each(|it| it.forwards = true);
-    world
 }
 
 #[test]
@@ -38,7 +25,8 @@ fn one_of_two_tied_replicas_always_serves_however_close_together_their_nodes_lea
         // The last comes when the first has ended, and only the cluster knows of its replacement.
         for gap in [0, 10, 35, 45] {
             let mut world = if has_budget { World::web(30).budget("web", 1) } else { World::web(30) };
-            leave(world.cordon("b"), "a");
+            // So that the replacement does not land there.
+            leave(world.taint("b", "busy"), "a");
             leave(world.wait(gap), "b");
             world.rest();
             let seen = (world.dark("web"), world.cut(), world.reason("a"), world.reason("b"));
@@ -106,10 +94,10 @@ fn a_load_balancer_that_is_dark_for_reasons_of_its_own_does_not_end_a_hold() {
 
 #[test]
 fn a_load_balancers_only_node_is_held_until_its_replacement_is_healthy() {
-    let mut world = forwarding(World::new(&["a"]).service("web", 0).pod("web", "a"));
+    let mut world = forwarding(World::new(&["a"]).service("web", 0).pod("db", "a"));
     world.cluster.add_node("b");
     world.wait(1).delete_node("a").wait(8);
-    assert!(world.groups["web"].has("a") && world.stopped("web-a").is_none());
+    assert!(world.groups["web"].has("a") && world.stopped("db-a").is_none());
     assert_eq!((world.rest().reason("a"), world.dark("web")), (CLEAN, 0));
 }
 
@@ -149,7 +137,7 @@ fn our_label_comes_off_a_cordoned_node_when_nothing_else_serves_and_stays_off() 
 fn a_label_whose_cordon_has_gone_comes_off_and_does_not_count_against_the_next_node() {
     let mut world =
         forwarding(World::new(&["a", "b", "c"]).service("web", 5).pod("web", "a").pod("web", "b"));
-    world.kubectl_drain("a").rest().uncordon("a").wait(5).kubectl_drain("b").wait(3);
+    world.kubectl_drain("a").rest().wait(15).uncordon("a").wait(5).kubectl_drain("b").wait(3);
     assert!(!world.node("a").has(Mark::Exclude));
     assert_eq!(world.rest().reason("b"), CLEAN);
 }
@@ -157,7 +145,9 @@ fn a_label_whose_cordon_has_gone_comes_off_and_does_not_count_against_the_next_n
 #[test]
 fn half_counts_only_nodes_that_would_serve_and_spares_none_that_is_out_already() {
     let scene = |labelled: &[&str]| {
-        let mut world = forwarding(World::new(&["a", "b", "c", "d", "e"]).service("web", 20).pod("web", "a"));
+        let mut world = forwarding(
+            World::new(&["a", "b", "c", "d", "e"]).service("web", 20).pod("web", "a").pod("web", "b"),
+        );
         labelled.iter().for_each(|it| {
             _ = world.cluster.host(it).node.labels.insert(EXCLUDE_LABEL.into(), "true".into())
         });
@@ -207,8 +197,9 @@ fn a_hold_ends_in_time_for_the_pods_grace_before_a_node_claims_deadline() {
 }
 
 #[test]
-fn a_capped_hold_that_a_hook_follows_is_clean_only_if_no_pod_was_tied() {
-    let mut world = World::web(200);
+fn a_capped_hold_that_a_hook_follows_is_clean_only_if_no_tied_pod_went_before_the_short_wait() {
+    assert_eq!(World::web(200).scale_down("a", 120).rest().reason("a"), CLEAN);
+    let mut world = World::web(200).with_group("web", |it| it.settles = true);
     assert_eq!(world.scale_down("a", 120).rest().reason("a"), AT_RISK);
     assert!(world.warns("a", &["web-a", "web could"]));
     assert_eq!(forwarding(World::web(200)).scale_down("a", 120).rest().reason("a"), CLEAN);
@@ -224,10 +215,10 @@ fn a_tied_pod_that_gets_past_the_gate_makes_the_hold_at_risk_and_another_pod_doe
 }
 
 #[test]
-fn an_instance_that_karpenter_ends_while_it_drains_makes_the_hold_at_risk() {
+fn an_instance_that_karpenter_ends_while_it_drains_is_not_clean() {
     let mut world = forwarding(World::web(60));
     world.delete_node("a").wait(10).cluster.host("a").ends_at = Some(world.now);
-    assert_eq!(world.rest().reason("a"), AT_RISK);
+    assert_eq!(world.rest().reason("a"), UNPROVED);
 }
 
 #[test]
@@ -245,10 +236,10 @@ fn a_node_that_cluster_autoscaler_gave_up_is_removed_on_its_second_try() {
 }
 
 #[test]
-fn a_dead_node_waits_for_no_target_that_was_unhealthy_already() {
+fn a_dead_node_waits_only_the_lag_for_a_target_that_was_unhealthy_already() {
     let mut world = World::new(&["a", "b"]).target_group("web", 300, &["a", "b"]).pod("db", "a");
     world.cluster.host("a").node.ready = false;
-    assert_between(world.scale_in("a").rest().released("a"), 0..10);
+    assert_between(world.scale_in("a").rest().released("a"), 15..20);
     assert_eq!((world.reason("a"), world.groups["web"].has("a")), (CLEAN, false));
 }
 
@@ -326,7 +317,7 @@ fn a_node_that_a_controller_has_taken_out_spends_the_budget_too() {
 #[test]
 fn a_target_that_joined_after_the_nodes_were_listed_covers_only_its_own_zone() {
     for (zone, is_listed, expected) in
-        [("east", true, CLEAN), ("west", true, AT_RISK), ("east", false, AT_RISK)]
+        [("east", true, CLEAN), ("west", true, AT_RISK), ("east", false, UNPROVED)]
     {
         let mut world = zonal().target_group("slow", 30, &["b", "c"]);
         world.scale_in("c").wait(5).cluster.add_node("d");
@@ -338,11 +329,14 @@ fn a_target_that_joined_after_the_nodes_were_listed_covers_only_its_own_zone() {
 }
 
 #[test]
-fn a_hold_that_could_not_see_its_pods_at_first_is_not_clean() {
-    for (blind, expected) in [(5, CLEAN), (15, AT_RISK)] {
+fn a_hold_that_could_not_see_its_pods_at_first_is_clean_only_if_no_service_has_a_newer_pod() {
+    for (is_replaced, expected) in [(false, CLEAN), (true, UNPROVED)] {
         let mut world = World::web(30);
-        world.fail(|it| matches!(it, Action::Inspect { .. })).kubectl_drain("a").wait(blind).heal();
-        assert_eq!(world.rest().reason("a"), expected, "for {blind} s");
+        world.fail(|it| matches!(it, Action::Inspect { .. })).kubectl_drain("a").wait(5);
+        if is_replaced {
+            world.delete_pod("web-a");
+        }
+        assert_eq!(world.wait(10).heal().rest().reason("a"), expected, "replaced: {is_replaced}");
     }
 }
 
@@ -372,5 +366,5 @@ fn a_zones_only_pod_counts_while_its_target_is_about_to_be_healthy() {
 fn a_pod_that_went_while_its_load_balancer_could_not_be_read_is_named_although_no_target_is_left() {
     let mut world = World::web(5);
     world.fail(|it| matches!(it, Action::Read { .. })).spot_warning("a").wait(20).heal();
-    assert!(world.rest().reason("a") == AT_RISK && world.warns("a", &["web-a"]));
+    assert!(world.rest().reason("a") == UNPROVED && world.warns("a", &["web-a"]));
 }

@@ -1,7 +1,6 @@
 //! What the seeded storms have found. A seed means something else once the code has changed, and these do not.
 
 use offramp_model::{
-    drain::Outcome,
     marks::{EXCLUDE_LABEL, KARPENTERS_EXCLUSION},
     node::PodKind,
 };
@@ -34,8 +33,7 @@ fn a_target_pod_that_stops_while_the_table_the_cluster_or_ec2_is_silent_is_owned
 fn pods_that_a_crashed_invocation_stopped_with_the_table_down_are_owned_up_to() {
     let mut world = World::web(60);
     world.spot_warning("a").fail(|it| matches!(it, Action::Save { .. })).wait(5).crash().heal().rest();
-    assert_ne!(world.record("a").outcome, Some(Outcome::Clean));
-    assert!(world.warns("a", &["no list of pods"]) && world.warns("a", &["left web"]));
+    assert!(world.reason("a") == UNPROVED && world.warns("a", &["web-a"]));
 }
 
 #[test]
@@ -85,7 +83,7 @@ fn a_hold_for_an_eviction_that_finds_no_pod_has_had_one_get_past_the_gate() {
     for leave in ways {
         let mut world = World::web(30);
         leave(world.fail(|it| matches!(it, Action::Inspect { .. }))).evict_past_the_gate("web-a");
-        assert_eq!(world.wait(3).heal().rest().reason("a"), Some(Reason::TrafficAtRisk));
+        assert_eq!(world.wait(3).heal().rest().reason("a"), UNPROVED);
     }
     assert_eq!(World::web(30).delete_node("c").rest().reason("c"), Some(Reason::Finished));
 }
@@ -97,6 +95,6 @@ fn a_spot_node_that_its_label_took_out_while_reads_failed_is_not_called_clean() 
         let mut world = World::web(10);
         then(world.fail(|it| matches!(it, Action::Read { .. })).spot_warning("a").wait(20)).heal().rest();
         assert_eq!(world.cut(), ["web-a"]);
-        assert!(world.reason("a") == Some(Reason::TrafficAtRisk) && world.warns("a", &["left web unseen"]));
+        assert!(world.reason("a") == UNPROVED && world.warns("a", &["web-a", "had yet to be read"]));
     }
 }

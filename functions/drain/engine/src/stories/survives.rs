@@ -14,6 +14,7 @@ fn lonely() -> World {
 fn a_hook_searches_afresh_after_a_hold_that_found_the_node_excluded() {
     let mut world = World::web(30).set(|it| it.exclude_cordoned = true);
     world.cordon("a").wait(100).kubectl_drain("a").rest().uncordon("a").wait(300);
+    world = world.pod("web", "a");
     let began = world.second();
     assert_between(world.scale_in("a").rest().released("a"), began + 30..began + 40);
     assert_eq!((world.released_while_in("a"), world.reason("a")), (&[][..], Some(Reason::Finished)));

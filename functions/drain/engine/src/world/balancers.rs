@@ -34,6 +34,10 @@ pub(crate) struct Group {
     pub app: Option<String>,
     /// Its controller does nothing.
     pub is_neglected: bool,
+    /// No load balancer uses it.
+    pub is_detached: bool,
+    /// The node that a zonal shift has moved traffic away from.
+    pub shifted: Option<&'static str>,
     pub dark: u32,
     /// By the Node's name, or the pod's address.
     targets: BTreeMap<String, Registration>,
@@ -53,6 +57,8 @@ impl Group {
             crosses_zones: true,
             app: None,
             is_neglected: false,
+            is_detached: false,
+            shifted: None,
             dark: 0,
             targets,
             wanted,
@@ -66,7 +72,7 @@ impl Group {
             targets,
             settles: self.settles,
             ports: Vec::new(),
-            attached: true,
+            attached: !self.is_detached,
             in_other_vpc: false,
         }
     }
@@ -110,7 +116,7 @@ impl Group {
                 target,
                 health,
                 starting: now < it.since + HEALTH_CHECKS,
-                shifted: false,
+                shifted: self.shifted == Some(key.as_str()),
             })
         };
         self.targets.iter().filter_map(sighting).collect()

@@ -13,6 +13,7 @@ use std::collections::BTreeMap;
 use jiff::{SignedDuration, Timestamp};
 use offramp_model::{
     drain::{Reason, Record, Service},
+    ec2::Tags,
     ids::InstanceId,
     node::Pod,
     seconds,
@@ -40,6 +41,7 @@ pub(crate) struct World {
     pub cluster: Cluster,
     pub groups: BTreeMap<String, Group>,
     pub table: Table,
+    pub instance_tags: Tags,
     /// The function's invocation, and `offramp drain`.
     pub function: Option<Run>,
     pub command: Option<Run>,
@@ -64,6 +66,7 @@ impl World {
             cluster: Cluster::new(nodes),
             groups: BTreeMap::new(),
             table: Table::default(),
+            instance_tags: Tags::new(),
             function: None,
             command: None,
             lease_free: at(0),
@@ -215,7 +218,10 @@ impl World {
     }
 
     pub(crate) fn reason(&self, node: &str) -> Option<Reason> {
-        self.records(node).pop()?.reason
+        let record = self.records(node).pop()?;
+        // A story that fails shows this.
+        println!("{node}: {:?}, {:?}, {:?}", record.reason, record.warnings, record.blockers);
+        record.reason
     }
 
     /// Whether one of its warnings has all of these words.

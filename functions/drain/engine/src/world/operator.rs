@@ -5,7 +5,7 @@ use offramp_gate_rules::{Ask, Leaving, Verdict};
 use offramp_model::{
     drain::{Answer, BalancerId, Cause, HookAction, Notice, Previous, Record, Refusal, Step},
     marks::{self, Fate},
-    node::{AUTOSCALERS_TAINT, CORDONS_TAINT, PodKind, PodState, Taint},
+    node::{AUTOSCALERS_TAINT, CORDONS_TAINT, KARPENTERS_TAINT, PodKind, PodState, Taint},
     routes::Services,
     seconds,
 };
@@ -221,7 +221,9 @@ impl World {
             self.uncordon(node);
             return;
         }
-        let pods = self.cluster.pods_on(node).filter(|it| it.kind == PodKind::Workload);
+        let pods = self.cluster.pods_on(node).filter(|it| {
+            it.kind == PodKind::Workload && !(drainer == Drainer::Karpenter && it.tolerates(KARPENTERS_TAINT))
+        });
         let pods = Vec::from_iter(pods.map(|it| it.clone()));
         for pod in pods.iter().filter(|it| it.state == PodState::Live) {
             self.evict(&pod.id.name);

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::{SignedDuration, Timestamp};
 use offramp_model::{
-    drain::{Answer, Api, Hold, Leaving, Notice, Plan, Previous, Record, Terms},
+    drain::{Answer, Api, Hold, Leaving, Notice, Plan, Previous, Record, Stops, Terms},
     ec2::{Instance, InstanceState, Tags},
     ids::InstanceId,
     rate::Budget,
@@ -29,6 +29,7 @@ const ROUNDS: usize = 8;
 #[derive(Debug, Default)]
 pub(crate) struct Table {
     pub notices: Vec<Notice>,
+    pub stops: Stops,
     pub holds: BTreeMap<InstanceId, Hold>,
     /// Oldest first, each with its revision.
     pub records: BTreeMap<InstanceId, Vec<(Record, Revision)>>,
@@ -278,7 +279,7 @@ impl World {
                 let (group, targets) =
                     (self.groups.get_mut(balancer.name())?, removals.iter().flat_map(|it| &it.targets));
                 targets.filter_map(|it| it.address).for_each(|it| group.deregister(&it.to_string(), now));
-                Seen::Deregistered(balancer, Vec::new(), None)
+                Seen::PodsDeregistered(balancer, Ok(removals))
             }
             Action::Unmark { node, .. } => {
                 self.cluster.host(&node).node = self.node(&node).unmarked();
@@ -289,6 +290,10 @@ impl World {
                 self.finished.extend(Some(finished).filter(|it| it.counts));
                 return None;
             }
+            Action::SaveStops(stops) => {
+                self.table.stops = self.table.stops.merged(&stops, now);
+                return None;
+            }
             Action::Report(_) | Action::SaveHints(_) => return None,
         })
     }
@@ -296,17 +301,25 @@ impl World {
     fn look_up(&self, query: Query) -> Reply {
         let cluster = &self.cluster;
         match query {
+            Query::Stops => Reply::Stops(Ok(self.table.stops.clone())),
             Query::Hints => Reply::Hints(Ok(BTreeSet::new())),
             Query::Terms(group) => Reply::Terms(group, Ok(Terms::default())),
             Query::Instances(instances) => {
-                let (state, vpc) = (InstanceState::Alive, self.settings.vpc().ok());
+                let vpc = self.settings.vpc().ok();
+                let state = |id: &InstanceId| {
+                    if cluster.hosts[&cluster.name_of(id)].is_up {
+                        InstanceState::Alive
+                    } else {
+                        InstanceState::Terminated
+                    }
+                };
                 let shown = |id| Instance {
+                    state: state(&id),
                     id,
-                    state,
                     vpc: vpc.cloned(),
                     address: None,
                     dns_name: None,
-                    tags: Tags::new(),
+                    tags: self.instance_tags.clone(),
                 };
                 Reply::Instances(Ok(instances.into_iter().map(shown).collect()))
             }
@@ -344,7 +357,7 @@ fn failure(action: Action) -> Observation {
         Action::Look(Query::Holders(_)) => Seen::Looked(Reply::Holders(Err(why()))),
         Action::Look(Query::Nodes) => Seen::Looked(Reply::Nodes(Err(why()))),
         Action::Look(Query::Zones) => Seen::Looked(Reply::Zones(Err(why()))),
-        Action::DeregisterPods { balancer, .. } => Seen::Deregistered(balancer, Vec::new(), Some(why())),
+        Action::DeregisterPods { balancer, .. } => Seen::PodsDeregistered(balancer, Err(why())),
         Action::Evict { instance, pod } => Seen::Own(instance, OwnResult::Evicted(pod.id, Err(why()))),
         Action::Look(Query::Services) => Seen::Looked(Reply::Services(Err(why()))),
         Action::Look(Query::Budgets) => Seen::Looked(Reply::Budgets(Err(why()))),

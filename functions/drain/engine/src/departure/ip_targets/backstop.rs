@@ -1,144 +1,162 @@
 //! Stands in for a controller that has not deregistered a stopping pod. It may be down, or on this very node.
 
-use std::{collections::BTreeMap, net::IpAddr};
-
 use jiff::{SignedDuration, Timestamp};
 use offramp_model::{
-    drain::{BalancerId, PodProgress, Record, Target},
+    drain::{BalancerId, PodEntry, PodTarget, Record, Target},
     seconds,
 };
 
 use crate::{
     blocker::Blocker,
-    departure::{Context, LOOK_AGAIN, steps::guard::FEW},
-    inventory::BalancerState,
+    departure::{Context, LOOK_AGAIN},
+    inventory::{BalancerState, Query},
+    wait::Need,
 };
 
-/// A controller that is at work deregisters a stopping pod within a second.
+/// A controller that is at work deregisters a stopping pod within about half a second. We give it longer, if the pod's
+/// delay allows.
+const CONTROLLERS_USUAL_TIME: SignedDuration = SignedDuration::from_millis(600);
 pub(super) const CONTROLLERS_TIME: SignedDuration = seconds(5);
+/// For a read, a look at the address and our own call.
+const OUR_TIME: SignedDuration = seconds(1);
 /// Another pod may get the address, so a deregistration rests on a look at most this old. The VPC CNI waits 30 s.
 const FRESH_LOOK: SignedDuration = seconds(10);
+/// With no more load balancers than this, reads are cheap.
+const FEW: usize = 20;
 
-/// A pod's target that has yet to be seen draining.
-#[derive(Debug)]
-pub(super) struct Open {
-    pub uid: String,
-    pub target: Target,
-    /// When a read last showed it registered.
-    pub read: Option<Timestamp>,
-    pub was_healthy: bool,
-}
-
-impl Open {
-    /// For a pod that has gone: whether a live one has its address, by a fresh look from after the latest read.
-    pub(super) fn is_taken_over(&self, record: &Record, cx: &Context<'_>) -> Option<bool> {
-        let holders = cx
-            .inventory
-            .holders
-            .newer_than(self.read?.max(cx.now - FRESH_LOOK))
-            .filter(|_| self.is_gone(record))?;
-        holders.get(&self.target.address?).copied()
-    }
-
-    fn is_gone(&self, record: &Record) -> bool {
-        record.pods[&self.uid].progress == PodProgress::Gone
-    }
-}
-
-/// What one departure's open targets call for at one moment.
+/// What the targets of one departure's stopping pods call for at one moment.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Backstop<'a> {
-    open: &'a BTreeMap<BalancerId, Vec<Open>>,
     record: &'a Record,
     cx: &'a Context<'a>,
 }
 
+/// A target of a pod that has been told to stop.
+#[derive(Debug, Clone, Copy)]
+struct Stopping<'a> {
+    uid: &'a str,
+    pod: &'a PodEntry,
+    index: usize,
+    target: &'a PodTarget,
+    stopped_at: Timestamp,
+    balancer: &'a BalancerState,
+}
+
+impl Stopping<'_> {
+    /// When its controller should have seen to it.
+    fn due(self) -> Timestamp {
+        self.stopped_at + (self.target.spare() - OUR_TIME * 2).clamp(CONTROLLERS_USUAL_TIME, CONTROLLERS_TIME)
+    }
+
+    /// The latest read, if that showed it registered after its controller's time.
+    fn overdue_read(self) -> Option<Timestamp> {
+        let read = self.target.in_at?;
+        let is_latest = self.balancer.read().fresh() == Some(read);
+        (!self.target.is_out && is_latest && read >= self.due()).then_some(read)
+    }
+}
+
 impl<'a> Backstop<'a> {
-    pub(super) fn new(
-        open: &'a BTreeMap<BalancerId, Vec<Open>>,
-        record: &'a Record,
-        cx: &'a Context<'a>,
-    ) -> Self {
-        Self { open, record, cx }
+    pub(crate) fn new(record: &'a Record, cx: &'a Context<'a>) -> Self {
+        Self { record, cx }
     }
 
-    fn all(self) -> impl Iterator<Item = (&'a BalancerId, &'a Open)> {
-        self.open.iter().flat_map(|(id, open)| open.iter().map(move |it| (id, it)))
-    }
-
-    /// Those whose pod has been told to stop, each with when its controller should have seen to it.
-    fn stopping(self) -> impl Iterator<Item = (&'a BalancerId, &'a Open, Timestamp)> {
-        self.all().filter_map(move |(id, it)| {
-            let (entry, known) = (&self.record.pods[&it.uid], self.cx.inventory.balancers.get(id)?);
-            let time =
-                entry.target(id, &it.target)?.spare(known.settles()).clamp(seconds(1), CONTROLLERS_TIME);
-            Some((id, it, entry.stopped_at? + time))
-        })
-    }
-
-    /// Those that their controller has left registered, each with the oldest look at its address that will do.
-    fn overdue(self) -> impl Iterator<Item = (&'a BalancerId, &'a Open, Timestamp)> {
-        self.stopping().filter_map(|(id, it, due)| {
-            Some((id, it, it.read.filter(|read| *read >= due)?.max(self.cx.now - FRESH_LOOK)))
-        })
-    }
-
-    /// Each try needs a read and a look of its own.
-    fn tried(self, id: &BalancerId) -> Option<Timestamp> {
-        self.cx.inventory.balancers.get(id)?.removal_tried()
-    }
-
-    /// The target groups to read now.
-    pub(crate) fn reads(self) -> impl Iterator<Item = &'a BalancerId> {
-        let is_due = |(id, it, due): &(&BalancerId, &Open, Timestamp)| {
-            let again =
-                it.read.max(self.tried(id).map(|at| at - seconds(2))).filter(|_| it.read >= Some(*due));
-            // A replacement could be healthy by then, and hide that this was the last. So look at once, where that is cheap.
-            let soon = self.record.pods[&it.uid].stopped_at.map(|at| at + seconds(1));
-            let soon =
-                soon.filter(|at| it.read < Some(*at) && self.cx.inventory.balancers.all().len() <= FEW);
-            self.cx.now >= soon.unwrap_or(again.map_or(*due, |at| at + LOOK_AGAIN))
-        };
-        let mut stopping = Vec::from_iter(self.stopping().filter(is_due));
-        stopping.sort_by_key(|(.., due)| *due);
-        stopping.into_iter().map(|(id, ..)| id)
-    }
-
-    /// The oldest view that will do.
-    pub(super) fn view_needed(self) -> Option<Timestamp> {
-        self.overdue().filter(|(_, it, _)| !it.is_gone(self.record)).map(|(.., oldest)| oldest).max()
-    }
-
-    /// The addresses of gone pods that are still registered, which another pod may have by now.
-    pub(crate) fn in_doubt(self) -> impl Iterator<Item = IpAddr> {
-        let is_in_doubt =
-            move |it: &&Open| it.is_gone(self.record) && it.is_taken_over(self.record, self.cx).is_none();
-        self.overdue().map(|(_, it, _)| it).filter(is_in_doubt).filter_map(|it| it.target.address)
-    }
-
-    /// Those that we are to deregister: since the read, their address has been seen to be no live pod's.
-    pub(crate) fn removals(
-        self,
-        viewed: Option<Timestamp>,
-    ) -> impl Iterator<Item = (&'a BalancerId, &'a Target)> {
-        let is_due = move |(id, it, oldest): &(&BalancerId, &Open, Timestamp)| {
-            let is_stopping =
-                self.record.pods[&it.uid].progress == PodProgress::Stopping && viewed >= Some(*oldest);
-            self.tried(id) < it.read && (is_stopping || it.is_taken_over(self.record, self.cx) == Some(false))
-        };
-        self.overdue().filter(is_due).map(|(id, it, _)| (id, &it.target))
-    }
-
-    pub(crate) fn blockers(self) -> Vec<Blocker> {
-        let blockers = self.stopping().map(move |(balancer, it, _)| {
-            let failure = self.cx.inventory.balancers.get(balancer).and_then(BalancerState::failure);
-            let failure = failure.or(self.cx.inventory.holders.call().failure());
-            Blocker::PodTarget {
-                pod: self.record.pods[&it.uid].name.clone(),
-                balancer: balancer.clone(),
-                failure: failure.cloned(),
+    fn stopping(self) -> Vec<Stopping<'a>> {
+        let mut all = Vec::new();
+        for (uid, pod) in &self.record.pods {
+            let Some(stopped_at) = pod.stopped_at else { continue };
+            for (index, target) in pod.targets.iter().enumerate() {
+                if let Some(balancer) = self.cx.inventory.balancers.get(&target.balancer) {
+                    all.push(Stopping { uid, pod, index, target, stopped_at, balancer });
+                }
             }
+        }
+        all
+    }
+
+    /// When each target group is next worth reading, the soonest first.
+    pub(crate) fn reads(self) -> Vec<(Timestamp, &'a BalancerState)> {
+        let mut reads = Vec::new();
+        for stopping in self.stopping() {
+            reads.extend(self.next_read(stopping).map(|time| (time, stopping.balancer)));
+        }
+        reads.sort_by_key(|(time, _)| *time);
+        reads
+    }
+
+    fn next_read(self, stopping: Stopping<'_>) -> Option<Timestamp> {
+        let Stopping { pod, target, stopped_at, balancer, .. } = stopping;
+        let has_read_since = |time| balancer.read().succeeded_since(time);
+        if target.is_out {
+            if target.cover.after.is_none() {
+                return Some(stopped_at);
+            }
+            // Its controller may have registered it again.
+            let again = pod.look_due().filter(|due| target.still_out_at < Some(*due))?;
+            return Some(balancer.read().fresh().map_or(again, |read| again.max(read + OUR_TIME)));
+        }
+        // A replacement could be healthy later on, and hide that this was the last. So look at once, where that is cheap.
+        let soon = stopped_at + CONTROLLERS_USUAL_TIME;
+        if self.cx.inventory.balancers.all().len() <= FEW && !has_read_since(soon) {
+            return Some(soon);
+        }
+        match stopping.overdue_read() {
+            None => Some(stopping.due()),
+            // Each try needs a read and a look of its own.
+            Some(read) if balancer.removal_tried() >= Some(read) => Some(read + OUR_TIME * 3),
+            Some(read) => Some(read + LOOK_AGAIN),
+        }
+    }
+
+    /// Whether a live pod has the address, by a fresh look from after the read that showed it overdue.
+    fn has_a_live_pod(self, stopping: Stopping<'_>) -> Option<bool> {
+        let oldest = stopping.overdue_read()?.max(self.cx.now - FRESH_LOOK);
+        self.cx.inventory.holders.newer_than(oldest)?.get(&stopping.target.target.address?).copied()
+    }
+
+    /// Even a pod that still shows an address may have lost it to another, if it is stuck as it stops.
+    pub(crate) fn needs(self) -> Vec<Need> {
+        let mut needs = Vec::new();
+        for stopping in self.stopping() {
+            if stopping.overdue_read().is_some() && self.has_a_live_pod(stopping).is_none() {
+                let addresses = stopping.target.target.address.into_iter().collect();
+                needs.push(Need::Lookup(Query::Holders(addresses), self.cx.now));
+            }
+        }
+        needs
+    }
+
+    /// Those whose address is another pod's now, each as its pod's UID and its place among that pod's targets.
+    pub(super) fn taken_over(self) -> Vec<(String, usize)> {
+        let taken =
+            self.stopping().into_iter().filter(|stopping| self.has_a_live_pod(*stopping) == Some(true));
+        taken.map(|stopping| (stopping.uid.to_owned(), stopping.index)).collect()
+    }
+
+    /// Those that we are to deregister.
+    pub(crate) fn removals(self) -> Vec<(&'a BalancerId, &'a Target)> {
+        let mut removals = Vec::new();
+        for stopping in self.stopping() {
+            let is_untried = stopping.balancer.removal_tried() < stopping.target.in_at;
+            if is_untried && self.has_a_live_pod(stopping) == Some(false) {
+                removals.push((&stopping.target.balancer, &stopping.target.target));
+            }
+        }
+        removals
+    }
+
+    /// Those that are yet to be seen draining.
+    pub(crate) fn blockers(self) -> Vec<Blocker> {
+        let mut open = self.stopping();
+        open.retain(|stopping| {
+            !stopping.target.is_out
+                || (stopping.target.cover.after.is_none() && !stopping.balancer.read().is_failing())
         });
-        Blocker::first_of(blockers, self.stopping().count())
+        let blocker = |stopping: &Stopping<'_>| Blocker::PodTarget {
+            pod: stopping.pod.name.clone(),
+            balancer: stopping.target.balancer.clone(),
+            failure: stopping.balancer.failure().or(self.cx.inventory.holders.call().failure()).cloned(),
+        };
+        Blocker::first_of(open.iter().map(blocker), open.len())
     }
 }

@@ -14,12 +14,15 @@ pub(super) fn advance(leaver: &mut Leaver, cx: &Context<'_>) -> Progress {
     if leaver.node.is_absent() {
         return Ok(());
     }
-    let left = leaver.pods.left_at().unwrap_or(cx.now);
+    let left = leaver.record().seen.left_at.unwrap_or(cx.now);
     if !leaver.node.was_seen_since(left) {
         let why = Blocker::Cluster(leaver.node.failure(&cx.inventory.nodes).cloned());
         return Wait::on(why).needing([Need::View(left)]).pause();
     }
-    leaver.pods.note_traffic_moved();
+    if !leaver.pods.has_traffic_moved() {
+        leaver.pods.note_traffic_moved();
+        leaver.journal.note_perishable();
+    }
     Ok(())
 }
 
@@ -37,7 +40,7 @@ mod tests {
     fn traffic_has_moved_only_by_a_view_from_after_the_node_left() {
         let scene = Scene::new(&[]);
         let mut leaver = scene.leaver(hook("a", 0));
-        leaver.pods.note_left(at(10));
+        leaver.journal.seen().left_at = Some(at(10));
         let moved = [9, 10].map(|second| {
             scene.view(&mut leaver, Node::default(), Vec::new(), second);
             (advance(&mut leaver, &scene.at(10)).is_ok(), leaver.pods.has_traffic_moved())

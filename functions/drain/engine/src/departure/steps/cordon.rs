@@ -1,7 +1,7 @@
 //! Keeps new pods off the Node. Under the gate's hold that is the other tool's work, and we watch whether it goes on.
 
 use offramp_model::{
-    drain::{Reason, Step, Warning},
+    drain::{Reason, Step},
     marks::Mark,
     node::Sign,
 };
@@ -16,7 +16,8 @@ use crate::{
 pub(super) fn advance(leaver: &mut Leaver, cx: &Context<'_>) -> Progress {
     let sign = leaver.policy().why.sign();
     // Nothing else keeps new pods off a deleted Node while the gate holds Karpenter's first update.
-    if leaver.policy().empties_the_node() || sign.is_some_and(Sign::is_final) {
+    let is_ours = leaver.policy().empties_the_node() && leaver.journal.is_past_list(cx.now);
+    if is_ours || sign.is_some_and(Sign::is_final) {
         leaver.node.want(Mark::Cordon, cx.now);
         if leaver.node.has(Mark::Cordon) {
             leaver.journal.reach(Step::Cordoned, cx.now);
@@ -29,11 +30,7 @@ pub(super) fn advance(leaver: &mut Leaver, cx: &Context<'_>) -> Progress {
     if is_keeping_pods_from_their_grace(leaver, cx) {
         return Err(Pause::stop(Reason::HoldCapped));
     }
-    if leaver.node.may_have_ended(&leaver.pods, &leaver.journal) {
-        for id in leaver.memberships.serving() {
-            leaver.journal.warn(Warning::EndedEarly(id.clone()));
-        }
-    }
+
     Ok(())
 }
 

@@ -1,6 +1,9 @@
 //! Waits until the workloads' pods have gone. `stop_pods.rs` asks each of them, now that their traffic has moved.
 
-use offramp_model::{drain::Step, node::PodKind};
+use offramp_model::{
+    drain::{Before, Listing, PodEntry, Step},
+    node::PodKind,
+};
 
 use crate::{
     departure::{Context, Leaver, Phase, stop_pods},
@@ -10,6 +13,11 @@ use crate::{
 pub(super) fn advance(leaver: &mut Leaver, cx: &Context<'_>) -> Progress {
     leaver.phase = Phase::TrafficMoved;
     stop_pods::wait_for(PodKind::Workload, leaver, cx)?;
-    leaver.journal.reach(Step::Evicted, cx.now);
+    let record = leaver.record();
+    // Another tool may have emptied the node before we looked, at a time that we do not know.
+    let was_untouched = matches!(record.seen.listing, Some(Listing::Pods { before: Before::Nobody, .. }));
+    if was_untouched || record.pods.values().any(PodEntry::has_stopped) {
+        leaver.journal.reach(Step::Evicted, cx.now);
+    }
     Ok(())
 }

@@ -1,14 +1,22 @@
 //! Sees that nothing is left under way, and names the outcome.
 
-use offramp_model::{drain::Reason, node::PodKind};
+use jiff::SignedDuration;
+use offramp_model::{
+    drain::{Reason, Step},
+    node::PodKind,
+    seconds,
+};
 
-use super::streak::Streak;
+use super::{hand_back, streak::Streak};
 use crate::{
     blocker::Blocker,
-    departure::{Context, Leaver, Phase, Setup, stop_pods},
+    departure::{Backstop, Context, Leaver, Phase, Setup, proof, stop_pods},
     policy::Policy,
     wait::{Progress, Wait, together, wait_on_any},
 };
+
+/// No tool that drains asks again less often than every 10 s.
+const EVICTS_WITHIN: SignedDuration = seconds(15);
 
 #[derive(Debug, Default)]
 pub(super) struct Finish {
@@ -19,7 +27,7 @@ pub(super) struct Finish {
 impl Finish {
     pub(super) fn advance(&mut self, leaver: &mut Leaver, cx: &Context<'_>) -> Progress {
         if !leaver.node.is_absent() {
-            leaver.ip_targets.progress(leaver.record(), cx)?;
+            wait_on_any(Backstop::new(leaver.record(), cx).blockers())?;
         }
         leaver.phase = Phase::Ending;
         together([
@@ -27,6 +35,7 @@ impl Finish {
             // Those that came back are asked to stop now.
             stop_pods::wait_for(PodKind::Workload, leaver, cx),
             wait_for_marks(leaver, cx),
+            proof::progress(leaver, cx),
         ])?;
 
         // An instance that died early has left its load balancers too. Only a heartbeat tells the two apart.
@@ -53,13 +62,31 @@ fn wait_for_marks(leaver: &Leaver, cx: &Context<'_>) -> Progress {
     wait_on_any(leaver.node.blockers(&cx.inventory.nodes))
 }
 
+/// The other tool evicts as soon as a hold has reached its cap, so the departure stays a little longer to see that.
+pub(crate) fn is_out_of_time(leaver: &Leaver, cx: &Context<'_>) -> bool {
+    let record = leaver.record();
+    if cx.now < record.deadline {
+        return false;
+    }
+    if !record.is_hold_only() || leaver.pods.has_traffic_moved() || !record.reached(Step::Found) {
+        return true;
+    }
+    let awaits_evictions = cx.now < record.deadline + EVICTS_WITHIN && hand_back::watch(leaver, cx).is_err();
+    let is_stopping = record.pods.values().any(|pod| pod.has_stopped() && pod.needs_a_stop_delay());
+    !(awaits_evictions || (is_stopping && proof::progress(leaver, cx).is_err()))
+}
+
 pub(crate) fn reason_when_done(leaver: &Leaver, cx: &Context<'_>) -> Reason {
     let otherwise = if leaver.node.lacks_a_mark() { Reason::NodeRefused } else { Reason::Finished };
     trouble(leaver, cx).reason(leaver.policy()).unwrap_or(otherwise)
 }
 
 pub(crate) fn reason_at_deadline(leaver: &Leaver, cx: &Context<'_>) -> Reason {
-    trouble(leaver, cx).reason(leaver.policy()).unwrap_or(leaver.policy().out_of_time)
+    // A hold that has let go has done all its steps, and the judge names the pods that it did not see out.
+    let has_handed_back =
+        leaver.record().is_hold_only() && leaver.gate.is_letting_go() && leaver.pods.has_traffic_moved();
+    let otherwise = if has_handed_back { Reason::Finished } else { leaver.policy().out_of_time };
+    trouble(leaver, cx).reason(leaver.policy()).unwrap_or(otherwise)
 }
 
 /// What matters more than whether the steps finished.

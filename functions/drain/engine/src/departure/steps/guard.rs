@@ -23,7 +23,7 @@ use crate::{
 };
 
 /// With more load balancers than this, only those that do not cross zones by default hold the node until we know.
-pub(crate) const FEW: usize = 20;
+const FEW: usize = 20;
 
 /// A load balancer that might miss the node.
 #[derive(Debug, Clone, Copy, Default)]
@@ -142,7 +142,7 @@ impl Guard {
 
     /// The node is not in it, and a controller may have taken it out.
     pub(crate) fn on_absence(&mut self, id: &BalancerId, outlook: HealthyTargets) {
-        self.vacant.extend((outlook.dark || outlook.zone_uncovered).then(|| (id.clone(), outlook)));
+        self.vacant.insert(id.clone(), outlook);
     }
 
     /// Gives those of them that lead to one of its pods, which it must then have left.
@@ -153,12 +153,9 @@ impl Guard {
         cx: &Context<'_>,
     ) -> Vec<(BalancerId, HealthyTargets)> {
         let leads_to_a_pod = |id| {
-            routes::tied(
-                &Memberships::entries(id, record, cx),
-                &pods.residents(),
-                cx.inventory.services.answer(),
-            )
-            .is_some_and(|tied| !tied.is_empty())
+            let (entries, services) = (Memberships::entries(id, record, cx), cx.inventory.services.answer());
+            entries.iter().any(|entry| entry.service(services).is_some_and(|service| service.forwards))
+                || routes::tied(&entries, &pods.residents(), services).is_some_and(|tied| !tied.is_empty())
         };
         let vacant = std::mem::take(&mut self.vacant);
         vacant.iter().filter(|(id, _)| leads_to_a_pod(id)).map(|(id, it)| (id.clone(), *it)).collect()
@@ -237,27 +234,12 @@ impl Guard {
     }
 
     fn advance(&mut self, of: &Memberships, journal: &mut Journal, cx: &Context<'_>) -> Progress {
-        let is_in = |id: &BalancerId| of.registered().contains(id);
         let gives_way = journal.policy().guard == AtLastTarget::GiveWay;
         let is_futile = gives_way && self.actions().any(|(_, it)| it == LastTargetAction::Abandon);
         if is_futile || self.verdict != Some(Verdict::GoOn) {
             let has_left = of.registered().is_empty() && journal.record().reached(Step::LeftBalancers);
             self.verdict = if is_futile { Some(Verdict::Stop) } else { self.verdict(of, journal, cx) };
             self.verdict.take_if(|_| has_left);
-        }
-        for (id, it) in self.exposed.iter().filter(|(_, it)| it.stand.is_some() && it.served == Some(true)) {
-            let Some(outlook) = it.outlook.filter(|_| !is_in(id) || self.verdict == Some(Verdict::GoOn))
-            else {
-                continue;
-            };
-            let zone = cx.inventory.zone(journal.instance()).filter(|_| outlook.zone_uncovered);
-            if outlook.dark || (is_in(id) && !outlook.covered && it.stand != Some(LastTargetAction::Leave)) {
-                journal.warn(Warning::LastTarget(id.clone()));
-            } else if let Some(zone) =
-                zone.filter(|_| cx.inventory.balancers.get(id).is_some_and(|it| !it.crosses_zones()))
-            {
-                journal.warn(Warning::LastInZone { balancer: id.clone(), zone: zone.to_owned() });
-            }
         }
         match self.verdict {
             Some(Verdict::Stop) => {
@@ -421,16 +403,15 @@ mod tests {
         scene.reply(Reply::Pods(String::new(), Ok(Vec::new())), 0);
         let (alone, starting) =
             (HealthyTargets::default(), HealthyTargets { starting: true, ..Default::default() });
-        for (notice, healthy, expected, at_risk) in [
-            (hook("a", 0), alone, ("waits", true), false),
-            (hook("a", 0), starting, ("waits", false), false),
-            (hold(Sign::Cordon, 0), alone, ("stops", false), false),
-            (hold(Sign::Cordon, 0), starting, ("waits", false), false),
-            (spot(0), alone, ("goes", false), true),
+        for (notice, healthy, expected) in [
+            (hook("a", 0), alone, ("waits", true)),
+            (hook("a", 0), starting, ("waits", false)),
+            (hold(Sign::Cordon, 0), alone, ("stops", false)),
+            (hold(Sign::Cordon, 0), starting, ("waits", false)),
+            (spot(0), alone, ("goes", false)),
         ] {
             let mut leaver = last(notice, healthy, &scene);
             assert_eq!(decide(&mut leaver, &scene.at(1)), expected, "{healthy:?}");
-            assert_eq!(leaver.record().noted.iter().any(Warning::is_a_risk), at_risk);
         }
     }
 

@@ -1,44 +1,28 @@
-//! Lets the other tool evict, and sees out the pods that are `ip` targets.
-
-use std::collections::BTreeSet;
-
-use offramp_model::drain::{BalancerId, PodProgress, Reason, Warning};
+//! Lets the other tool evict, and sees out the pods whose routes close only as they stop.
 
 use crate::{
     blocker::Blocker,
     departure::{Context, Leaver},
-    wait::{Pause, Progress, together, wait_on_any},
+    wait::{Progress, wait_on_any},
 };
 
 pub(super) fn advance(leaver: &mut Leaver, cx: &Context<'_>) -> Progress {
-    warn_of_pods_in_traffic(leaver);
+    leaver.gate.let_go();
+    watch(leaver, cx)
+}
+
+/// Done once each such pod has been told to stop.
+pub(super) fn watch(leaver: &Leaver, cx: &Context<'_>) -> Progress {
     if leaver.node.is_absent() {
         return Ok(());
     }
-    let watched = BTreeSet::from_iter(leaver.ip_targets.watched(leaver.record(), cx));
-    let watching = watched.iter().map(|pod| Blocker::Watching((*pod).to_owned()));
-    let progress = together([
-        leaver.ip_targets.progress(leaver.record(), cx),
-        wait_on_any(Blocker::first_of(watching, watched.len())),
-    ]);
-    let Err(Pause::Wait(wait)) = &progress else { return progress };
-    leaver.gate.let_go();
-    if leaver.record().is_hold_only() && cx.now >= leaver.times().deadline() {
-        return Err(Pause::Stop(Reason::TrafficAtRisk, wait.why().to_vec()));
-    }
-    progress
-}
-
-/// The other party is about to evict the pods, and some are still behind a target that nobody took out.
-fn warn_of_pods_in_traffic(leaver: &mut Leaver) {
-    let mut warnings = Vec::new();
-    for pod in leaver.record().pods.values().filter(|pod| pod.progress == PodProgress::Running) {
-        let is_tied = |id: &&BalancerId| pod.tied_to.as_ref().is_none_or(|ids| ids.contains(id));
-        if let Some(balancer) = leaver.memberships.serving().find(is_tied) {
-            warnings.push(Warning::LetGoEarly { pod: pod.name.clone(), balancer: balancer.clone() });
+    let mut watched = Vec::new();
+    for (uid, pod) in &leaver.record().pods {
+        let may_have_a_route =
+            pod.needs_a_stop_delay() || pod.searched_at.is_none() || leaver.ip_targets.is_pending(uid, cx);
+        if may_have_a_route && !pod.stays && !pod.has_stopped() {
+            watched.push(&pod.name);
         }
     }
-    for warning in warnings {
-        leaver.journal.warn(warning);
-    }
+    wait_on_any(Blocker::first_of(watched.iter().map(|pod| Blocker::Watching((*pod).clone())), watched.len()))
 }

@@ -28,7 +28,11 @@ impl Leave {
         let clear_since = self.clear.extend(leaver.decision(), cx.now);
         cx.inventory.balancers.wait_for_listing(clear_since)?;
 
-        leaver.pods.note_left(clear_since);
+        let has_left_since =
+            |left| leaver.memberships.end() <= left && leaver.record().blind_since <= Some(left);
+        if !leaver.record().seen.left_at.is_some_and(has_left_since) {
+            leaver.journal.seen().left_at = Some(clear_since);
+        }
         for id in leaver.memberships.registered() {
             leaver.journal.warn(Warning::StillRegistered(id.clone()));
         }
@@ -44,7 +48,8 @@ impl Leave {
 fn wait_for_unseen_nlb(leaver: &Leaver, cx: &Context<'_>) -> Progress {
     let Some(blind_since) = leaver.record().blind_since else { return Ok(()) };
     let settled = blind_since + cx.settings.nlb_settle;
-    if cx.now < settled && cx.inventory.balancers.kinds().settling {
+    // A reclaim leaves no time for it.
+    if cx.now < settled && !leaver.policy().is_urgent() && cx.inventory.balancers.kinds().settling {
         return Wait::on(Blocker::Settling(settled)).pause();
     }
     Ok(())
@@ -67,7 +72,7 @@ fn wait_for_deregistrations(leaver: &Leaver, cx: &Context<'_>) -> Progress {
 
 fn wait_for_delays(leaver: &Leaver, cx: &Context<'_>) -> Progress {
     let memberships = &leaver.memberships;
-    if memberships.has_waited(leaver.node.is_dead(), leaver.record(), cx.now) {
+    if memberships.has_waited(leaver.record(), cx.now) {
         return Ok(());
     }
     let end = memberships.end();
@@ -112,7 +117,7 @@ mod tests {
         scene.read(&mut leaver, "web", Some(Health::Draining), true, 0);
         assert!(leave.advance(&mut leaver, &scene.at(400)).is_err());
         scene.read(&mut leaver, "web", None, true, 400);
-        leaver.journal.note_blindness(at(400));
+        leaver.journal.note_blindness(&crate::departure::fixture::id("nlb"), at(400));
         scene.list(&[], 500);
         assert!([519, 520].iter().all(|second| leave.advance(&mut leaver, &scene.at(*second)).is_err()));
         scene.list(&[], 521);

@@ -18,7 +18,8 @@ const ASK_AGAIN: SignedDuration = seconds(1);
 /// The record has all its state: the wait counts from when the pods were gone.
 pub(super) fn advance(leaver: &mut Leaver, cx: &Context<'_>) -> Progress {
     let (record, attachments) = (leaver.record(), &cx.inventory.attachments);
-    let (Some(view), Some(evicted)) = (leaver.node.view(), record.at(Step::Evicted)) else { return Ok(()) };
+    let evicted = record.at(Step::Evicted).or(record.at(Step::LeftBalancers));
+    let (Some(view), Some(evicted)) = (leaver.node.view(), evicted) else { return Ok(()) };
     if record.reached(Step::VolumesDetached) {
         return Ok(());
     }

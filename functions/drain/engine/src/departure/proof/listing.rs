@@ -1,0 +1,193 @@
+//! Could a pod have been evicted before we first listed them? Such a pod leaves no trace on the Node.
+
+use std::collections::BTreeSet;
+
+use jiff::{SignedDuration, Timestamp};
+use offramp_model::{
+    drain::{Before, Listing, Record, Stop, Trigger},
+    ec2,
+    marks::{Mark, Why},
+    node::{Node, PodState, Sign},
+    routes::Service,
+    seconds,
+};
+
+use super::Wanted;
+use crate::{
+    departure::{Context, Journal, Leaver},
+    inventory::Query,
+    wait::{ANY_AGE, Need},
+};
+
+/// For a cordon or a deletion that does not say when it came. A tool evicts soon after either.
+const SIGN_BEFORE_HOLD: SignedDuration = seconds(60);
+/// From a pod's stop, or the gate's letting go of it, until its replacement has been created.
+const REPLACED_WITHIN: SignedDuration = seconds(30);
+
+/// What the first view shows. Call it before the record lists the pods.
+pub(crate) fn on_first_view(node: &Node, journal: &mut Journal, now: Timestamp) {
+    let record = journal.record();
+    let signed_at = other_tools_sign(node).and_then(|sign| sign.given(node));
+    let before = match &record.seen.listing {
+        Some(Listing::Pods { .. }) => return,
+        // No pod comes to a node that is cordoned or tainted, so that list is still whole.
+        Some(Listing::ByEarlierHold(listed)) if signed_at.is_none_or(|signed| signed <= *listed) => {
+            Before::Nobody
+        }
+        _ => who_came_before(node, journal),
+    };
+    journal.note_listing(Listing::Pods { at: now, signed_at, before });
+}
+
+fn who_came_before(node: &Node, journal: &Journal) -> Before {
+    let record = journal.record();
+    // A drain by hand answers only for what happens after it begins.
+    if record.trigger() == Trigger::Manual {
+        return Before::Nobody;
+    }
+    if let Some(taken_over) = record.pods_unlisted_until {
+        // We evict only once the list is stored, the Node is cordoned, or time is running out.
+        let is_leaving = |why| matches!(why, Why::Leaving | Why::SpotUntil(_));
+        let was_cordoned =
+            node.marks().is_some_and(|ours| is_leaving(ours.why) && ours.marks.contains(&Mark::Cordon));
+        if was_cordoned || taken_over >= journal.times().halfway() {
+            return Before::OurLostWork;
+        }
+    }
+    match (other_tools_sign(node), record.hold()) {
+        (None, _) => Before::Nobody,
+        (Some(_), Some(_)) => Before::HeldTool,
+        (Some(_), None) => Before::AnotherTool,
+    }
+}
+
+/// What shows that another tool may be evicting. Karpenter evicts only after the update that sets its label.
+fn other_tools_sign(node: &Node) -> Option<Sign> {
+    let is_our_cordon = node.marks().is_some_and(|ours| ours.marks.contains(&Mark::Cordon));
+    if Sign::Autoscaler.given(node).is_some() || Sign::on(node) == Some(Sign::Autoscaler) {
+        Some(Sign::Autoscaler)
+    } else if node.cordoned && !is_our_cordon {
+        Some(Sign::Cordon)
+    } else if node.is_ended_by_karpenter() {
+        Some(Sign::Deletion)
+    } else {
+        None
+    }
+}
+
+/// While only the Services' pods can tell: from when to when an eviction could have got past the gate unseen.
+fn unchecked(record: &Record) -> Option<(Timestamp, Timestamp)> {
+    let Some(Listing::Pods { at, signed_at, before: Before::HeldTool }) = record.seen.listing else {
+        return None;
+    };
+    Some((signed_at.unwrap_or(record.noticed() - SIGN_BEFORE_HOLD), at))
+}
+
+fn services_with_routes<'a>(cx: &Context<'a>) -> impl Iterator<Item = &'a Service> + use<'a> {
+    let bindings = cx.inventory.balancers.bindings.answer();
+    cx.inventory.services.answer().all().iter().filter(|service| bindings.has_a_route(service))
+}
+
+/// Those lookups, each with the oldest answer that will do.
+fn lookups(listed: Timestamp, cx: &Context<'_>) -> Vec<(Query, Timestamp)> {
+    let mut all = vec![(Query::Services, ANY_AGE), (Query::Bindings, ANY_AGE)];
+    let namespaces = BTreeSet::from_iter(services_with_routes(cx).map(|service| &service.namespace));
+    all.extend(namespaces.into_iter().map(|namespace| (Query::Pods(namespace.clone()), listed)));
+    all.retain(|(query, oldest)| !cx.inventory.call(query).is_some_and(|call| call.succeeded_since(*oldest)));
+    all
+}
+
+pub(super) fn wanted(leaver: &Leaver, cx: &Context<'_>) -> Vec<Wanted> {
+    let (record, joined) = (leaver.record(), leaver.journal.joined());
+    if record.seen.listing.is_none() && leaver.node.is_absent() {
+        let need =
+            Need::Lookup(Query::Instances([record.instance.clone()].into()), joined.max(cx.now - seconds(1)));
+        return vec![Wanted {
+            due: joined,
+            need: Some(need),
+            shows: "whether the instance belongs to a cluster",
+        }];
+    }
+    let Some((_, listed)) = unchecked(record) else { return Vec::new() };
+    let mut missing = lookups(listed, cx);
+    missing.push((Query::Stops, listed));
+    let wanted = |(query, oldest)| Wanted {
+        due: listed,
+        need: Some(Need::Lookup(query, oldest)),
+        shows: "that no eviction got past the gate",
+    };
+    missing.into_iter().map(wanted).collect()
+}
+
+pub(super) fn take_in(leaver: &mut Leaver, cx: &Context<'_>) {
+    let record = leaver.record();
+    if record.seen.listing.is_none() && record.node.is_none() && leaver.node.is_absent() {
+        let Some(instance) = cx.inventory.instances.answer().get(&record.instance) else { return };
+        let listing = match ec2::clusters(&instance.tags).next() {
+            Some(name) if cx.settings.cluster.is_none() => Listing::UnnamedCluster(name.to_owned()),
+            _ => Listing::NoNode,
+        };
+        return leaver.journal.note_listing(listing);
+    }
+    let Some((signed, listed)) = unchecked(record) else { return };
+    if !lookups(listed, cx).is_empty() || !cx.inventory.stops.call().was_tried() {
+        return;
+    }
+    let newcomer =
+        services_with_routes(cx).find(|service| has_a_newcomer(service, signed, listed, leaver, cx));
+    if newcomer.is_some() && !cx.inventory.stops.call().succeeded_since(listed) {
+        return;
+    }
+    let before = newcomer.map_or(Before::Nobody, |service| Before::Newcomer(service.to_string()));
+    let signed_at = record.seen.listing.as_ref().and_then(Listing::signed_at);
+    leaver.journal.note_listing(Listing::Pods { at: listed, signed_at, before });
+}
+
+/// Whether more of its pods were created in that time than were stopped by departures that saw it.
+fn has_a_newcomer(
+    service: &Service,
+    from: Timestamp,
+    until: Timestamp,
+    leaver: &Leaver,
+    cx: &Context<'_>,
+) -> bool {
+    let Some(pods) = cx.inventory.pods.get(&service.namespace) else { return false };
+    // A creation time has whole seconds.
+    let times = from.as_second()..=until.as_second();
+    let new =
+        pods.answer().iter().filter(|pod| times.contains(&pod.created.as_second()) && service.selects(pod));
+    let new = new.count();
+    if new == 0 {
+        return false;
+    }
+    let listed_here =
+        leaver.pods.residents().into_iter().filter(|pod| pod.state != PodState::Live && service.selects(pod));
+    let elsewhere = cx.inventory.recent_stops(cx.now);
+    new > listed_here.count()
+        + elsewhere.count(&service.to_string(), leaver.instance(), from - REPLACED_WITHIN, until)
+}
+
+/// Its pods behind Services that have stopped or been let go, and that the other departures have yet to hear of.
+pub(crate) fn new_stops(leaver: &Leaver, cx: &Context<'_>) -> Vec<(String, Stop)> {
+    let is_let_go = !leaver.policy().empties_the_node() && leaver.gate.is_letting_go();
+    let bindings = cx.inventory.balancers.bindings.answer();
+    let mut stops = Vec::new();
+    for watched in leaver.pods.all() {
+        let pod = watched.pod();
+        let is_going =
+            watched.is_on_its_way() || watched.is_being_asked() || (is_let_go && pod.is_evictable());
+        if !is_going || cx.inventory.own_stops.has(&pod.id.uid) {
+            continue;
+        }
+        let mut services = cx.inventory.services.answer().selecting(pod);
+        services.retain(|service| bindings.has_a_route(service));
+        if !services.is_empty() {
+            let services = services.iter().map(ToString::to_string).collect();
+            stops.push((
+                pod.id.uid.clone(),
+                Stop { instance: leaver.instance().clone(), services, at: cx.now },
+            ));
+        }
+    }
+    stops
+}
