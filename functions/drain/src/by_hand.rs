@@ -102,7 +102,7 @@ pub async fn drain(
     Ok(records)
 }
 
-pub(super) async fn take_on(runner: &Runner<'_>, notice: &Notice) -> Result<(), Error> {
+async fn take_on(runner: &Runner<'_>, notice: &Notice) -> Result<(), Error> {
     let turn = runner.offramp().store()?.turns().take(&notice.instance).await?;
     runner.by_hand().insert(notice.instance.clone(), (notice.clone(), turn));
     Ok(())

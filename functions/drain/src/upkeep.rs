@@ -1,13 +1,16 @@
 //! The minute's chores: our hook on the Auto Scaling groups, our marks on the Nodes, and the gate's spent holds.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use offramp_engine::rules::upkeep::{self, Question};
+use offramp_engine::rules::{
+    cordoned::Cordoned,
+    upkeep::{self, Question},
+};
 use offramp_model::{
     deployment::Deployment,
     drain::{Hold, HoldState, Previous, Record},
     ids::InstanceId,
-    marks::{self, Fate, MARKED_LABEL},
+    marks::{self, Fate, MARKED_LABEL, Mark},
     node::Node,
     rate::Urgency,
     settings::Mode,
@@ -39,6 +42,9 @@ pub(super) async fn run(offramp: &Offramp, failures: &mut Vec<String>) {
     let Ok(Some(nodes)) = counted(offramp, unless_gone(listed)) else { return };
 
     let following = marks::exclude_cordoned(&nodes, settings.exclude_cordoned, offramp.clock.now());
+    let (labels, mut following): (Vec<_>, Vec<_>) =
+        following.into_iter().partition(|(_, wanted)| wanted.has(Mark::Exclude));
+    following.extend(note(failures, admitted(cluster, &nodes, labels).await).unwrap_or_default());
     let outlived = note(failures, outlived(offramp, &nodes).await).unwrap_or_default();
     let missed = note(failures, missed(offramp, cluster, &nodes).await).unwrap_or_default();
     let changes = (following.into_iter().map(|(node, wanted)| (node, wanted, "following its cordon")))
@@ -57,6 +63,36 @@ pub(super) async fn run(offramp: &Offramp, failures: &mut Vec<String>) {
             note(failures, forget_if_spent(offramp, cluster, hold, *revision).await);
         }
     }
+}
+
+/// Those of the labels for a cordon that take no pool's last pod out of service.
+async fn admitted<'a>(
+    cluster: &Cluster,
+    nodes: &[Node],
+    labels: Vec<(&'a Node, Node)>,
+) -> Result<Vec<(&'a Node, Node)>, Error> {
+    if labels.is_empty() {
+        return Ok(labels);
+    }
+    let workloads = Workloads(cluster);
+    let services = workloads.services().await?;
+    let mut cordoned = Cordoned::new(nodes, &services);
+    let (mut listed, mut pods, mut admitted) = (BTreeSet::new(), Vec::new(), Vec::new());
+    for (node, wanted) in labels {
+        let Some(view) = workloads.inspect(&node.name).await? else { continue };
+        for namespace in cordoned.namespaces(&view.pods) {
+            if !listed.contains(&namespace) {
+                pods.extend(workloads.pods_of(&namespace).await?);
+                listed.insert(namespace);
+            }
+        }
+        if cordoned.admit(&node.name, &pods) {
+            admitted.push((node, wanted));
+        } else {
+            info!(node = node.name, "not following its cordon: it has a Service's last tied pod");
+        }
+    }
+    Ok(admitted)
 }
 
 /// A Node that has changed since it was judged is left for the next minute.
@@ -126,19 +162,19 @@ async fn missed<'a>(
     if !nodes.iter().any(|node| upkeep::is_parked(node, false)) {
         return Ok(missed);
     }
-    let (store, workloads, mut is_dark) = (offramp.store()?, Workloads(cluster), BTreeMap::new());
+    let (store, workloads, mut reads) = (offramp.store()?, Workloads(cluster), BTreeMap::new());
     let (inbox, services) = (Inbox::read(store).await?, workloads.services().await?);
     for node in nodes {
         let is_parked = |it: &&InstanceId| upkeep::is_parked(node, inbox.is_leaving(it));
         let Some(instance) = node.instance.as_ref().filter(is_parked) else { continue };
         let Previous::Record { record, .. } = store.records().latest(instance).await? else { continue };
         let Some(view) = workloads.inspect(&node.name).await? else { continue };
-        for id in upkeep::could_serve(&record, &view, &services).into_iter().take(MOST_READS[0]) {
-            if !is_dark.contains_key(id) && is_dark.len() < MOST_READS[1] {
-                let read = offramp.elb.read(id, &[], Urgency::Ordinary).await?;
-                is_dark.insert(id.clone(), read.is_some_and(|it| upkeep::is_dark(&it)));
+        for (id, behind) in upkeep::could_serve(&record, &view, &services).into_iter().take(MOST_READS[0]) {
+            if !reads.contains_key(id) && reads.len() < MOST_READS[1] {
+                reads.insert(id.clone(), offramp.elb.read(id, &[], Urgency::Ordinary).await?);
             }
-            if is_dark.get(id) == Some(&true) {
+            let sightings = reads.get(id).and_then(Option::as_ref);
+            if sightings.is_some_and(|sightings| upkeep::has_nothing_serving(id, behind, sightings)) {
                 missed.push((node, node.spared(), MISSED));
                 break;
             }

@@ -168,6 +168,8 @@ pub struct Pod {
     pub do_not_disrupt: bool,
     /// When that ends, if the annotation is a duration.
     pub do_not_disrupt_until: Option<Timestamp>,
+    /// Its `restartPolicy` is not `Always`, as a Job's is not.
+    pub runs_to_an_end: bool,
     pub stop_delays: StopDelays,
     /// Its deletion timestamp: when its grace period ends.
     pub due: Option<Timestamp>,

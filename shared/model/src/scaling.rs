@@ -67,6 +67,7 @@ pub struct Member {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Lifecycle {
+    Starting,
     InService,
     /// On its way out, and not yet held by a hook.
     Leaving,
@@ -80,6 +81,7 @@ pub enum Lifecycle {
 impl Lifecycle {
     pub fn parse(state: &str) -> Self {
         match state {
+            "Pending" | "Pending:Wait" | "Pending:Proceed" => Self::Starting,
             "InService" => Self::InService,
             // Terminate hooks also hold an instance whose root volume is to be replaced. It then comes back.
             "ReplacingRootVolume" => Self::Leaving,

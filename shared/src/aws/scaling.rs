@@ -6,6 +6,7 @@ use aws_config::SdkConfig;
 use aws_sdk_autoscaling::types::{AutoScalingGroup, AutoScalingInstanceDetails, Filter};
 use offramp_model::{
     drain::HookAction,
+    ec2,
     ids::InstanceId,
     rate::{Budget, Call, Quota, Urgency},
     scaling::{Group, HEARTBEAT_TIMEOUT, HOOK_TAG, Hook, Lifecycle, Member, ReadPlan},
@@ -32,6 +33,8 @@ pub struct Listed {
     pub operator: Option<String>,
     /// Without those of its warm pool.
     pub members: Vec<Member>,
+    /// Its `MaxSize` is 0.
+    pub is_closed: bool,
 }
 
 impl Scaling {
@@ -125,6 +128,16 @@ impl Scaling {
     /// All groups, or the one with this name.
     pub async fn groups(&self, name: Option<&str>) -> Result<Vec<Group>, AwsError> {
         Ok(self.list(name, None).await?.into_iter().map(|it| it.group).collect())
+    }
+
+    pub async fn group(&self, name: &str) -> Result<Option<Listed>, AwsError> {
+        Ok(self.list(Some(name), None).await?.pop())
+    }
+
+    /// Whether any of the cluster's groups may have an instance.
+    pub async fn has_an_open_group(&self, cluster: &str) -> Result<bool, AwsError> {
+        let is_ours = |listed: &Listed| ec2::clusters(&listed.group.tags).any(|name| name == cluster);
+        Ok(self.tagged_groups(Some(cluster)).await?.iter().any(|listed| !listed.is_closed && is_ours(listed)))
     }
 
     pub(crate) async fn all_groups(&self) -> Result<Vec<Listed>, AwsError> {
@@ -227,5 +240,6 @@ fn group(it: &AutoScalingGroup) -> Option<Listed> {
         group: Group { name: name.to_owned(), tags: tags.collect(), instances },
         operator: it.operator().map(|operator| operator.principal().unwrap_or("another service").to_owned()),
         members,
+        is_closed: it.max_size() == Some(0),
     })
 }

@@ -99,6 +99,7 @@ pub fn pod(it: api::Pod) -> Pod {
         uncontrolled: controller.is_none(),
         controller: controller.map(|owner| owner.uid.clone()),
         release: Release::read(&labels, &annotations),
+        runs_to_an_end: spec.restart_policy.as_deref().is_some_and(|policy| policy != "Always"),
         local_data: spec.volumes.iter().flatten().any(|volume| volume.empty_dir.is_some()),
         do_not_disrupt: for_good || for_a_time.is_some(),
         do_not_disrupt_until,

@@ -6,7 +6,7 @@ use jiff::{SignedDuration, Timestamp};
 use offramp_model::{
     drain::{
         Answer, Api, Balancer, BalancerId, HookAction, Leaving, NodeEvent, NodeView, Notice, Outcome,
-        Previous, Reason, Record, Removal, Sighting, Step, Stops, Trigger,
+        Previous, Reason, Record, Removal, Sighting, Spend, Spent, Step, Stops, Trigger,
     },
     ec2::Tags,
     ids::InstanceId,
@@ -122,6 +122,11 @@ pub enum Action {
         instance: InstanceId,
         pod: Box<Pod>,
     },
+    /// Enters pods in a PodDisruptionBudget's status, or gives their entries back.
+    Spend {
+        instance: InstanceId,
+        spend: Spend,
+    },
     /// Gracefully.
     Delete {
         instance: InstanceId,
@@ -171,6 +176,7 @@ pub enum OwnResult {
     Inspected(Result<Option<Box<NodeView>>, Failure>),
     Marked(Result<(), Failure>),
     Evicted(PodId, Result<Answer, Failure>),
+    Spent(Spend, Result<Spent, Failure>),
     Deleted(PodId, Result<(), Failure>),
 }
 

@@ -29,8 +29,12 @@ pub(crate) enum Blocker {
     TurnUnknown(Option<Failure>),
     #[error("pod {pod} is stopping, and is yet to be seen draining from {balancer}{}", because(.failure))]
     PodTarget { pod: String, balancer: BalancerId, failure: Option<Failure> },
-    #[error("{0} has no healthy target that stays, so its pods are evicted one at a time")]
-    Paced(BalancerId),
+    #[error("pod {pod} is the last that serves {pool}{}", if *.is_coming { ", and waits for a replacement that is on its way" } else { "" })]
+    LastPod { pod: String, pool: String, is_coming: bool },
+    #[error("pod {pod} is not evicted yet: {why}")]
+    Kept { pod: String, why: &'static str },
+    #[error("its pods' entries in their PodDisruptionBudgets are yet to be written{}", because(.0))]
+    Entries(Option<Failure>),
     #[error("the gate has let go; pod {0} may get requests as it stops, and is yet to be seen out")]
     Watching(String),
     #[error("it is still registered with {balancer}{}", because(.failure))]

@@ -16,7 +16,7 @@ use crate::{
     action::{Action, Checked, Decision, Failure, Observation, Proof, Reply},
     departure::{Context, Departure, Origin, Roster, Throttle, observe},
     inbox::{Inbox, Intake},
-    inventory::Inventory,
+    inventory::{Claim, Inventory},
     plan,
     recurring::Timing,
     rules::{deadline::patience, reach::LONGEST_PASS},
@@ -115,7 +115,7 @@ impl Board {
         let mut actions = Vec::new();
         let count = self.roster.len();
         self.throttle.begin_decision(now);
-        self.inventory.tied.begin_decision(now);
+        self.inventory.queue.forget_old(now);
         for departure in self.roster.by_priority() {
             let cx = Context::new(&self.inventory, &self.settings, count, now);
             let may_act = self.closing_since.is_none() || now >= departure.record().deadline;
@@ -126,9 +126,9 @@ impl Board {
             }
             actions.extend(departure.keep_alive(self.closing_since, &cx));
 
-            let (leaver, tied) = (departure.leaver(), departure.tied_pods(&cx));
+            let (leaver, (claim, pods)) = (departure.leaver(), departure.claim(&cx));
             let stops = departure.new_stops(&cx);
-            self.inventory.tied.note(leaver.journal.arrival(), tied, now);
+            self.inventory.queue.note(leaver.instance(), claim, pods);
             for (uid, stop) in stops {
                 self.inventory.own_stops.add(uid, stop);
                 self.stops_unsaved_since.get_or_insert(now);
@@ -145,6 +145,7 @@ impl Board {
             if !departure.leaver().journal.is_stored() {
                 self.failures.extend(departure.failure().cloned());
             }
+            self.inventory.queue.leave(&departure.record().instance);
             self.inbox(&departure.record().instance).close(departure.record(), now);
         }
     }
@@ -281,8 +282,10 @@ impl Board {
         if self.roster.called_for(instance, timing.began).is_none() {
             return;
         }
-        for departure in self.roster.remove_if(|departure| departure.record().instance == *instance) {
-            self.inbox(instance).start_over(departure.into_record(), timing.now);
+        for mut departure in self.roster.remove_if(|departure| departure.record().instance == *instance) {
+            let refunds = departure.refunds();
+            self.inventory.queue.leave(instance);
+            self.inbox(instance).start_over(departure.into_record(), refunds, timing.now);
         }
     }
 
@@ -325,6 +328,9 @@ impl Board {
             let late = waited(self.began.unwrap_or(timing.began)) > LEASE_TAKEN_WITHIN
                 || waited(timing.now) > TAKEN_ON_WITHIN;
             let origin = Origin { revision, keep_last: self.keep_last, dry_run, late };
+            if !dry_run {
+                self.inventory.queue.note(instance, Claim::of_newcomer(&record), Vec::new());
+            }
             self.roster.insert(Departure::new(record, origin, &self.context(timing.now)));
         }
         if let Some(departure) = self.roster.get_mut(instance) {
@@ -355,6 +361,9 @@ impl Board {
         let (Some(sightings), Some(balancer)) = (sightings, self.inventory.balancers.get(id)) else { return };
         let cx = Context::new(&self.inventory, &self.settings, self.roster.len(), timing.now);
         let shown = self.roster.on_read(balancer, sightings, &cx, timing);
+        if let Some(balancer) = self.inventory.balancers.get_mut(id) {
+            balancer.set_last_servers(shown.last_servers);
+        }
         self.inventory.balancers.on_pending(id, shown.pending, timing.now);
         if shown.controller_at_work {
             self.inventory.balancers.note_controller(timing.now);

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use jiff::Timestamp;
 use offramp_model::{
-    drain::{Notice, Previous, Record, Terms, Warning},
+    drain::{Notice, Previous, Record, Spend, Terms, Warning},
     ids::InstanceId,
     settings::Settings,
 };
@@ -30,6 +30,8 @@ pub(super) struct Inbox {
     vacated: Option<Timestamp>,
     /// The record that we could not store, because another writer had moved on.
     outvoted: Option<Box<Record>>,
+    /// That departure's entries in budgets. They are given back unless it goes on.
+    refunds: Vec<Spend>,
 }
 
 /// What a check comes to.
@@ -41,7 +43,7 @@ pub(super) struct Intake {
 
 impl Inbox {
     pub(super) fn is_empty(&self) -> bool {
-        self.notices.is_empty()
+        self.notices.is_empty() && self.refunds.is_empty()
     }
 
     /// Why a notice could not be taken on, if one is waiting for that.
@@ -70,6 +72,10 @@ impl Inbox {
         settings: &Settings,
         now: Timestamp,
     ) -> Option<Action> {
+        let is_settled = self.notices.iter().all(|notice| self.spent.contains(&notice.key()));
+        if is_settled && let Some(spend) = self.refunds.pop() {
+            return Some(Action::Spend { instance: instance.clone(), spend });
+        }
         if self.is_empty() || !self.call.is_free(now) {
             return None;
         }
@@ -139,6 +145,9 @@ impl Inbox {
                 record.blind_since = Some(now);
                 record.warn(Warning::Other(format!("went on without its record: {failure}")));
             }
+            if record.outcome.is_none() {
+                self.refunds.clear();
+            }
             if let Some(ours) = self.outvoted.take() {
                 record = carry(*ours, record, Beginning::Outvoted);
             }
@@ -160,8 +169,9 @@ impl Inbox {
     }
 
     /// Its departure is to be taken on again, from the record that another writer stored.
-    pub(super) fn start_over(&mut self, record: Record, now: Timestamp) {
+    pub(super) fn start_over(&mut self, record: Record, refunds: Vec<Spend>, now: Timestamp) {
         self.vacated = Some(now);
+        self.refunds = refunds;
         self.outvoted = Some(Box::new(record));
     }
 }

@@ -13,11 +13,12 @@ use offramp_model::{
 };
 
 use crate::{
-    blocker::Blocker,
-    departure::{Context, Departure, Leaver, Phase, PodAction, Setup, WatchedPod, blocking_budgets, turn},
+    departure::{
+        Context, Departure, LastTargetAction, Leaver, Phase, PodAction, Setup, WatchedPod, blocking_budgets,
+        budgets,
+    },
     inventory::BalancerState,
     recurring::Recurring,
-    rules::guard::LastTargetAction,
     wait::Need,
 };
 
@@ -44,7 +45,11 @@ pub(super) fn has_read_enough(departure: &Departure, cx: &Context<'_>) -> bool {
     departure.needs().iter().all(was_tried)
         && has_looked_at_node
         && has_searched
-        && leaver.guard.zoned().chain(leaver.doubts.zones()).all(|id| was_read(id, BalancerState::crossing))
+        && leaver
+            .last_targets
+            .zoned()
+            .chain(leaver.doubts.zones())
+            .all(|id| was_read(id, BalancerState::crossing))
         && leaver.record().balancers.keys().all(|id| was_read(id, BalancerState::delay_read))
 }
 
@@ -75,12 +80,14 @@ pub(super) fn of(leaver: &Leaver, cx: &Context<'_>) -> Plan {
 /// The risks that the judge foresees, and the record's warnings with what it adds to them.
 fn judged(leaver: &Leaver, cx: &Context<'_>) -> (Vec<String>, BTreeSet<String>) {
     let mut record = leaver.record().clone();
-    for (id, action) in leaver.guard.actions() {
+    for (id, action) in leaver.last_targets.actions() {
         let Some(membership) = record.balancers.get_mut(id) else { continue };
         let zone = membership.cover.before.map_or(Others::Staying, |look| look.zone);
         match action {
-            LastTargetAction::Leave => {}
-            LastTargetAction::AwaitReplacement => membership.cover.after = Some(Look::COVERED),
+            LastTargetAction::Leave | LastTargetAction::Undecided => {}
+            LastTargetAction::AwaitReplacement(_) | LastTargetAction::AwaitInZone => {
+                membership.cover.after = Some(Look::COVERED)
+            }
             LastTargetAction::EvictToGetReplacement | LastTargetAction::Abandon => {
                 membership.cover.after = Some(Look { all: Others::Nothing, zone });
             }
@@ -160,13 +167,13 @@ fn estimate(balancers: &[PlannedBalancer], pods: &[PlannedPod], leaver: &Leaver,
 /// The waits and the risks that the steps would meet, by their own rules.
 fn forecasts(leaver: &Leaver, cx: &Context<'_>) -> Vec<String> {
     let mut lines = Vec::new();
-    for budget in turn::without_room(leaver, cx) {
+    for budget in budgets::awaited(leaver, cx) {
         lines.push(format!("it would wait for its turn, until the budget {budget} has room"));
     }
-    for (id, action) in leaver.guard.actions() {
+    for (id, action) in leaver.last_targets.actions() {
         match action {
-            LastTargetAction::Leave => {}
-            LastTargetAction::AwaitReplacement => {
+            LastTargetAction::Leave | LastTargetAction::Undecided => {}
+            LastTargetAction::AwaitReplacement(_) | LastTargetAction::AwaitInZone => {
                 lines.push(format!("it would wait for a replacement that is on its way in {id}"));
             }
             LastTargetAction::EvictToGetReplacement | LastTargetAction::Abandon => {
@@ -175,12 +182,16 @@ fn forecasts(leaver: &Leaver, cx: &Context<'_>) -> Vec<String> {
         }
     }
     let zone = cx.inventory.zone(leaver.instance()).unwrap_or_default();
-    for id in leaver.guard.zoned() {
+    for id in leaver.last_targets.zoned() {
         if cx.inventory.balancers.get(id).is_some_and(|balancer| !balancer.crosses_zones()) {
             lines.push(format!("{id} does not cross zones, and would have no healthy target in {zone}"));
         }
     }
-    lines.extend(leaver.ip_targets.paced().map(|id| Blocker::Paced(id.clone()).to_string()));
+    for id in leaver.ip_targets.uncovered() {
+        lines.push(format!(
+            "{id} has no healthy target that stays, so its last pod would wait for another's replacement"
+        ));
+    }
     lines
 }
 

@@ -43,7 +43,7 @@ pub(crate) enum Evictions {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Policy {
-    pub guard: AtLastTarget,
+    pub at_last_target: AtLastTarget,
     pub label: Label,
     /// Otherwise only a controller takes its targets out, since only that would put them back.
     pub deregisters: bool,
@@ -59,7 +59,7 @@ pub(crate) struct Policy {
 
 impl Policy {
     pub(crate) const HOOK: Self = Self {
-        guard: AtLastTarget::Wait,
+        at_last_target: AtLastTarget::Wait,
         label: Label::AfterSearch,
         deregisters: true,
         evictions: Evictions::AfterTraffic,
@@ -75,7 +75,7 @@ impl Policy {
     /// `hooked`: the instance is in an Auto Scaling group that has our hook.
     pub(crate) fn spot(reclaim_at: Timestamp, deadline: Timestamp, hooked: bool) -> Self {
         Self {
-            guard: AtLastTarget::Skip,
+            at_last_target: AtLastTarget::Skip,
             label: Label::AtOnce,
             evictions: if hooked { Evictions::AtOnce } else { Evictions::NotOurs },
             urgency: Urgency::Urgent,
@@ -87,7 +87,7 @@ impl Policy {
 
     pub(crate) fn hold(sign: Sign) -> Self {
         Self {
-            guard: AtLastTarget::GiveWay,
+            at_last_target: AtLastTarget::GiveWay,
             label: if sign.is_final() { Label::AfterSearch } else { Label::Revocable },
             deregisters: sign.is_final(),
             evictions: Evictions::NotOurs,
@@ -112,7 +112,7 @@ impl Policy {
             }
             Some(Cause::Hook(_)) => Self::HOOK,
             Some(Cause::Hold { sign, .. }) => Self::hold(*sign),
-            _ if keep_last => Self { guard: AtLastTarget::WaitThenStop, ..Self::BY_HAND },
+            _ if keep_last => Self { at_last_target: AtLastTarget::WaitThenStop, ..Self::BY_HAND },
             _ => Self::BY_HAND,
         }
     }

@@ -43,6 +43,7 @@ pub(crate) fn carry(old: Record, mut new: Record, beginning: Beginning) -> Recor
         instance: _,
         deadline: _,
         terms_pending: _,
+        is_teardown: _,
         outcome: _,
         blockers: _,
         // Where the instance is not is only ever known from the search that is under way.

@@ -15,7 +15,7 @@ use jiff::SignedDuration;
 use offramp_engine::{
     action::Report,
     board::Board,
-    fleet::{self, Absence, Rota},
+    fleet::{self, Absence, Census, Rota},
 };
 use offramp_model::{
     drain::{Notice, Reason, Record},
@@ -146,9 +146,10 @@ impl Usher<'_> {
                     self.rota.end(&instance);
                 }
             }
-            let mut admitted = Vec::new();
+            let (mut admitted, mut counted) = (Vec::new(), Census::default());
             if self.rota.has_room() {
                 let census = self.fleet.recount(offramp).await.map_err(|error| error.to_string());
+                counted = census.clone().unwrap_or_default();
                 admitted = self.rota.admit(census, offramp.clock.now());
             }
             tell(&self.rota);
@@ -157,17 +158,17 @@ impl Usher<'_> {
             } else if admitted.is_empty() {
                 tokio::time::timeout(RECOUNT.unsigned_abs(), ended.notified()).await.ok();
             } else {
-                self.begin(admitted).await;
+                self.begin(admitted, &counted).await;
                 joined.notify_one();
             }
         }
     }
 
     /// A node may have waited for hours, so it is looked at again. An outage gets as long as a missing target does.
-    async fn begin(&mut self, mut instances: Vec<InstanceId>) {
+    async fn begin(&mut self, mut instances: Vec<InstanceId>, counted: &Census) {
         let offramp = self.runner.offramp();
         let limit = offramp.clock.now() + offramp.settings.last_target_wait;
-        while let Err(error) = self.try_to_begin(&instances).await {
+        while let Err(error) = self.try_to_begin(&instances, counted).await {
             instances.retain(|it| !self.fates.contains_key(it));
             if offramp.clock.now() >= limit {
                 return self
@@ -178,19 +179,33 @@ impl Usher<'_> {
         }
     }
 
-    async fn try_to_begin(&mut self, instances: &[InstanceId]) -> Result<(), Error> {
+    /// Announces each node's turn, looks again, and only then hands it over. So of two commands that counted at the same
+    /// moment, the later one sees the earlier.
+    async fn try_to_begin(&mut self, instances: &[InstanceId], counted: &Census) -> Result<(), Error> {
         let offramp = self.runner.offramp();
         let (pool, inbox) = (Pool::read(offramp, instances).await?, Inbox::read(offramp.store()?).await?);
         self.fates.extend(pool.absent().iter().map(|(id, why)| (id.clone(), Fate::Absent(*why))));
-        for notice in join_all(pool.present().iter().map(|it| by_hand::notice(offramp, it))).await {
+        let (store, mut announced) = (offramp.store()?, Vec::new());
+        for notice in join_all(pool.present().iter().map(|instance| by_hand::notice(offramp, instance))).await
+        {
             let notice = notice?;
-            let fate = match by_hand::refuse_if_leaving(&inbox, &notice.instance) {
-                Ok(()) => {
-                    by_hand::take_on(self.runner, &notice).await.map(|()| Fate::Begun(notice.clone()))?
+            match by_hand::refuse_if_leaving(&inbox, &notice.instance) {
+                Ok(()) => announced.push((store.turns().take(&notice.instance).await?, notice)),
+                Err(why) => {
+                    self.fates.insert(notice.instance, Fate::Refused(why.to_string()));
                 }
-                Err(why) => Fate::Refused(why.to_string()),
-            };
-            self.fates.insert(notice.instance, fate);
+            }
+        }
+        let admitted = Vec::from_iter(announced.iter().map(|(_, notice)| notice.instance.clone()));
+        let withdrawn = self.rota.confirm(&admitted, counted.clone(), &Inbox::read(store).await?.leaving());
+        for (turn, notice) in announced {
+            if withdrawn.contains(&notice.instance) {
+                // One that cannot be ended lapses.
+                store.turns().end(turn).await.ok();
+            } else {
+                self.fates.insert(notice.instance.clone(), Fate::Begun(notice.clone()));
+                self.runner.by_hand().insert(notice.instance.clone(), (notice, turn));
+            }
         }
         Ok(())
     }

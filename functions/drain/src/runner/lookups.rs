@@ -7,7 +7,7 @@ use offramp_engine::action::{Query, Reply};
 use offramp_model::{
     drain::{Addresses, Terms},
     ids::{InstanceId, VpcId},
-    scaling::MAX_DRAIN_TAG,
+    scaling::{Lifecycle, MAX_DRAIN_TAG},
 };
 use offramp_shared::{
     Offramp,
@@ -35,6 +35,9 @@ pub(super) async fn answer(offramp: &Offramp, vpc: &VpcId, query: Query) -> Opti
             let terms = logged(terms(offramp, &group).await);
             Reply::Terms(group, terms)
         }
+        Query::OpenGroups => Reply::OpenGroups(logged(
+            offramp.scaling.has_an_open_group(offramp.settings.cluster.as_ref()?).await,
+        )),
         Query::Instances(instances) => {
             Reply::Instances(logged(offramp.ec2.instances_by_id(&Vec::from_iter(instances)).await))
         }
@@ -66,9 +69,15 @@ pub(super) async fn answer(offramp: &Offramp, vpc: &VpcId, query: Query) -> Opti
 
 async fn terms(offramp: &Offramp, group: &str) -> Result<Terms, AwsError> {
     let scaling = &offramp.scaling;
-    let (mut groups, hook) = tokio::try_join!(biased; scaling.groups(Some(group)), scaling.hook(group))?;
-    let max_drain_tag = groups.pop().and_then(|mut group| group.tags.remove(MAX_DRAIN_TAG));
-    Ok(Terms { hook, max_drain_tag })
+    let (listed, hook) = tokio::try_join!(biased; scaling.group(group), scaling.hook(group))?;
+    let Some(mut listed) = listed else { return Ok(Terms { hook, ..Terms::default() }) };
+    listed.members.retain(|member| matches!(member.state, Lifecycle::Starting | Lifecycle::InService));
+    Ok(Terms {
+        hook,
+        max_drain_tag: listed.group.tags.remove(MAX_DRAIN_TAG),
+        is_closed: listed.is_closed,
+        active: listed.members.into_iter().map(|member| member.instance).collect(),
+    })
 }
 
 pub(crate) async fn addresses(

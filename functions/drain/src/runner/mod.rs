@@ -174,6 +174,10 @@ impl<'a> Runner<'a> {
                 let deleted = Box::pin(node::delete(offramp, &instance, *pod, evidence)).await?;
                 Observation::Own(instance, deleted)
             }
+            Action::Spend { instance, spend } => {
+                let spent = Box::pin(node::spend(offramp, &instance, spend)).await?;
+                Observation::Own(instance, spent)
+            }
             Action::Report(_) => return None,
         })
     }

@@ -2,7 +2,7 @@
 
 use offramp_engine::{action::OwnResult, rules::upkeep};
 use offramp_model::{
-    drain::Answer,
+    drain::{Answer, Spend},
     ids::InstanceId,
     marks::{Mark, Why},
     node::{Node, Pod},
@@ -11,7 +11,7 @@ use offramp_shared::{
     Offramp,
     cluster::{Workloads, unless_gone},
 };
-use tracing::info;
+use tracing::{debug, info};
 
 use super::{counted, logged};
 
@@ -43,6 +43,12 @@ pub(super) async fn evict(offramp: &Offramp, instance: &InstanceId, pod: Pod) ->
         info!(%instance, pod = %pod.id, "evicted");
     }
     Some(OwnResult::Evicted(pod.id, answer))
+}
+
+pub(super) async fn spend(offramp: &Offramp, instance: &InstanceId, spend: Spend) -> Option<OwnResult> {
+    let spent = logged(Workloads(offramp.cluster.as_ref()?).spend(&spend).await);
+    debug!(%instance, budget = %spend.budget, ?spent, "wrote to a budget's status");
+    Some(OwnResult::Spent(spend, spent))
 }
 
 pub(super) async fn delete(

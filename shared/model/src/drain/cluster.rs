@@ -21,6 +21,8 @@ pub struct NodeIndex {
     /// Those that would serve if none were leaving, and those of them that are leaving.
     serving: BTreeSet<InstanceId>,
     excluded: BTreeSet<InstanceId>,
+    /// Those that are Ready, each with whether nobody is draining it.
+    ready: BTreeMap<InstanceId, bool>,
     /// Those whose label of ours has outlived its sign.
     stale: BTreeMap<InstanceId, String>,
 }
@@ -45,6 +47,9 @@ impl NodeIndex {
         }
         self.stale.extend(is_stale.then(|| (instance.clone(), node.name.clone())));
         self.zones.extend(node.labels.get(ZONE_LABEL).map(|zone| (instance.clone(), zone.clone())));
+        if node.ready {
+            self.ready.insert(instance.clone(), !is_leaving);
+        }
         self.created.insert(instance.clone(), node.created);
         self.names.insert(instance, node.name);
     }
@@ -60,6 +65,16 @@ impl NodeIndex {
     pub fn remove(&mut self, instance: &InstanceId) {
         self.names.remove(instance);
         self.serving.remove(instance);
+        self.ready.remove(instance);
+    }
+
+    pub fn is_ready(&self, instance: &InstanceId) -> bool {
+        self.ready.contains_key(instance)
+    }
+
+    /// Those that are Ready, with no sign that anybody is draining them.
+    pub fn open(&self) -> impl Iterator<Item = &InstanceId> {
+        self.ready.iter().filter(|(_, is_open)| **is_open).map(|(instance, _)| instance)
     }
 
     pub fn zone(&self, instance: &InstanceId) -> Option<&str> {

@@ -122,4 +122,8 @@ pub struct Terms {
     pub hook: Option<Hook>,
     /// The value of the group's `offramp/max-drain-seconds` tag.
     pub max_drain_tag: Option<String>,
+    /// Its `MaxSize` is 0, as when it is being deleted.
+    pub is_closed: bool,
+    /// Its instances that are starting or in service.
+    pub active: Vec<InstanceId>,
 }

@@ -72,6 +72,9 @@ pub struct Record {
     /// And they have counted it as at risk.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub risk_counted: bool,
+    /// Its Auto Scaling group was being deleted, so no replacement could come. That raises no alarm.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_teardown: bool,
     #[serde(default, skip_serializing_if = "Sightings::is_empty")]
     pub seen: Sightings,
 }
@@ -128,6 +131,7 @@ impl Record {
             noted: BTreeSet::new(),
             counted: false,
             risk_counted: false,
+            is_teardown: false,
             seen: Sightings::default(),
         }
     }

@@ -46,6 +46,10 @@ pub struct Service {
 }
 
 impl Service {
+    /// Whether a node's port leads only to the pods on that node.
+    pub fn is_local(&self) -> bool {
+        !self.forwards && !self.node_ports.is_empty()
+    }
     pub fn selects(&self, pod: &Pod) -> bool {
         let has = |(key, value)| pod.labels.get::<String>(key) == Some(value);
         pod.id.namespace == self.namespace && !self.selector.is_empty() && self.selector.iter().all(has)

@@ -12,7 +12,7 @@ use crate::{
     cases::{at, instance, record, settings},
     inventory::{Inventory, Reply},
     recurring::Timing,
-    rules::cover::HealthyTargets,
+    rules::cover::{HealthyTargets, Servers},
 };
 
 pub(crate) fn timing(second: u32) -> Timing {
@@ -102,7 +102,7 @@ impl Scene {
         leaver.memberships.on_read(
             balancer,
             &targets,
-            HealthyTargets { covered, ..HealthyTargets::default() },
+            HealthyTargets { all: Servers::staying(covered.into()), ..HealthyTargets::default() },
             &mut leaver.journal,
             timing(second),
         );

@@ -52,7 +52,13 @@ impl Gate {
         }
     }
 
-    pub(super) fn next_call(&mut self, journal: &Journal, now: Timestamp) -> Option<Action> {
+    /// `may_release`: no entry of ours in a budget would refuse the evictions that follow.
+    pub(super) fn next_call(
+        &mut self,
+        journal: &Journal,
+        may_release: bool,
+        now: Timestamp,
+    ) -> Option<Action> {
         let notice = journal.record().hold()?;
         if self.state == State::Released {
             return None;
@@ -61,7 +67,9 @@ impl Gate {
             self.let_go();
         }
         if self.state == State::LettingGo || journal.is_settled(now) {
-            return self.release(notice, journal, now);
+            // Our own evictions give their entries back themselves.
+            let may_release = may_release || !journal.record().is_hold_only();
+            return if may_release { self.release(notice, journal, now) } else { None };
         }
         let is_due = journal.is_working() && self.renewal.is_older_than(RENEW_EVERY, now);
         if !is_due || !self.renewal.is_free(now) {

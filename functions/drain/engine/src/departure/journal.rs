@@ -16,9 +16,9 @@ use offramp_model::{
     verdict::{Evidence, Gap, Lags, Verdict, judge},
 };
 
+use super::Supply;
 use crate::{
     action::{Action, Failure},
-    inventory::Arrival,
     policy::Policy,
     recurring::{Recurring, Timing},
     rules::deadline::{self, Timetable, patience},
@@ -49,6 +49,7 @@ pub(crate) struct Journal {
     perishable: u32,
     perishable_awaited: Option<Timestamp>,
     lags: Lags,
+    supply: Supply,
     save: Recurring,
     /// When this invocation took the departure on. Earlier reads say nothing of it.
     joined: Timestamp,
@@ -77,6 +78,7 @@ impl Journal {
             perishable: 0,
             perishable_awaited: None,
             lags,
+            supply: Supply::default(),
             save: Recurring::default(),
             joined: now,
 
@@ -117,8 +119,15 @@ impl Journal {
         (self.policy.urgency, self.record.noticed())
     }
 
-    pub(crate) fn arrival(&self) -> Arrival {
-        (self.record.noticed(), self.instance().clone())
+    pub(crate) fn supply(&self) -> Supply {
+        self.supply
+    }
+
+    pub(crate) fn note_supply(&mut self, supply: Supply) {
+        self.supply = supply;
+        if supply >= Supply::GroupClosed && !self.record.is_teardown {
+            self.edit().is_teardown = true;
+        }
     }
 
     pub(crate) fn is_working(&self) -> bool {

@@ -8,8 +8,12 @@ use offramp_model::{
     seconds,
 };
 
-use super::{Backstop, Context, Leaver, Phase, PodAction, Setup, WatchedPod, proof, stop_pods};
+use super::{
+    Backstop, Context, Leaver, Phase, PodAction, Setup, WatchedPod, budgets, last_targets,
+    pod_pools::Shortage, proof, stop_pods, supply,
+};
 use crate::{
+    action::Action,
     blocker::Blocker,
     inventory::Query,
     wait::{ANY_AGE, Need},
@@ -44,14 +48,16 @@ pub(super) fn with_inventory(leaver: &mut Leaver, cx: &Context<'_>) {
     claim_addresses(leaver, cx);
     note_vacancies(leaver, cx);
 
-    let Leaver { journal, node, pods, memberships, ties, search, guard, .. } = leaver;
+    let Leaver { journal, node, pods, memberships, ties, search, .. } = leaver;
     ties.update(pods, search.is_complete(&cx.inventory.balancers), journal, cx);
     if node.is_absent() || node.is_dead() {
         memberships.shorten_waits(|_| false, journal);
     } else if ties.is_current() {
         memberships.shorten_waits(|id| ties.leads_to_a_pod(id), journal);
     }
-    guard.assess(pods, ties, memberships, !node.is_absent(), journal, cx);
+    last_targets::assess(leaver, cx);
+    let supply = supply::of(leaver, cx);
+    leaver.journal.note_supply(supply);
     proof::take_in(leaver, cx);
 }
 
@@ -73,6 +79,29 @@ pub(super) fn with_own_work(leaver: &mut Leaver, cx: &Context<'_>) {
     leaver.ip_targets.update(&mut leaver.journal, cx);
 }
 
+/// Keeps its tied pods entered in their budgets for as long as it keeps them out of service.
+pub(super) fn with_entries(leaver: &mut Leaver, cx: &Context<'_>) -> Option<Action> {
+    let mut shares = budgets::tied_pods(leaver, cx);
+    leaver.entries.adopt(&shares, &cx.inventory.budgets);
+    let is_handed_back = !leaver.policy().empties_the_node() && leaver.gate.is_letting_go();
+    let is_ours = leaver.journal.is_working() && leaver.gate.is_confirmed(&leaver.journal) && !is_handed_back;
+    if !is_ours
+        || leaver.policy().is_urgent()
+        || leaver.node.is_dead()
+        || !(leaver.is_admitted || leaver.is_out())
+    {
+        shares.clear();
+    }
+    if leaver.is_out() || !leaver.is_admitted {
+        // It enters what there is room for, and waits for nothing.
+        shares.iter_mut().for_each(|share| share.at_least = 0);
+        leaver.entries.forget_refusal();
+    }
+    leaver.entries.want(shares);
+    let spend = leaver.entries.next_call(leaver.journal.record().node.as_deref()?, cx.now)?;
+    Some(Action::Spend { instance: leaver.instance().clone(), spend })
+}
+
 /// The Auto Scaling group whose terms it lacks.
 fn group_to_read(leaver: &Leaver) -> Option<&str> {
     if !leaver.hook.lacks_terms(leaver.record()) {
@@ -84,16 +113,16 @@ fn group_to_read(leaver: &Leaver) -> Option<&str> {
 /// A controller takes a tainted Node out before we hear of it, and its target may be gone by our first read.
 /// Where that leaves a pod of its with nothing in its place, it counts as a target that was seen draining.
 fn note_vacancies(leaver: &mut Leaver, cx: &Context<'_>) {
-    let Leaver { journal, node, pods, memberships, ties, search, guard, doubts, .. } = leaver;
+    let Leaver { journal, node, pods, memberships, ties, search, last_targets, doubts, .. } = leaver;
     if !node.is_taken_out() || !cx.inventory.services.call().succeeded_since(journal.joined()) {
         return;
     }
-    for (id, healthy) in guard.take_vacated(pods, journal.record(), cx) {
+    for (id, healthy) in last_targets.take_vacated(pods, journal.record(), cx) {
         let Some(balancer) = cx.inventory.balancers.get(&id) else { continue };
         memberships.on_vacancy(balancer, healthy, journal, cx.now);
         doubts.on_membership(&id, journal.record().balancers[&id].cover);
         ties.on_membership(&id);
-        guard.on_read(&id, healthy, Some(Health::Draining), cx.now);
+        last_targets.on_read(&id, healthy, Some(Health::Draining), cx.now);
         search.read_again(&id);
     }
 }
@@ -129,7 +158,9 @@ pub(super) fn needs(leaver: &Leaver, cx: &Context<'_>) -> Vec<Need> {
     needs.extend(lookups);
     // An address is deregistered only if the instance still had it after the read.
     needs.extend(leaver.memberships.address_sighted(leaver.record()).map(Need::View));
-    needs.extend(leaver.guard.needs(&leaver.pods, &leaver.ties, cx));
+    needs.extend(leaver.last_targets.needs(&leaver.pods, &leaver.ties, cx));
+    needs.extend(leaver.pod_pools.needs(cx));
+    needs.extend(supply::needs(leaver, cx));
     needs.extend(Backstop::new(leaver.record(), cx).needs());
     needs
 }
@@ -172,9 +203,10 @@ fn of_cluster(leaver: &Leaver, cx: &Context<'_>) -> Vec<Need> {
         ));
     }
     // Before a refusal, budgets only tell which evictions to ask for first.
-    let names_budgets = leaver.dry_run || pods.all().iter().any(WatchedPod::is_refused_by_a_budget);
-    let may_meet_budgets = !leaver.record().is_hold_only() || ties.live(pods).next().is_some();
-    if !pods.all().is_empty() && (names_budgets || may_meet_budgets) {
+    let has_tied_pods = ties.live(pods).next().is_some();
+    let names_budgets =
+        leaver.dry_run || has_tied_pods || pods.all().iter().any(WatchedPod::is_refused_by_a_budget);
+    if !pods.all().is_empty() && (names_budgets || !leaver.record().is_hold_only()) {
         needs.push(Need::Lookup(Query::Budgets, if names_budgets { joined } else { ANY_AGE }));
     }
     needs
@@ -209,7 +241,8 @@ pub(super) fn blockers(leaver: &Leaver, cx: &Context<'_>) -> Vec<Blocker> {
     blockers.extend(stop_pods::blockers(leaver, cx));
     if leaver.record().reached(Step::Evicting) {
         blockers.extend(Backstop::new(leaver.record(), cx).blockers());
-        blockers.extend(leaver.ip_targets.paced().cloned().map(Blocker::Paced));
     }
+    let kept = leaver.pod_pools.kept();
+    blockers.extend(Blocker::first_of(kept.iter().map(Shortage::blocker), kept.len()));
     blockers
 }

@@ -1,22 +1,27 @@
 //! The instance that is leaving, as its steps see it.
 
+use std::collections::BTreeSet;
+
 use jiff::Timestamp;
 use offramp_model::{
     drain::{Record, Step},
     ids::InstanceId,
+    marks::Mark,
     verdict::Lags,
 };
 
 use super::{
     Context, Exclusion, Gate, HookKeeper, InstanceAddresses, Journal, LOOK_AGAIN, Memberships, Phase, Pods,
-    Search, Surroundings, Ties, WatchedNode, doubts::Doubts, ip_targets::IpTargets, proof::ServiceLooks,
-    steps::guard::Guard,
+    Search, Surroundings, Ties, WatchedNode, doubts::Doubts, entries::Entries, ip_targets::IpTargets,
+    last_targets::LastTargets, pod_pools::PodPools, proof::ServiceLooks,
 };
 use crate::{
+    blocker::Blocker,
     policy::Policy,
     rules::{
         addresses::Host,
         deadline::{Timetable, patience},
+        queue::Pool,
     },
 };
 
@@ -64,7 +69,15 @@ pub(crate) struct Leaver {
     pub addresses: InstanceAddresses,
     pub search: Search,
     pub memberships: Memberships,
-    pub guard: Guard,
+    pub last_targets: LastTargets,
+    pub pod_pools: PodPools,
+    pub entries: Entries,
+    /// Every pool had room for it when it last asked.
+    pub is_admitted: bool,
+    /// The pools that it waits for in this decision.
+    pub awaits: BTreeSet<Pool>,
+    /// Under `--keep-last`: a pod whose wait for a replacement has run out.
+    pub last_pod_kept: Option<Blocker>,
 
     pub doubts: Doubts,
     pub service_looks: ServiceLooks,
@@ -89,7 +102,12 @@ impl Leaver {
             addresses: InstanceAddresses::default(),
             search: Search::new(&record, is_inherited, origin.is_stored(), cx),
             memberships: Memberships::new(&record, cx.settings.nlb_settle),
-            guard: Guard::new(&record, cx.now),
+            last_targets: LastTargets::new(&record, cx.now),
+            pod_pools: PodPools::default(),
+            entries: Entries::default(),
+            is_admitted: false,
+            awaits: BTreeSet::new(),
+            last_pod_kept: None,
             doubts: Doubts::new(&record),
             service_looks: ServiceLooks::default(),
             phase: Phase::Serving,
@@ -106,6 +124,8 @@ impl Leaver {
     pub(super) fn begin_decision(&mut self) {
         self.decisions += 1;
         self.phase = Phase::Serving;
+        self.awaits.clear();
+        self.pod_pools.begin_decision();
     }
 
     /// Counts the decisions that it has been through.
@@ -144,10 +164,21 @@ impl Leaver {
         self.exclusion.is_resolved() || self.record().reached(Step::Excluded)
     }
 
+    /// Whether its tied pods are out of service, or about to be whatever we do. It has nothing left to wait for a budget with.
+    pub(crate) fn is_out(&self) -> bool {
+        let node = &self.node;
+        self.exclusion.is_resolved()
+            || node.has(Mark::Exclude)
+            || node.is_taken_out()
+            || node.is_dead()
+            || node.is_absent()
+    }
+
     /// Whether its pods may be told to stop at any moment.
     pub(crate) fn is_near_evictions(&self, now: Timestamp) -> bool {
         let is_near_cap = self.record().is_hold_only() && now + LOOK_AGAIN >= self.record().deadline;
-        self.pods.has_traffic_moved() || is_near_cap
+        let is_let_go = self.record().is_hold_only() && self.gate.is_letting_go();
+        self.pods.has_traffic_moved() || is_near_cap || is_let_go
     }
 
     /// Whether nothing is left to deregister, or nobody is going to.

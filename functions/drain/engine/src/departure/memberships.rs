@@ -115,7 +115,12 @@ impl Memberships {
     /// the targets that no controller is going to take out.
     pub(crate) fn are_out(&self, journal: &Journal, labelled: Option<Timestamp>) -> bool {
         let (Some(labelled), false) = (labelled, journal.policy().deregisters) else {
-            return self.registered.is_empty();
+            // A hold would only wait for its cap.
+            let record = journal.record();
+            return self
+                .registered
+                .iter()
+                .all(|id| record.is_hold_only() && record.balancers[id].keeps_returning());
         };
         let quiet_since = self.taken_out.map_or(labelled, |taken_out| taken_out.max(labelled));
         self.registered.iter().all(|id| journal.record().balancers[id].read >= quiet_since + CONTROLLER_QUIET)
@@ -301,7 +306,7 @@ impl Memberships {
             if targets.is_empty() {
                 return false;
             }
-            if healthy.covered && !healthy.is_own_starting && count(Health::Registered) == targets.len() {
+            if healthy.stays() && !healthy.is_own_starting && count(Health::Registered) == targets.len() {
                 self.passed_over.insert(id.clone());
             }
             self.add(balancer, journal, timing.now);
@@ -313,7 +318,7 @@ impl Memberships {
         let was_registered = journal.record().balancers[id].stage == Stage::Registered;
         let has_new_targets = self.update(id, journal, |membership| {
             let looked = membership.read;
-            let has_new_targets = membership.sighted(targets, healthy.covered, timing.began, timing.now);
+            let has_new_targets = membership.sighted(targets, healthy.stays(), timing.began, timing.now);
             if balancer.is_attached() {
                 note_cover(membership, own_healthy, healthy, looked, taken_out_at, timing.now);
             }

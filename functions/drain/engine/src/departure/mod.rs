@@ -4,8 +4,11 @@
 //! share: the record, the Node, its pods, its load balancers, the hook and the gate's hold.
 
 mod addresses;
+mod claim;
 mod context;
+mod cues;
 mod doubts;
+mod entries;
 mod exclusion;
 #[cfg(test)]
 pub(crate) mod fixture;
@@ -14,12 +17,14 @@ mod hook;
 mod ip_targets;
 mod journal;
 mod keep_up;
+mod last_targets;
 mod leaver;
 mod memberships;
 mod node;
 pub(crate) mod observe;
 mod pod;
 mod pod_action;
+mod pod_pools;
 mod pod_times;
 mod pods;
 mod proof;
@@ -29,12 +34,13 @@ mod search;
 mod setup;
 mod steps;
 mod stop_pods;
+mod supply;
 mod throttle;
 mod ties;
 
 use jiff::{SignedDuration, Timestamp};
 use offramp_model::{
-    drain::{Reason, Record, Step, Stop, Warning},
+    drain::{Reason, Record, Spend, Step, Stop, Warning},
     seconds,
 };
 
@@ -46,19 +52,22 @@ use self::{
 pub(crate) use self::{
     context::{Context, LOOK_AGAIN},
     ip_targets::Backstop,
+    last_targets::LastTargetAction,
     leaver::{Leaver, Origin},
     memberships::Memberships,
     pod::WatchedPod,
     pod_action::{Phase, PodAction, blocking_budgets},
     roster::Roster,
     setup::Setup,
-    steps::turn,
+    steps::room::budgets,
+    supply::Supply,
     throttle::Throttle,
 };
 use crate::{
     action::{Action, Failure, Report},
     blocker::Blocker,
-    inventory::TiedPod,
+    inventory::{Claim, TakenPod},
+    rules::deadline::patience,
     wait::{Need, Pause, Wait},
 };
 
@@ -157,14 +166,9 @@ impl Departure {
         node.mark(journal, throttle).or_else(|| node.inspect(journal, is_stale, throttle))
     }
 
-    /// What the other departures must know of its pods. `None` while it may be about to learn that.
-    pub(crate) fn tied_pods(&self, cx: &Context<'_>) -> Option<Vec<(String, TiedPod)>> {
-        let leaver = &self.leaver;
-        let lacks_ties = !leaver.ties.is_current() && !leaver.node.is_absent();
-        if lacks_ties && leaver.is_patient(cx.now) && self.is_working() {
-            return None;
-        }
-        Some(turn::tied_pods(leaver, leaver.has_begun_to_leave(), cx))
+    /// What the other departures must know.
+    pub(crate) fn claim(&self, cx: &Context<'_>) -> (Claim, Vec<TakenPod>) {
+        claim::of(&self.leaver, cx)
     }
 
     pub(crate) fn new_stops(&self, cx: &Context<'_>) -> Vec<(String, Stop)> {
@@ -201,15 +205,24 @@ impl Departure {
             }
             self.leaver.hook.want_heartbeat(since);
         }
+        let mut calls = Vec::from_iter(keep_up::with_entries(&mut self.leaver, cx));
+        let are_given_back = self.are_entries_given_back(cx.now);
         let Leaver { journal, node, hook, gate, .. } = &mut self.leaver;
-        let mut calls = Vec::from_iter(hook.next_call(journal, cx));
-        calls.extend(gate.next_call(journal, cx.now));
+        calls.extend(hook.next_call(journal, cx));
+        calls.extend(gate.next_call(journal, are_given_back, cx.now));
         calls.extend(node.end_evictions(journal));
         if !journal.is_working() && hook.has_let_go(journal) && gate.has_let_go(journal) {
             journal.reach(Step::Completed, cx.now);
         }
         calls.extend(self.new_reports(cx).into_iter().map(Action::Report));
         calls
+    }
+
+    /// Or have been tried for long enough. They lapse by themselves.
+    fn are_entries_given_back(&self, now: Timestamp) -> bool {
+        let entries = &self.leaver.entries;
+        let patience = self.leaver.times().patience(patience::TABLE);
+        entries.are_given_back() || entries.failing_since().is_some_and(|since| now >= since + patience)
     }
 
     fn new_reports(&mut self, cx: &Context<'_>) -> Vec<Report> {
@@ -226,7 +239,8 @@ impl Departure {
     /// Whether it may leave the board: nothing of ours holds the instance or its evictions, and the table says so.
     pub(crate) fn is_over(&self, now: Timestamp) -> bool {
         let Leaver { journal, hook, gate, .. } = &self.leaver;
-        let has_let_go = hook.has_let_go(journal) && gate.has_let_go(journal);
+        let has_let_go =
+            hook.has_let_go(journal) && gate.has_let_go(journal) && self.are_entries_given_back(now);
         if has_let_go && journal.record().reached(Step::Completed) && journal.is_stored() {
             return true;
         }
@@ -284,6 +298,12 @@ impl Departure {
 
     pub(crate) fn record(&self) -> &Record {
         self.leaver.record()
+    }
+
+    /// For when it leaves the board before its end: the calls that give its entries in budgets back.
+    pub(crate) fn refunds(&mut self) -> Vec<Spend> {
+        let node = self.record().node.clone().unwrap_or_default();
+        self.leaver.entries.refunds(&node)
     }
 
     pub(crate) fn into_record(self) -> Record {

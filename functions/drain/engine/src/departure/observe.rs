@@ -25,7 +25,7 @@ use crate::{
 
 /// Takes in the answer to a call that was made for it alone.
 pub(crate) fn own_call(leaver: &mut Leaver, result: OwnResult, cx: &Context<'_>, timing: Timing) {
-    let Leaver { journal, node, pods, hook, gate, .. } = leaver;
+    let Leaver { journal, node, pods, hook, gate, entries, .. } = leaver;
     match result {
         OwnResult::Saved(version, result) => journal.on_save(version, result, timing),
         OwnResult::Heartbeat(result) => hook.on_heartbeat(result, journal, timing),
@@ -34,7 +34,9 @@ pub(crate) fn own_call(leaver: &mut Leaver, result: OwnResult, cx: &Context<'_>,
         OwnResult::HoldReleased(result) => gate.on_release(result, timing),
         OwnResult::Inspected(result) => view(leaver, result, cx, timing),
         OwnResult::Marked(result) => node.on_patch(result, timing),
+        OwnResult::Spent(spend, result) => entries.on_answer(spend, result, timing),
         OwnResult::Evicted(id, result) => {
+            entries.on_eviction(&id);
             if let Some(pod) = pods.get_mut(&id) {
                 pod.on_eviction(result, journal, timing);
             }
@@ -126,7 +128,7 @@ pub(super) fn read(
         leaver.ties.on_membership(id);
     }
     let is_in_reach = cx.inventory.balancers.is_within_labels_reach(balancer, leaver.journal.joined());
-    tell_the_guard(leaver, id, &targets, healthy, is_in_reach, cx.now);
+    note_exposure(leaver, id, &targets, healthy, is_in_reach, cx.now);
 
     // Our label may have had a controller take it out.
     let labelled = leaver.has_begun_to_leave() && leaver.record().node.is_some() && is_in_reach;
@@ -155,7 +157,7 @@ fn membership_shape(leaver: &Leaver, id: &BalancerId) -> Option<(bool, usize)> {
     Some((membership.stage == Stage::Gone, membership.targets.len()))
 }
 
-fn tell_the_guard(
+fn note_exposure(
     leaver: &mut Leaver,
     id: &BalancerId,
     targets: &[(Target, Health)],
@@ -163,7 +165,7 @@ fn tell_the_guard(
     is_in_reach: bool,
     now: Timestamp,
 ) {
-    let Leaver { journal, node, pods, ties, guard, .. } = leaver;
+    let Leaver { journal, node, pods, ties, last_targets, .. } = leaver;
     let is_member = journal.record().balancers.contains_key(id);
     let mut best = [Health::Healthy, Health::Registered, Health::Draining]
         .into_iter()
@@ -175,11 +177,11 @@ fn tell_the_guard(
             best = Some(Health::Draining);
         }
     }
-    guard.on_read(id, healthy, best, now);
+    last_targets.on_read(id, healthy, best, now);
     let may_be_out = node.view().map_or(!node.is_absent(), |view| view.node.is_taken_out());
     let was_covered = healthy.established_by(journal.record().taken_out_at()) == Some(Look::COVERED);
     if !is_member && may_be_out && is_in_reach && !was_covered {
-        guard.on_absence(id, healthy);
+        last_targets.on_absence(id, healthy);
     }
 }
 

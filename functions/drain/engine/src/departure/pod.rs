@@ -10,8 +10,8 @@ use offramp_model::{
 };
 
 use super::{
-    Context, HookKeeper, Journal, Phase, PodAction, Throttle,
-    pod_action::{self, PodFacts, PodTurn, Stop},
+    Context, HookKeeper, Journal, Phase, PodAction, Supply, Throttle,
+    pod_action::{self, Cue, PodFacts, PodTurn, Stop},
     pod_times,
 };
 use crate::{
@@ -34,6 +34,8 @@ pub(crate) struct Surroundings {
     /// Of the pods that are not critical: whether any has yet to go, and whether one of those goes first.
     pub ordinary_remain: bool,
     pub ordinary_go_first: bool,
+    /// No budget will ever have room again.
+    pub is_cluster_closed: bool,
     pub policy: Policy,
     pub times: Timetable,
     pub now: Timestamp,
@@ -62,7 +64,9 @@ struct WrittenOverride {
 pub(crate) struct WatchedPod {
     pod: Pod,
     came: Came,
+    /// The node cannot leave some load balancer until this pod has stopped.
     goes_first: bool,
+    cue: Cue,
     /// When the API server accepted our eviction or deletion.
     asked: Option<Timestamp>,
     /// The budgets have been looked through for it, and so many cover it.
@@ -95,6 +99,14 @@ impl WatchedPod {
 
     pub(super) fn goes_first(&self) -> bool {
         self.goes_first
+    }
+
+    pub(super) fn set_cue(&mut self, cue: Cue) {
+        self.cue = cue;
+    }
+
+    pub(super) fn is_cued_and_unanswered(&self) -> bool {
+        self.cue == Cue::Early && !self.is_stopping() && !self.eviction.was_tried()
     }
 
     pub(super) fn asked(&self) -> Option<Timestamp> {
@@ -163,7 +175,9 @@ impl WatchedPod {
         let facts = self.facts(around);
         match pod.kind {
             PodKind::Workload => {
-                pod_action::for_workload(facts, phase, policy, times.stop_by(pod.grace()), now)
+                let is_futile = around.is_cluster_closed && self.is_refused_by_a_budget();
+                let stop_by = if is_futile { now } else { times.stop_by(pod.grace()) };
+                pod_action::for_workload(facts, phase, policy, stop_by, now)
             }
             PodKind::Mirror => PodAction::Skip,
             // It has no address to outlive the node with.
@@ -186,11 +200,12 @@ impl WatchedPod {
         } else {
             Stop::NotAsked
         };
-        let others_are_ahead =
-            if self.goes_first { around.ordinary_go_first } else { around.ordinary_remain };
-        let turn = if self.pod.kind == PodKind::Workload && self.pod.critical && others_are_ahead {
+        let is_first = self.goes_first || self.cue == Cue::Early;
+        let others_are_ahead = if is_first { around.ordinary_go_first } else { around.ordinary_remain };
+        let is_critical = self.pod.kind == PodKind::Workload && self.pod.critical;
+        let turn = if matches!(self.cue, Cue::Kept(_)) || (is_critical && others_are_ahead) {
             PodTurn::Later
-        } else if self.goes_first {
+        } else if is_first {
             PodTurn::First
         } else {
             PodTurn::WithTheRest
@@ -258,7 +273,7 @@ impl WatchedPod {
             hook.want_heartbeat(due);
         }
         if self.is_surely_going(hook, journal)
-            && self.counts_as_an_override()
+            && self.counts_as_an_override(journal)
             && self.override_written.is_none()
         {
             let why = self.why_refused(cx.inventory.budgets.answer());
@@ -273,7 +288,7 @@ impl WatchedPod {
         let is_safe =
             |written: &WrittenOverride| journal.has_stored(written.version) || now >= written.at + patience;
         let is_recorded =
-            !self.counts_as_an_override() || self.override_written.as_ref().is_some_and(is_safe);
+            !self.counts_as_an_override(journal) || self.override_written.as_ref().is_some_and(is_safe);
         self.is_surely_going(hook, journal) && is_recorded
     }
 
@@ -282,9 +297,13 @@ impl WatchedPod {
         journal.policy().is_urgent() || self.override_due.is_some_and(|due| hook.was_live_at(due, journal))
     }
 
-    /// A namespace's controller deletes its pods whatever their budgets say.
-    fn counts_as_an_override(&self) -> bool {
-        self.refusal != Some(Refusal::NamespaceTerminating)
+    /// Whoever deletes a namespace, or the last of a cluster's nodes, means its pods to go whatever their budgets say.
+    fn counts_as_an_override(&self, journal: &Journal) -> bool {
+        match self.refusal {
+            Some(Refusal::NamespaceTerminating) => false,
+            Some(Refusal::Budget) => journal.supply() != Supply::ClusterClosed,
+            Some(Refusal::Other(_)) | None => true,
+        }
     }
 
     pub(super) fn on_eviction(
@@ -309,7 +328,7 @@ impl WatchedPod {
             }
             Answer::Refused(refusal) => self.refusal = Some(refusal),
         }
-        let delete_at = if self.counts_as_an_override() { self.delete_at(journal) } else { None };
+        let delete_at = if self.counts_as_an_override(journal) { self.delete_at(journal) } else { None };
         if journal.record().pods.get(self.uid()).is_some_and(|entry| entry.delete_at != delete_at) {
             self.entry(journal).delete_at = delete_at;
             journal.store_soon();
@@ -337,7 +356,8 @@ impl WatchedPod {
     }
 
     fn delete_at(&self, journal: &Journal) -> Option<Timestamp> {
-        let will_be_deleted = self.is_refused() && journal.policy().doomed;
+        let will_be_deleted =
+            self.is_refused() && journal.policy().doomed && journal.policy().empties_the_node();
         will_be_deleted.then_some(journal.times().stop_by(self.pod.grace()))
     }
 
@@ -349,6 +369,9 @@ impl WatchedPod {
 
     pub(super) fn blocker(&self, budgets: &[DisruptionBudget], journal: &Journal) -> Blocker {
         let pod = self.pod.id.to_string();
+        if let (Cue::Kept(why), false) = (self.cue, self.is_stopping()) {
+            return Blocker::Kept { pod, why };
+        }
         if self.is_refused() && !self.deletion.is_failing() {
             return Blocker::Refused {
                 pod,

@@ -36,13 +36,24 @@ pub(super) enum Stop {
     Stuck,
 }
 
+/// What sets a pod apart from the rest, in one decision.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Cue {
+    #[default]
+    Usual,
+    /// It need not wait for the node to leave its load balancers.
+    Early,
+    /// It stays while there is time, for that reason.
+    Kept(&'static str),
+}
+
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub(super) enum PodTurn {
-    /// The node cannot leave some load balancer until this pod has stopped.
+    /// It goes before the node has left its load balancers.
     First,
     #[default]
     WithTheRest,
-    /// It is critical, and pods that are not, and whose turn has come, have yet to go.
+    /// Something keeps it. Or it is critical, and pods that are not, and whose turn has come, have yet to go.
     Later,
 }
 

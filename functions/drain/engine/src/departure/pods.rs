@@ -12,7 +12,7 @@ use offramp_model::{
     node::{Pod, PodId, PodKind, PodState},
 };
 
-use super::{Journal, Phase, PodAction, Surroundings, WatchedPod, pod::Came, pod_times};
+use super::{Journal, Phase, PodAction, Supply, Surroundings, WatchedPod, pod::Came, pod_times};
 use crate::{recurring::Timing, rules::addresses};
 
 /// A pod that has just begun to stop, as it was before that.
@@ -93,6 +93,7 @@ impl Pods {
             node_ready: self.node_ready,
             ordinary_remain: false,
             ordinary_go_first: false,
+            is_cluster_closed: journal.supply() == Supply::ClusterClosed,
             policy: *journal.policy(),
             times: journal.times(),
             now,

@@ -74,7 +74,10 @@ fn finished(record: &Record, outcome: Outcome, now: Timestamp) -> Finished {
         warnings: record.warnings.clone(),
         // Only `forced` raises an alarm, which no earlier outcome may silence.
         counts: !record.counted || outcome == Outcome::Forced,
-        counts_as_at_risk: record.has_a_risk() && !record.risk_counted && record.reclaim_at().is_none(),
+        counts_as_at_risk: record.has_a_risk()
+            && !record.risk_counted
+            && record.reclaim_at().is_none()
+            && !record.is_teardown,
     }
 }
 

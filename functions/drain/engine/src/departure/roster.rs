@@ -17,7 +17,7 @@ use crate::{
     action::Action,
     inventory::BalancerState,
     recurring::Timing,
-    rules::cover::{Cover, HealthyTargets, Place, Seen},
+    rules::cover::{Cover, HealthyTargets, Seen},
 };
 
 /// Each store in flight holds a copy of its record.
@@ -31,6 +31,8 @@ pub(crate) struct Roster(BTreeMap<InstanceId, Departure>);
 pub(crate) struct ShownToAll {
     /// What is left to deregister, the most pressing first.
     pub pending: Vec<Removal>,
+    /// The leaving instance of each healthy target, if none that stays is healthy.
+    pub last_servers: Vec<InstanceId>,
     pub controller_at_work: bool,
 }
 
@@ -130,15 +132,12 @@ impl Roster {
         timing: Timing,
     ) -> ShownToAll {
         let leaving = cx.inventory.balancers.leaving();
-        let places = self.places();
+
         let owners = self.owners(balancer, &sightings);
         let fails_open = fails_open(balancer, cx);
-        let mut cover = Cover::default();
+        let (mut cover, mut last_servers) = (Cover::default(), Vec::new());
         for (sighting, owner) in sightings.iter().zip(&owners) {
-            let place = owner.as_ref().and_then(|owner| {
-                let on_board = places.get(owner).filter(|(_, can_wait)| *can_wait).map(|(place, _)| *place);
-                Some(Place { by_hand: *leaving.get(owner)?, on_board })
-            });
+            let leaver = owner.as_ref().filter(|owner| leaving.contains_key(*owner));
             let zone = zone_of(sighting, cx);
             let unplaced = sighting.instance.is_some() && zone.is_none();
             let created =
@@ -148,12 +147,27 @@ impl Roster {
                     created => created,
                 });
             let health = as_it_serves(sighting, fails_open);
-            cover.add(Seen { health, starting: sighting.starting, zone, unplaced, created, leaving: place });
+            cover.add(Seen {
+                health,
+                starting: sighting.starting,
+                zone,
+                unplaced,
+                created,
+                is_leaving: leaver.is_some(),
+            });
+            if health == Health::Healthy {
+                last_servers.extend(leaver);
+            }
         }
+        let last_servers = if cover.for_zone(None).stays() {
+            Vec::new()
+        } else {
+            last_servers.into_iter().cloned().collect()
+        };
         let mut unsettled = HashSet::new();
         let mut by_owner: HashMap<&InstanceId, Vec<(Target, Health)>> = HashMap::with_capacity(self.len());
         for (sighting, owner) in sightings.iter().zip(&owners) {
-            if let Some(owner) = owner.as_ref().filter(|owner| places.contains_key(*owner)) {
+            if let Some(owner) = owner.as_ref().filter(|owner| self.0.contains_key(*owner)) {
                 by_owner
                     .entry(owner)
                     .or_default()
@@ -170,11 +184,10 @@ impl Roster {
                 continue;
             }
             let instance = leaver.instance().clone();
-            let by_hand = leaving.get(&instance).copied().flatten();
-            let mut healthy = cover.for_one(by_hand, places[&instance].0, cx.inventory.zone(&instance));
+            let mut healthy = cover.for_zone(cx.inventory.zone(&instance));
             healthy.is_own_starting = unsettled.contains(&instance);
             if !balancer.is_attached() {
-                healthy = HealthyTargets { covered: true, stays: true, ..HealthyTargets::default() };
+                healthy = HealthyTargets::not_needed();
             }
             let targets = by_owner.remove(&instance).unwrap_or_default();
             let shown = observe::read(leaver, balancer, targets, healthy, cx, timing);
@@ -184,19 +197,11 @@ impl Roster {
             }
         }
         pending.sort_by_key(|(priority, _)| *priority);
-        ShownToAll { pending: pending.into_iter().map(|(_, removal)| removal).collect(), controller_at_work }
-    }
-
-    /// Each working departure's place by its arrival, and whether it can still wait for an earlier one.
-    fn places(&self) -> HashMap<InstanceId, (usize, bool)> {
-        let mut order = Vec::from_iter(self.working().map(Departure::leaver));
-        order.sort_by_key(|leaver| (leaver.record().noticed(), leaver.instance()));
-        let mut places = HashMap::with_capacity(order.len());
-        for (place, leaver) in order.into_iter().enumerate() {
-            let is_out = leaver.exclusion.is_resolved() || leaver.node.is_taken_out();
-            places.insert(leaver.instance().clone(), (place, !leaver.policy().is_urgent() && !is_out));
+        ShownToAll {
+            pending: pending.into_iter().map(|(_, removal)| removal).collect(),
+            last_servers,
+            controller_at_work,
         }
-        places
     }
 
     /// The instance that each target is on, if the read says so or a departure has its address.

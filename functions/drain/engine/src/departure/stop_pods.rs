@@ -4,12 +4,23 @@
 //! this runs beside the steps, in every decision.
 
 use jiff::SignedDuration;
-use offramp_model::{drain::Step, marks::Mark, node::PodKind, rate::Urgency, seconds};
+use offramp_model::{
+    drain::{PodEntry, Step},
+    marks::Mark,
+    node::{Pod, PodKind},
+    rate::Urgency,
+    seconds,
+};
 
-use super::{Context, Journal, Leaver, Phase, PodAction, Surroundings, Throttle, WatchedNode, WatchedPod};
+use super::{
+    Context, Journal, Leaver, Phase, PodAction, Surroundings, Throttle, WatchedNode, WatchedPod, cues,
+    entries::Entries, pod_pools,
+};
 use crate::{
     action::Action,
     blocker::Blocker,
+    policy::AtLastTarget,
+    rules::{deadline::patience, queue::Admit},
     wait::{Progress, wait_on_any},
 };
 
@@ -17,9 +28,9 @@ use crate::{
 const SEARCH_FIRST: SignedDuration = seconds(3);
 
 pub(super) fn calls(leaver: &mut Leaver, throttle: &mut Throttle, cx: &Context<'_>) -> Vec<Action> {
-    leaver.ip_targets.tell(&leaver.pods, leaver.record(), throttle, cx.now);
+    cues::update(leaver, cx);
     if !leaver.policy().empties_the_node() {
-        return Vec::new();
+        return evict_under_a_hold(leaver, throttle, cx);
     }
     let is_last_moment = leaver.policy().doomed && cx.now >= leaver.times().retire_by(SignedDuration::ZERO);
     let around = leaver.surroundings(if is_last_moment { Phase::Ending } else { leaver.phase }, cx.now);
@@ -31,62 +42,140 @@ pub(super) fn calls(leaver: &mut Leaver, throttle: &mut Throttle, cx: &Context<'
     calls
 }
 
+/// The few pods that we evict for the other tool. It is left to ask again for any that is refused.
+fn evict_under_a_hold(leaver: &mut Leaver, throttle: &mut Throttle, cx: &Context<'_>) -> Vec<Action> {
+    let Leaver { journal, pods, entries, gate, .. } = leaver;
+    let mut calls = Vec::new();
+    if !gate.is_confirmed(journal) {
+        return calls;
+    }
+    for pod in pods.all_mut().iter_mut().filter(|pod| pod.is_cued_and_unanswered()) {
+        journal.press_for_eviction(cx.now);
+        if journal.may_evict(cx.now) && is_entry_given_back(pod, entries, journal, cx) {
+            calls.extend(pod.evict(Urgency::Ordinary, journal, throttle));
+        }
+    }
+    calls
+}
+
 fn evict_workloads(
     leaver: &mut Leaver,
     around: Surroundings,
     throttle: &mut Throttle,
     cx: &Context<'_>,
 ) -> Vec<Action> {
-    let Leaver { journal, node, pods, hook, ip_targets, .. } = leaver;
     let mut calls = Vec::new();
-    for pod in pods.all_mut().iter_mut().filter(|pod| pod.pod().kind == PodKind::Workload) {
-        let action = pod.next(around);
-        if matches!(action, PodAction::Wait | PodAction::Skip) {
+    // Those that have pools, and are asked in this decision.
+    let mut going = Vec::new();
+    for index in 0..leaver.pods.all().len() {
+        let watched = &leaver.pods.all()[index];
+        let action = watched.next(around);
+        if watched.pod().kind != PodKind::Workload || matches!(action, PodAction::Wait | PodAction::Skip) {
             continue;
         }
-        node.announce_evictions(cx.now);
-        if !node.is_ready_for_evictions(journal, cx.now) {
+        let has_time = cx.now < around.times.stop_by(watched.pod().grace());
+        if !prepare(index, has_time, leaver, cx) {
             continue;
         }
-        let has_time = cx.now < around.times.stop_by(pod.pod().grace());
-        if has_time && !is_safe_to_lose(pod, node, journal, cx) {
+        let has_pools = leaver
+            .record()
+            .pods
+            .get(leaver.pods.all()[index].uid())
+            .is_some_and(PodEntry::needs_a_stop_delay);
+        let may_wait = has_time || !leaver.policy().doomed;
+        if has_pools
+            && may_wait
+            && !leaver.policy().is_urgent()
+            && is_kept_by_a_pool(index, &going, leaver, cx)
+        {
             continue;
         }
-        journal.press_for_eviction(cx.now);
-        if !journal.may_evict(cx.now) {
-            continue;
-        }
-        if action == PodAction::Delete {
-            pod.prepare_override(hook, journal, cx);
-            if pod.may_be_overridden(hook, journal, cx.now) {
-                calls.extend(pod.delete(journal, throttle));
-                continue;
+        if let Some(call) = ask(index, action, has_time, leaver, throttle, cx) {
+            calls.push(call);
+            if has_pools {
+                going.push(leaver.pods.all()[index].pod().clone());
             }
         }
-        journal.reach(Step::Evicting, cx.now);
-        if !pod.may_be_asked(around.times.patience(cx.retry_gap() * 4) / 4, cx.now) {
-            continue;
-        }
-        let mut urgency = journal.policy().urgency;
-        let groups = ip_targets.groups(pod.uid(), journal.record());
-        if urgency == Urgency::Ordinary && has_time {
-            let is_admitted = throttle.admit(&groups, pod.is_refused());
-            if !is_admitted {
-                continue;
-            }
-            // It has time to spare, so it leaves room for other nodes' marks, and for pods that may have to wait.
-            pod.check_budgets(&cx.inventory.budgets);
-            if !pod.may_be_kept_waiting() {
-                urgency = Urgency::Spare;
-            }
-        }
-        let Some(call) = pod.evict(urgency, journal, throttle) else { continue };
-        for (id, _) in &groups {
-            throttle.note_request(id, cx.now);
-        }
-        calls.push(call);
     }
     calls
+}
+
+/// Has the Node marked and the record stored. Says whether both are done, or have had their time.
+fn prepare(index: usize, has_time: bool, leaver: &mut Leaver, cx: &Context<'_>) -> bool {
+    let Leaver { journal, node, pods, .. } = leaver;
+    node.announce_evictions(cx.now);
+    if !node.is_ready_for_evictions(journal, cx.now) {
+        return false;
+    }
+    if has_time && !is_safe_to_lose(&pods.all()[index], node, journal, cx) {
+        return false;
+    }
+    journal.press_for_eviction(cx.now);
+    journal.may_evict(cx.now)
+}
+
+/// Nobody waits for a replacement that only this very eviction can start, unless the last pod is to be kept.
+fn is_kept_by_a_pool(index: usize, going: &[Pod], leaver: &mut Leaver, cx: &Context<'_>) -> bool {
+    let pod = leaver.pods.all()[index].pod();
+    let due = leaver.pod_pools.note_due(pod, cx.now);
+    let Some(shortage) = pod_pools::shortage(pod, &Vec::from_iter(going), due, leaver, cx) else {
+        return false;
+    };
+    if shortage.admit == Admit::Short {
+        if leaver.policy().at_last_target != AtLastTarget::WaitThenStop {
+            return false;
+        }
+        if cx.now >= due + cx.settings.last_target_wait {
+            leaver.last_pod_kept = Some(shortage.blocker());
+        }
+    }
+    leaver.pod_pools.keep(shortage);
+    true
+}
+
+fn ask(
+    index: usize,
+    action: PodAction,
+    has_time: bool,
+    leaver: &mut Leaver,
+    throttle: &mut Throttle,
+    cx: &Context<'_>,
+) -> Option<Action> {
+    let Leaver { journal, pods, hook, entries, ties, .. } = leaver;
+    let pod = &mut pods.all_mut()[index];
+    if action == PodAction::Delete {
+        pod.prepare_override(hook, journal, cx);
+        if pod.may_be_overridden(hook, journal, cx.now) {
+            return pod.delete(journal, throttle);
+        }
+    }
+    journal.reach(Step::Evicting, cx.now);
+    if !pod.may_be_asked(journal.times().patience(cx.retry_gap() * 4) / 4, cx.now) {
+        return None;
+    }
+    if ties.of(pod.pod()).is_some() && !is_entry_given_back(pod, entries, journal, cx) {
+        return None;
+    }
+    let mut urgency = journal.policy().urgency;
+    if urgency == Urgency::Ordinary && has_time {
+        let targets = journal.record().pods.get(pod.uid()).into_iter().flat_map(|entry| &entry.targets);
+        let groups = Vec::from_iter(targets.filter(|target| !target.is_out).map(|target| &target.balancer));
+        // A budget sets the pace of a pod that it has refused.
+        if !pod.is_refused() && !throttle.join_round(&groups) {
+            return None;
+        }
+        // It has time to spare, so it leaves room for other nodes' marks, and for pods that may have to wait.
+        pod.check_budgets(&cx.inventory.budgets);
+        if !pod.may_be_kept_waiting() {
+            urgency = Urgency::Spare;
+        }
+    }
+    pod.evict(urgency, journal, throttle)
+}
+
+fn is_entry_given_back(pod: &WatchedPod, entries: &mut Entries, journal: &Journal, cx: &Context<'_>) -> bool {
+    let waiting_since = entries.before_eviction(&pod.pod().id, cx.now);
+    waiting_since.is_none_or(|since| cx.now >= since + journal.times().patience(patience::TABLE))
 }
 
 /// Whether the pod's going would leave us blind: to its routes, or after a crash to its having been there.
@@ -147,10 +236,7 @@ fn blockers_among(
 
 #[cfg(test)]
 mod tests {
-    use offramp_model::{
-        marks::Why,
-        node::{Node, Pod},
-    };
+    use offramp_model::{marks::Why, node::Node};
 
     use super::*;
     use crate::{

@@ -30,16 +30,8 @@ pub(crate) struct Throttle {
     is_behind: bool,
     /// Each round of evictions in a target group takes a deregistration of the controller's, and a read of ours.
     rounds: Budget,
-    groups: BTreeMap<BalancerId, Group>,
-    wait_for_replacement: SignedDuration,
-}
-
-/// When each thing last happened to an `ip` target group.
-#[derive(Debug, Default)]
-struct Group {
-    round: Timestamp,
-    request: Timestamp,
-    stop: Timestamp,
+    /// When each `ip` target group's latest round began.
+    began: BTreeMap<BalancerId, Timestamp>,
 }
 
 impl Throttle {
@@ -49,8 +41,7 @@ impl Throttle {
             now: Timestamp::MIN,
             is_behind: false,
             rounds: Budget::new(Quota::ELB_REGISTRATIONS, settings.api_share_percent),
-            groups: BTreeMap::new(),
-            wait_for_replacement: settings.last_target_wait,
+            began: BTreeMap::new(),
         }
     }
 
@@ -63,37 +54,19 @@ impl Throttle {
         self.is_behind
     }
 
-    pub(crate) fn note_request(&mut self, id: &BalancerId, at: Timestamp) {
-        self.groups.entry(id.clone()).or_default().request = at;
-    }
-
-    pub(crate) fn note_stop(&mut self, id: &BalancerId, at: Timestamp) {
-        let group = self.groups.entry(id.clone()).or_default();
-        group.stop = group.stop.max(at);
-    }
-
-    /// Whether a pod in these target groups may be evicted now. Each comes with whether no healthy target stays in it.
-    /// `is_retry`: its budget sets its pace.
-    pub(crate) fn admit(&mut self, groups: &[(&BalancerId, bool)], is_retry: bool) -> bool {
-        let (now, wait) = (self.now, self.wait_for_replacement);
-        let is_spared = |it: &Group| now < it.stop + wait || now < it.request + TOGETHER.min(wait);
-        if groups.iter().any(|(id, uncovered)| *uncovered && self.groups.get(id).is_some_and(is_spared)) {
-            return false;
+    /// Has a pod in these target groups join the round of each, or begin one. Says whether the rate limit allows that now.
+    pub(crate) fn join_round(&mut self, groups: &[&BalancerId]) -> bool {
+        let now = self.now;
+        let is_closed = |id: &&BalancerId| self.began.get(id).is_none_or(|began| now >= *began + TOGETHER);
+        let closed = Vec::from_iter(groups.iter().copied().filter(is_closed));
+        for (index, id) in closed.into_iter().enumerate() {
+            let paid = self.rounds.spend(Call::Read, Urgency::Ordinary, now);
+            // One token will do to begin with, or a pod in many target groups would never go.
+            if paid.is_err() && index == 0 {
+                return false;
+            }
+            self.began.insert(id.clone(), now);
         }
-        let is_closed = |id: &&BalancerId| self.groups.get(id).is_none_or(|it| now >= it.round + TOGETHER);
-        let closed = Vec::from_iter(groups.iter().map(|(id, _)| *id).filter(is_closed).filter(|_| !is_retry));
-        // One token will do to begin with, or a pod in many target groups would never go.
-        if closed
-            .iter()
-            .map(|_| self.rounds.spend(Call::Read, Urgency::Ordinary, now))
-            .take_while(Result::is_ok)
-            .count()
-            == 0
-            && !closed.is_empty()
-        {
-            return false;
-        }
-        closed.into_iter().for_each(|id| self.groups.entry(id.clone()).or_default().round = now);
         true
     }
 

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use ipnet::IpNet;
 use offramp_model::{
-    drain::{Addresses, BalancerId, Health, Record, Sighting, Target},
+    drain::{Addresses, BalancerId, Health, PodEntry, Record, Role, Sighting, Target},
     ids::InstanceId,
 };
 
@@ -54,8 +54,12 @@ impl Census {
         }
         let mut drained = BTreeSet::new();
         for record in earlier {
-            let targets = record.balancers.get(&id).into_iter().flat_map(|it| it.targets.iter());
-            let lost = targets.filter(|it| !self.moves_elsewhere(it, record));
+            let Some(membership) =
+                record.balancers.get(&id).filter(|membership| membership.role != Role::Idle)
+            else {
+                continue;
+            };
+            let lost = membership.targets.iter().filter(|target| !self.moves_elsewhere(target, &id, record));
             drained.extend(lost.map(|it| (&record.instance, it.address, it.port)));
         }
         count.drained = drained.difference(&registered).count();
@@ -63,8 +67,12 @@ impl Census {
     }
 
     /// An evicted pod's replacement takes its place, so counting both would count one target twice.
-    fn moves_elsewhere(&self, target: &Target, record: &Record) -> bool {
-        record.node.is_some() && target.address.is_some_and(|it| !self.own.contains(&it.into()))
+    fn moves_elsewhere(&self, target: &Target, id: &BalancerId, record: &Record) -> bool {
+        let is_a_pods = record.node.is_some()
+            && target.address.is_some_and(|address| !self.own.contains(&address.into()));
+        let was_behind_it =
+            |pod: &PodEntry| pod.has_stopped() && pod.tied_to.iter().any(|ids| ids.contains(id));
+        is_a_pods || record.pods.values().any(was_behind_it)
     }
 
     /// From now on, its targets count as gone.
@@ -89,10 +97,10 @@ impl Census {
         self.balancers.iter().map(|(id, it)| (id, it.healthy + it.drained))
     }
 
-    /// Each load balancer in which the instance is healthy, with the healthy targets that it would leave there.
-    pub(super) fn without(&self, instance: &InstanceId) -> impl Iterator<Item = (&BalancerId, usize)> {
-        let its = self.balancers.iter().filter(|(_, it)| it.of(instance) > 0);
-        its.map(|(id, it)| (id, it.healthy - it.of(instance)))
+    /// Each load balancer in which the instance is healthy, with how many of its healthy targets are the instance's, of how many.
+    pub(super) fn takes(&self, instance: &InstanceId) -> impl Iterator<Item = (&BalancerId, usize, usize)> {
+        let all = self.balancers.iter().map(|(id, count)| (id, count.of(instance), count.healthy));
+        all.filter(|(_, takes, _)| *takes > 0)
     }
 
     /// A warning, if the instances hold more than half of some load balancer's healthy targets.
@@ -116,7 +124,7 @@ impl Census {
 
 #[cfg(test)]
 mod tests {
-    use offramp_model::drain::Membership;
+    use offramp_model::drain::{Membership, PodProgress};
 
     use super::{super::cases::*, *};
 
@@ -134,6 +142,15 @@ mod tests {
         record
     }
 
+    fn with(mut record: Record, role: Role, progress: PodProgress) -> Record {
+        record.balancers.get_mut(&id("web")).unwrap().role = role;
+        record.pods.insert(
+            "web".into(),
+            PodEntry { progress, tied_to: Some([id("web")].into()), ..PodEntry::default() },
+        );
+        record
+    }
+
     #[test]
     fn warns_only_when_more_than_half_of_the_healthy_targets_would_leave() {
         let census =
@@ -148,6 +165,10 @@ mod tests {
         for (earlier, expected) in [
             (vec![], 3),
             (vec![drained(4, None), drained(5, None), drained(5, None)], 5),
+            // Behind a `Local` Service: its target never served, or its pod has been replaced.
+            (vec![with(drained(5, None), Role::Idle, PodProgress::Running)], 3),
+            (vec![with(drained(5, None), Role::Serving, PodProgress::Gone)], 3),
+            (vec![with(drained(5, None), Role::Serving, PodProgress::Running)], 4),
             // It is back in service.
             (vec![drained(3, None)], 3),
             (vec![drained(5, Some([10, 0, 0, 9]))], 3),

@@ -7,9 +7,13 @@
 use std::{collections::BTreeMap, fmt};
 
 use jiff::{SignedDuration, Timestamp};
-use offramp_model::{drain::BalancerId, ids::InstanceId};
+use offramp_model::{
+    drain::{BalancerId, Leaving},
+    ids::InstanceId,
+};
 
 use super::{Census, Pace};
+use crate::rules::queue::{Admit, Stock, admit};
 
 #[derive(Debug, Clone)]
 pub struct Rota {
@@ -85,13 +89,53 @@ impl Rota {
     }
 
     fn obstacle_to(&self, node: &InstanceId, census: &Result<Census, String>) -> Option<String> {
-        match census {
-            Err(failure) => Some(format!("the healthy targets could not be counted: {failure}")),
-            Ok(census) => census.without(node).find_map(|(id, left)| {
-                let floor = self.floors.get(id).filter(|floor| left < **floor)?;
-                Some(format!("{id} would be left with {left} of the {floor} healthy targets that --keep-healthy asks for"))
-            }),
+        let census = match census {
+            Ok(census) => census,
+            Err(failure) => return Some(format!("the healthy targets could not be counted: {failure}")),
+        };
+        for (id, takes, serving) in census.takes(node) {
+            let floor = self.floors.get(id).copied().unwrap_or(0);
+            // The census has already left out what others have taken.
+            if admit(takes, 0, Some(&Stock { serving, floor, replacement_coming: false })) != Admit::Go {
+                let left = serving - takes;
+                return Some(format!(
+                    "{id} would be left with {left} of the {floor} healthy targets that --keep-healthy asks for"
+                ));
+            }
         }
+        None
+    }
+
+    /// Looks again, once the nodes that were just admitted have announced their turns. `census` is the one that admitted
+    /// them. Gives those that must wait after all, since another process announced a node first.
+    pub fn confirm(
+        &mut self,
+        admitted: &[InstanceId],
+        mut census: Census,
+        leaving: &Leaving,
+    ) -> Vec<InstanceId> {
+        let mut withdrawn = Vec::new();
+        for node in self.under_way.iter().filter(|node| !admitted.contains(node)) {
+            census.discount(node);
+        }
+        for node in admitted {
+            let Some(turn) = leaving.get(node).copied().flatten() else { continue };
+            for (other, _) in
+                leaving.iter().filter(|(other, its)| !admitted.contains(other) && **its < Some(turn))
+            {
+                census.discount(other);
+            }
+            match self.obstacle_to(node, &Ok(census.clone())) {
+                None => census.discount(node),
+                Some(obstacle) => {
+                    self.obstacles.insert(node.clone(), obstacle);
+                    withdrawn.push(node.clone());
+                }
+            }
+        }
+        self.under_way.retain(|node| !withdrawn.contains(node));
+        self.waiting.splice(..0, withdrawn.iter().cloned());
+        withdrawn
     }
 
     /// Its drain is over, however it went, or it needed none after all.
@@ -198,6 +242,19 @@ mod tests {
         rota.end(&node(2));
         rota.admit(Ok(web(3..=11)), at(1400));
         assert_eq!([1699, 1700].map(|second| rota.is_over(at(second))), [false, true]);
+    }
+
+    #[test]
+    fn of_two_commands_that_counted_at_once_each_keeps_only_the_turns_that_the_floor_allows() {
+        let pace = Pace::new(None, "5".parse().ok());
+        let leaving = Leaving::from_iter(nodes([1, 5, 2, 6, 3, 7]).into_iter().zip((1..).map(Some)));
+        let kept = [nodes(1..=4), nodes(5..=8)].map(|own| {
+            let mut rota = Rota::new(pace, own, 0, &web(1..=8), seconds(300));
+            let admitted = rota.admit(Ok(web(1..=8)), at(0));
+            rota.confirm(&admitted, web(1..=8), &leaving);
+            rota.under_way().to_vec()
+        });
+        assert_eq!(kept, [nodes(1..=2), nodes([5])]);
     }
 
     #[test]

@@ -3,8 +3,8 @@
 mod balancers;
 mod lookup;
 mod nodes;
+mod queue;
 mod state;
-mod tied;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -24,8 +24,8 @@ pub(crate) use self::{
     balancers::{Balancers, Likelihood},
     lookup::Lookup,
     nodes::Nodes,
+    queue::{Claim, Queue, Standing, TakenPod},
     state::BalancerState,
-    tied::{Arrival, TiedPod, TiedPods},
 };
 use crate::{
     action::{Action, Failure},
@@ -41,6 +41,8 @@ pub enum Query {
     Stops,
     /// The hook and tags of that Auto Scaling group.
     Terms(String),
+    /// Whether any of the cluster's Auto Scaling groups has a `MaxSize` above 0.
+    OpenGroups,
     Instances(BTreeSet<InstanceId>),
     Addresses(BTreeSet<InstanceId>),
     /// Of the VPC's instances.
@@ -64,6 +66,7 @@ pub enum Reply {
     Hints(Result<BTreeSet<u64>, Failure>),
     Stops(Result<Stops, Failure>),
     Terms(String, Result<Terms, Failure>),
+    OpenGroups(Result<bool, Failure>),
     /// Those that EC2 shows.
     Instances(Result<Vec<Instance>, Failure>),
     Addresses(Result<BTreeMap<InstanceId, Addresses>, Failure>),
@@ -142,7 +145,9 @@ pub(crate) struct Inventory {
     pub pods: BTreeMap<String, Lookup<Vec<Pod>>>,
     /// For the addresses that were last asked about.
     pub holders: Lookup<BTreeMap<IpAddr, bool>>,
-    pub tied: TiedPods,
+    pub queue: Queue,
+    /// Whether any of the cluster's Auto Scaling groups may have an instance.
+    pub open_groups: Lookup<bool>,
 }
 
 impl Inventory {
@@ -151,7 +156,25 @@ impl Inventory {
     }
 
     pub(crate) fn is_leaving(&self, node: &str) -> bool {
-        self.balancers.leaving().keys().any(|instance| self.nodes.name(instance) == Some(node))
+        self.leaving_instance(node).is_some()
+    }
+
+    /// The instance of that Node, if anybody is draining it.
+    pub(crate) fn leaving_instance(&self, node: &str) -> Option<&InstanceId> {
+        self.balancers.leaving().keys().find(|instance| self.nodes.name(instance) == Some(node))
+    }
+
+    /// Whether another process is draining `other`, and `ours` must count it as gone.
+    pub(crate) fn is_ahead_elsewhere(&self, other: &InstanceId, ours: &InstanceId) -> bool {
+        other != ours
+            && self.queue.claim(other).is_none()
+            && self.queue.yields_to(other, ours, self.balancers.leaving())
+    }
+
+    /// Whether `ours` is a drain by hand, and `other` is the function's, or has an earlier turn.
+    pub(crate) fn goes_first(&self, other: &InstanceId, ours: &InstanceId) -> bool {
+        let turn = |instance| self.balancers.leaving().get(instance).copied().flatten();
+        turn(other) < turn(ours)
     }
 
     pub(crate) fn zone(&self, instance: &InstanceId) -> Option<&str> {
@@ -167,6 +190,7 @@ impl Inventory {
         Some(match query {
             Query::Hints => self.balancers.hints.call(),
             Query::Stops => self.stops.call(),
+            Query::OpenGroups => self.open_groups.call(),
             Query::Terms(group) => self.terms.get(group)?.call(),
             Query::Instances(_) => self.instances.call(),
             Query::Addresses(_) => &self.addresses,
@@ -194,6 +218,7 @@ impl Inventory {
         match query {
             Query::Hints => self.balancers.hints.start(),
             Query::Stops => self.stops.start(),
+            Query::OpenGroups => self.open_groups.start(),
             Query::Terms(group) => self.terms.entry(group.clone()).or_default().start(),
             Query::Instances(_) => self.instances.start(),
             Query::Addresses(_) => self.addresses.start(),
@@ -211,6 +236,7 @@ impl Inventory {
     pub(crate) fn on_reply(&mut self, reply: Reply, timing: Timing) {
         match reply {
             Reply::Hints(result) => self.balancers.hints.take(result, timing),
+            Reply::OpenGroups(result) => self.open_groups.take(result, timing),
             Reply::Stops(result) => self.stops.take(result, timing),
             Reply::Terms(group, result) => self.terms.entry(group).or_default().take(result, timing),
             Reply::Instances(result) => self.instances.merge(result, timing, |all, shown| {

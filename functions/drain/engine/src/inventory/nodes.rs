@@ -50,6 +50,15 @@ impl Nodes {
         Some(self.index.census(with, self.labelled.keys()))
     }
 
+    /// Those that are Ready, with no sign that anybody is draining them.
+    pub(crate) fn open(&self) -> impl Iterator<Item = &InstanceId> {
+        self.index.open()
+    }
+
+    pub(crate) fn is_ready(&self, instance: &InstanceId) -> bool {
+        self.index.is_ready(instance)
+    }
+
     pub(crate) fn zone(&self, instance: &InstanceId) -> Option<&str> {
         self.index.zone(instance)
     }

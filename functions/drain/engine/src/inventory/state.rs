@@ -46,6 +46,8 @@ pub(crate) struct BalancerState {
     crossing: Lookup<bool>,
     /// The instances that stay, and have yet to become healthy. Kept only while none that stays is.
     hopefuls: Vec<InstanceId>,
+    /// The leaving instance of each healthy target. Kept only while none that stays is healthy.
+    last_servers: Vec<InstanceId>,
 }
 
 impl BalancerState {
@@ -68,6 +70,7 @@ impl BalancerState {
             delay_read: Recurring::default(),
             crossing: Lookup::default(),
             hopefuls: Vec::new(),
+            last_servers: Vec::new(),
         }
     }
 
@@ -115,6 +118,14 @@ impl BalancerState {
 
     pub(crate) fn hopefuls(&self) -> &[InstanceId] {
         &self.hopefuls
+    }
+
+    pub(crate) fn last_servers(&self) -> &[InstanceId] {
+        &self.last_servers
+    }
+
+    pub(crate) fn set_last_servers(&mut self, instances: Vec<InstanceId>) {
+        self.last_servers = instances;
     }
 
     pub(crate) fn tagged(&self) -> Option<bool> {

@@ -212,7 +212,11 @@ mod tests {
             (vec![hold(Sign::Cordon, 0), hold(Sign::Deletion, 50)], Some("60"), false, 470),
             (vec![hold(Sign::Cordon, 0), hook("a", 100)], None, false, 1900),
         ] {
-            let terms = Terms { hook: short_hook.then_some(SHORT_HOOK), max_drain_tag: tag.map(Into::into) };
+            let terms = Terms {
+                hook: short_hook.then_some(SHORT_HOOK),
+                max_drain_tag: tag.map(Into::into),
+                ..Terms::default()
+            };
             assert_eq!(of(&notices, &terms, &settings()), at(expected), "{notices:?}");
         }
     }

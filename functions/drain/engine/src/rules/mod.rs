@@ -8,17 +8,19 @@
 //! | `addresses` | Which `ip` targets are this instance's? |
 //! | `reach` | Which load balancers would a controller take a labelled Node out of? |
 //! | `cover` | Who else would take a load balancer's traffic? |
-//! | `guard` | Which load balancers hold it, and until when? |
-//! | `turn` | Does a budget have room for its tied pods? |
+//! | `queue` | May this departure take that capacity now? |
+//! | [`cordoned`] | Which cordoned Nodes may get the label? |
 //! | [`restore`] | What does undoing a drain by hand take? |
 //! | [`upkeep`] | Which marks, holds and leases have outlived their reason? |
 
 pub(crate) mod addresses;
+pub mod cordoned;
 pub(crate) mod cover;
 pub mod deadline;
-pub(crate) mod guard;
+pub(crate) mod queue;
+
 pub mod intake;
 pub(crate) mod reach;
 pub mod restore;
-pub(crate) mod turn;
+
 pub mod upkeep;

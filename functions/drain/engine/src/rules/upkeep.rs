@@ -2,7 +2,7 @@
 
 use jiff::Timestamp;
 use offramp_model::{
-    drain::{BalancerId, Health, Hold, HoldState, NodeView, Notice, Record, Sighting},
+    drain::{Api, BalancerId, Health, Hold, HoldState, NodeView, Notice, Record, Role, Sighting},
     marks::{self, Fate, Mark, Marks, Why},
     node::{Node, PodState, Sign},
     routes::{self, Entry, Services},
@@ -50,25 +50,48 @@ pub fn is_parked(node: &Node, is_leaving: bool) -> bool {
     is_ours && node.ready && !is_leaving && !node.is_taken_out() && Sign::on(node) == Some(Sign::Cordon)
 }
 
-/// The load balancers that a parked node has left and could serve, those with a pod on it first.
-pub fn could_serve<'a>(record: &'a Record, view: &NodeView, services: &Services) -> Vec<&'a BalancerId> {
+/// What a node's target leads to.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Behind {
+    /// A Ready pod on that node, which the other targets may lack.
+    ItsPod,
+    /// The same as every other node's does.
+    AnyPod,
+}
+
+/// The load balancers that a parked node served and could serve again, those with a pod on it first.
+pub fn could_serve<'a>(
+    record: &'a Record,
+    view: &NodeView,
+    services: &Services,
+) -> Vec<(&'a BalancerId, Behind)> {
     let ready = Vec::from_iter(view.pods.iter().filter(|pod| pod.ready && pod.state == PodState::Live));
     let (mut with_pod, mut forwarding) = (Vec::new(), Vec::new());
-    for (id, membership) in record.balancers.iter().filter(|(_, membership)| !membership.is_by_address()) {
+    for (id, membership) in record.balancers.iter() {
+        if membership.is_by_address() || membership.role == Role::Idle {
+            continue;
+        }
         let entries = Vec::from_iter(membership.targets.iter().flat_map(|target| Entry::of(target, &[])));
         let is_local = |entry: &Entry| entry.service(services).is_some_and(|service| !service.forwards);
         if routes::behind(&entries, &ready, services).is_some_and(|pods| !pods.is_empty()) {
-            with_pod.push(id);
+            with_pod.push((id, Behind::ItsPod));
         } else if !entries.iter().any(is_local) {
-            forwarding.push(id);
+            forwarding.push((id, Behind::AnyPod));
         }
     }
     [with_pod, forwarding].concat()
 }
 
 /// Whether a load balancer would be better off with the node back.
-pub fn is_dark(sightings: &[Sighting]) -> bool {
-    sightings.iter().all(|sighting| sighting.health != Health::Healthy)
+pub fn has_nothing_serving(id: &BalancerId, behind: Behind, sightings: &[Sighting]) -> bool {
+    // With no healthy target a target group fails open, and its unhealthy ones then do as well as this node would.
+    let fails_open = id.api() == Api::V2 && behind == Behind::AnyPod;
+    let serves = |target: &Sighting| match target.health {
+        Health::Healthy => !target.shifted,
+        Health::Registered => fails_open && !target.starting,
+        Health::Draining => false,
+    };
+    !sightings.iter().any(serves)
 }
 
 /// The Node without the note that lets evictions past the gate, if a command that was killed has left that on it.

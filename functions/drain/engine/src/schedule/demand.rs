@@ -76,7 +76,7 @@ impl<'a> Demand<'a> {
     pub(super) fn action_in(&self, balancer: &BalancerState, membership: &Membership) -> TargetAction {
         let is_a_controllers = !balancer.is_by_address() && self.cx.inventory.balancers.is_managed(balancer);
         let registration = Registration {
-            is_kept: self.leaver.guard.holds(balancer.id()),
+            is_kept: self.leaver.last_targets.holds(balancer.id()),
             is_past_label: self.is_past_label,
             is_stored: self.leaver.journal.has_stored(membership.stored_by),
             controller_due: if is_a_controllers { self.controller_due() } else { None },

@@ -10,7 +10,7 @@ use super::{Demand, deregister::TargetAction};
 use crate::{
     departure::{Backstop, LOOK_AGAIN, Memberships},
     inventory::{BalancerState, Likelihood},
-    rules::reach,
+    rules::{queue::Pool, reach},
 };
 
 /// How often to look at a load balancer whose controller may register a pod again while it drains.
@@ -208,13 +208,18 @@ fn returns<'a>(demand: &Demand<'a>) -> Vec<Read<'a>> {
     reads
 }
 
-/// Those that could end the guard's wait, or let a pod go.
+/// Those that could show room in a pool, or that the judge will want.
 fn for_pods_and_pools<'a>(demand: &Demand<'a>) -> Vec<Read<'a>> {
     let (leaver, cx, record) = (demand.leaver, demand.cx, demand.record());
     let balancers = &cx.inventory.balancers;
     let mut reads = Vec::new();
 
-    let watched = leaver.guard.watched().filter(|id| !leaver.memberships.last_healthy().contains(id));
+    let held = leaver.last_targets.held().map(|(id, _)| id);
+    let of_pods = leaver.pod_pools.awaited().filter_map(|pool| match pool {
+        Pool::Balancer(id) => Some(id),
+        Pool::Service(_) | Pool::Budget(_) => None,
+    });
+    let watched = held.filter(|id| !leaver.memberships.last_healthy().contains(id)).chain(of_pods);
     for balancer in watched.filter_map(|id| balancers.get(id)) {
         let is_old = balancer.read().fresh() <= Some(ago(LOOK_AGAIN, demand));
         if is_old || !balancer.read().succeeded_since(leaver.journal.joined()) {
@@ -222,7 +227,7 @@ fn for_pods_and_pools<'a>(demand: &Demand<'a>) -> Vec<Read<'a>> {
         }
     }
 
-    let zoned = leaver.guard.zoned().chain(leaver.doubts.zones()).filter_map(|id| balancers.get(id));
+    let zoned = leaver.last_targets.zoned().chain(leaver.doubts.zones()).filter_map(|id| balancers.get(id));
     let unknown = zoned.filter(|balancer| !balancer.crossing().has_succeeded());
     reads.extend(unknown.take(FEW).map(|balancer| Read::of(Subject::Crossing, balancer)));
 
@@ -237,20 +242,19 @@ fn for_pods_and_pools<'a>(demand: &Demand<'a>) -> Vec<Read<'a>> {
     }
 
     let due = Backstop::new(record, cx).reads().into_iter().take_while(|(time, _)| *time <= cx.now);
-    let mut of_pods = Vec::from_iter(due.map(|(_, balancer)| balancer.id()));
-    if record.reached(Step::Evicting) {
-        of_pods.extend(leaver.ip_targets.paced_reads(cx));
-    }
-    let of_pods = of_pods.into_iter().filter_map(|id| balancers.get(id));
-    reads.extend(of_pods.filter(|balancer| leaver.search.can_read(balancer)).map(Read::targets));
+    reads.extend(
+        due.map(|(_, balancer)| balancer)
+            .filter(|balancer| leaver.search.can_read(balancer))
+            .map(Read::targets),
+    );
     reads
 }
 
-/// A plan and the guard need every delay, and a Classic ELB's answers mean little without its own. Of the
+/// A plan and a last target need every delay, and a Classic ELB's answers mean little without its own. Of the
 /// rest, one shows what to expect.
 fn pressing_delays<'a>(demand: &Demand<'a>) -> Vec<Read<'a>> {
     let (leaver, ids) = (demand.leaver, demand.record().balancers.keys());
-    if leaver.dry_run || leaver.guard.is_waiting() {
+    if leaver.dry_run || leaver.last_targets.held().next().is_some() {
         return ids.filter_map(|id| delay(id, demand)).collect();
     }
     let mut wanted = Vec::new();

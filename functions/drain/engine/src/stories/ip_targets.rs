@@ -80,9 +80,9 @@ fn a_target_groups_only_pods_are_evicted_one_after_the_other() {
 }
 
 #[test]
-fn the_next_goes_after_the_wait_if_no_replacement_comes_and_the_record_says_so() {
+fn the_next_goes_once_a_listing_shows_that_no_replacement_is_coming_and_the_record_says_so() {
     let mut world = api(&["a", "a"], |it| (sleeps(15)(it), it.uncontrolled = true).0);
-    assert_between(world.scale_in("a").rest().stopped("api-a+"), 300..310);
+    assert_between(world.scale_in("a").rest().stopped("api-a+"), 15..25);
     assert!(world.reason("a") == AT_RISK && world.warns("a", &["api was left"]));
 }
 

@@ -3,13 +3,15 @@
 mod ip_targets;
 mod never_worse;
 mod orders;
+mod pools;
 mod proof;
+mod queue;
 mod steady;
 mod storms;
 mod survives;
 
 use offramp_model::{
-    drain::{Reason, Step},
+    drain::{Outcome, Reason, Step},
     marks::Mark,
     node::Pod,
     seconds,

@@ -1,6 +1,6 @@
 //! Every order of up to four things that can befall one node, each run to rest.
 
-use offramp_model::{drain::Outcome, marks::Why};
+use offramp_model::marks::Why;
 use proptest::{
     prelude::Rng,
     test_runner::{RngAlgorithm, TestRng},

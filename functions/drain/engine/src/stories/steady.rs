@@ -54,9 +54,9 @@ fn a_budget_that_never_yields_is_overridden_at_the_last_moment_but_not_by_hand()
 
 #[test]
 fn a_spot_warning_evicts_at_once_and_its_hook_is_completed() {
-    let mut world = World::web(30);
+    let mut world = World::web(30).pod("db", "a");
     world.spot_warning("a").wait(10).scale_in("a").rest();
-    assert_between(world.stopped("web-a"), 0..3);
+    assert_between(world.stopped("db-a"), 0..3);
     assert!(world.released("a").is_some() && world.records("a").len() == 1);
 }
 

@@ -75,7 +75,7 @@ fn a_hook_that_comes_at_any_moment_of_a_holds_end_gets_all_its_steps() {
 
 #[test]
 fn a_capped_hold_and_its_hook_are_counted_once_and_the_record_tells_of_the_cap() {
-    let mut world = World::web(200);
+    let mut world = forwarding(World::web(200));
     world.scale_down("a", 120).rest();
     assert!(world.released("a").is_some() && world.warns("a", &["cap"]), "{:?}", world.record("a").warnings);
     assert_eq!(world.finished.len(), 1);
@@ -155,7 +155,7 @@ fn a_hold_that_reaches_an_idle_drain_late_waits_for_no_nlb_that_it_was_never_in(
 
 #[test]
 fn a_hold_keeps_the_node_until_its_cap_and_is_not_made_again_for_that_cordon() {
-    let mut world = World::web(600).pod("db", "a").budget("db", 1);
+    let mut world = forwarding(World::web(600)).pod("db", "a").budget("db", 1);
     assert_between(world.kubectl_drain("a").wait(600).stopped("web-a"), 420..427);
     assert_eq!((world.reason("a"), world.record("a").notices.len()), (Some(Reason::HoldCapped), 1));
     assert!(world.node("a").has(Mark::Exclude) && !world.record("a").reached(Step::LeftBalancers));

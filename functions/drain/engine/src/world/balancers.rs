@@ -34,6 +34,8 @@ pub(crate) struct Group {
     pub app: Option<String>,
     /// Its controller does nothing.
     pub is_neglected: bool,
+    /// No target passes its health checks, whatever is behind it.
+    pub fails_checks: bool,
     /// No load balancer uses it.
     pub is_detached: bool,
     /// The node that a zonal shift has moved traffic away from.
@@ -58,6 +60,7 @@ impl Group {
             app: None,
             is_neglected: false,
             is_detached: false,
+            fails_checks: false,
             shifted: None,
             dark: 0,
             targets,
@@ -106,6 +109,7 @@ impl Group {
             };
             let health = match it.deregistered {
                 Some(at) => (now < at + seconds(self.delay)).then_some(Health::Draining)?,
+                None if self.fails_checks => Health::Registered,
                 None if answers.is_some_and(|since| now >= since + HEALTH_CHECKS) => Health::Healthy,
                 None => Health::Registered,
             };

@@ -4,7 +4,10 @@ use std::{collections::BTreeMap, net::IpAddr};
 
 use jiff::{SignedDuration, Timestamp};
 use offramp_model::{
-    drain::{Addresses, DisruptionBudget, HookAction, NodeIndex, NodeView, Service},
+    drain::{
+        Addresses, DisruptionBudget, ENTRIES_LAPSE, HookAction, Ledger, NodeIndex, NodeView, Service, Spend,
+        Spent,
+    },
     ids::InstanceId,
     node::{Node, Pod, PodId, PodKind, PodState},
     seconds,
@@ -16,6 +19,7 @@ use crate::cases::instance;
 
 /// From a pod's creation until it is Ready.
 pub(crate) const START_UP: SignedDuration = seconds(20);
+pub(crate) const JOBS_LENGTH: SignedDuration = seconds(20);
 pub(crate) const ZONE: &str = "topology.kubernetes.io/zone";
 
 #[derive(Debug)]
@@ -48,6 +52,10 @@ pub(crate) struct Cluster {
     pub services: Vec<Service>,
     /// How many Ready pods each app keeps.
     pub budgets: BTreeMap<String, u32>,
+    /// The budgets' `status.disruptedPods`.
+    pub disrupted: BTreeMap<String, Timestamp>,
+    /// We may not write that.
+    pub denies_spending: bool,
     /// By the pod's name.
     pub stops: BTreeMap<String, Stop>,
     made: u8,
@@ -146,8 +154,42 @@ impl Cluster {
 
     /// How many of the app's pods may be disrupted now.
     pub(crate) fn room(&self, app: &str) -> u32 {
-        let ready = self.pods.iter().filter(|it| is_serving(it) && it.labels["app"] == app).count();
-        self.budgets.get(app).map_or(u32::MAX, |keeps| u32::try_from(ready).unwrap().saturating_sub(*keeps))
+        self.surplus(app).try_into().unwrap_or(0)
+    }
+
+    fn surplus(&self, app: &str) -> i32 {
+        let counts = |pod: &&Pod| {
+            is_serving(pod) && pod.labels["app"] == app && !self.disrupted.contains_key(&pod.id.name)
+        };
+        let healthy = self.pods.iter().filter(counts).count() as i32;
+        self.budgets.get(app).map_or(i32::MAX, |keeps| healthy - *keeps as i32)
+    }
+
+    fn entries(&self, app: &str) -> BTreeMap<String, Timestamp> {
+        let is_its =
+            |name: &String| self.pods.iter().any(|pod| pod.id.name == *name && pod.labels["app"] == app);
+        self.disrupted.clone().into_iter().filter(|(name, _)| is_its(name)).collect()
+    }
+
+    pub(crate) fn spend(&mut self, spend: &Spend, now: Timestamp) -> Spent {
+        let app = &spend.budget.name;
+        if self.denies_spending {
+            return Spent::Denied;
+        }
+        if !self.budgets.contains_key(app) {
+            return Spent::Gone;
+        }
+        let before = self.entries(app);
+        let mut ledger = Ledger {
+            is_current: true,
+            allowed: self.room(app),
+            surplus: self.surplus(app),
+            disrupted: before.clone(),
+        };
+        let spent = ledger.spend(spend, &Vec::from_iter(self.pods_on(&spend.node).cloned()), now);
+        self.disrupted.retain(|name, _| !before.contains_key(name));
+        self.disrupted.extend(ledger.disrupted);
+        spent
     }
 
     pub(crate) fn disruption_budgets(&self) -> Vec<DisruptionBudget> {
@@ -157,6 +199,7 @@ impl Cluster {
             allows_disruption: self.room(app) > 0,
             room: self.room(app),
             most_room: 1,
+            disrupted: self.entries(app),
             ..DisruptionBudget::default()
         };
         self.budgets.keys().map(budget).collect()
@@ -169,6 +212,7 @@ impl Cluster {
         let (was, now) = (it.clone(), stop.at);
         (it.state, it.due) = (PodState::Terminating, Some(now + it.grace()));
         self.stops.insert(name.into(), stop);
+        self.disrupted.remove(name);
 
         let open =
             self.hosts.values().filter(|it| it.is_up && !it.node.cordoned && it.node.taints.is_empty());
@@ -184,11 +228,13 @@ impl Cluster {
         for host in self.hosts.values_mut().filter(|it| it.ends_at.is_some_and(|at| at <= now)) {
             (host.is_up, host.action, host.drainer) = (false, None, None);
         }
+        self.disrupted.retain(|_, entered| now < *entered + ENTRIES_LAPSE);
         let Self { pods, stops, hosts, .. } = self;
         pods.retain(|pod| {
             let host = &hosts[pod.node.as_ref().unwrap()];
             let has_stopped = stops.get(&pod.id.name).is_some_and(|it| now >= it.at + pod.grace());
-            host.is_up && !(has_stopped && host.node.ready && !pod.id.name.starts_with("stuck"))
+            let has_ended = pod.runs_to_an_end && now >= pod.created + JOBS_LENGTH;
+            host.is_up && !has_ended && !(has_stopped && host.node.ready && !pod.id.name.starts_with("stuck"))
         });
         let starts = |it: &&mut Pod| it.created + START_UP <= now && now < it.created + START_UP * 2;
         pods.iter_mut().filter(starts).for_each(|it| it.ready = true);

@@ -12,7 +12,7 @@ use std::collections::BTreeMap;
 
 use jiff::{SignedDuration, Timestamp};
 use offramp_model::{
-    drain::{Reason, Record, Service},
+    drain::{Reason, Record, Service, Terms},
     ec2::Tags,
     ids::InstanceId,
     node::Pod,
@@ -42,9 +42,15 @@ pub(crate) struct World {
     pub groups: BTreeMap<String, Group>,
     pub table: Table,
     pub instance_tags: Tags,
-    /// The function's invocation, and `offramp drain`.
+    /// Of the Auto Scaling group, which is the cluster's only one.
+    pub terms: Terms,
+    /// How many seconds it takes to list a namespace's pods.
+    pub pods_take: u32,
+    /// The function's invocation, and each `offramp drain`.
     pub function: Option<Run>,
-    pub command: Option<Run>,
+    pub commands: Vec<Run>,
+    /// The turn of the latest drain by hand.
+    pub turns: u64,
     /// A killed invocation's lease lasts until then.
     pub lease_free: Timestamp,
     pub fails: Option<Picks>,
@@ -68,7 +74,10 @@ impl World {
             table: Table::default(),
             instance_tags: Tags::new(),
             function: None,
-            command: None,
+            commands: Vec::new(),
+            turns: 0,
+            terms: Terms::default(),
+            pods_take: 0,
             lease_free: at(0),
             fails: None,
             kills: None,
@@ -188,7 +197,7 @@ impl World {
     pub(crate) fn rest(&mut self) -> &mut Self {
         self.wait(1).until(|it| {
             let is_drained = it.cluster.hosts.values().any(|host| host.drainer.is_some());
-            !is_drained && it.function.is_none() && it.command.is_none() && it.table.inbox().is_empty()
+            !is_drained && it.function.is_none() && it.commands.is_empty() && it.table.inbox().is_empty()
         })
     }
 

@@ -4,7 +4,8 @@ use jiff::Timestamp;
 use offramp_gate_rules::{Ask, Leaving, Verdict};
 use offramp_model::{
     drain::{Answer, BalancerId, Cause, HookAction, Notice, Previous, Record, Refusal, Step},
-    marks::{self, Fate},
+    ids::InstanceId,
+    marks::{self, Fate, Mark},
     node::{AUTOSCALERS_TAINT, CORDONS_TAINT, KARPENTERS_TAINT, PodKind, PodState, Taint},
     routes::Services,
     seconds,
@@ -13,7 +14,7 @@ use offramp_model::{
 use super::{World, cluster::Stop, runner::Run};
 use crate::{
     board::Board,
-    rules::{deadline, restore, upkeep},
+    rules::{cordoned::Cordoned, deadline, restore, upkeep},
 };
 
 /// A tool that evicts a node's pods, and asks again every 5 s.
@@ -87,24 +88,42 @@ impl World {
 
     /// `offramp drain`, which refuses a node that the function is draining.
     pub(crate) fn drain_by_hand(&mut self, node: &str, keep_last: bool) -> &mut Self {
-        let instance = self.instance(node);
-        let is_leaving = self.table.inbox().iter().any(|it| it.instance == instance);
-        if self.command.is_none() && !is_leaving && self.cluster.hosts[node].is_up {
+        self.drain_together(&[node], keep_last)
+    }
+
+    /// One command for several nodes.
+    pub(crate) fn drain_together(&mut self, nodes: &[&str], keep_last: bool) -> &mut Self {
+        let mut turns = Vec::new();
+        for node in nodes {
+            let instance = self.instance(node);
+            let is_leaving =
+                self.table.inbox().iter().any(|it| it.instance == instance) || self.is_by_hand(&instance);
+            if !is_leaving && self.cluster.hosts[*node].is_up {
+                self.turns += 1;
+                turns.push((Notice::new(instance, self.now, Cause::Manual { group: None }), self.turns));
+            }
+        }
+        if !turns.is_empty() {
             let mut board = Board::new(self.settings.clone());
-            keep_last.then(|| board.keep_last());
-            let notice = Notice::new(instance, self.now, Cause::Manual { group: None });
-            self.command = Some(Run::new(board, Some(notice), self.now));
+            if keep_last {
+                board.keep_last();
+            }
+            self.commands.push(Run::new(board, turns, self.now));
         }
         self
     }
 
+    pub(crate) fn is_by_hand(&self, instance: &InstanceId) -> bool {
+        self.commands.iter().any(|command| command.drains(instance))
+    }
+
     pub(crate) fn press_ctrl_c(&mut self) -> &mut Self {
-        self.command.iter_mut().for_each(|it| it.cancel(self.now));
-        self.until(|it| it.command.is_none())
+        self.commands.iter_mut().for_each(|it| it.cancel(self.now));
+        self.until(|it| it.commands.is_empty())
     }
 
     pub(crate) fn lose_the_terminal(&mut self) -> &mut Self {
-        self.command = None;
+        self.commands.clear();
         self
     }
 
@@ -135,7 +154,9 @@ impl World {
         let is_terminated = self.table.notices.iter().any(|it| it.instance == instance);
         let Some(record) = record.filter(|_| !is_terminated) else { return false };
         self.table.amend(&instance, |it| it.called_off(now));
-        self.until(|it| it.command.is_none() && it.table.inbox().is_empty());
+        self.until(|it| {
+            !it.is_by_hand(&instance) && it.table.inbox().iter().all(|notice| notice.instance != instance)
+        });
         self.cluster.host(node).node = self.node(node).unmarked();
         let view = self.cluster.view(node);
         for (id, targets) in restore::registrations(&record, &self.cluster.addresses(node), view.as_deref()).0
@@ -243,20 +264,24 @@ impl World {
         let (inbox, now) = (self.table.inbox(), self.now);
         let nodes =
             Vec::from_iter(self.cluster.hosts.values().filter(|it| it.is_up).map(|it| it.node.clone()));
+        let services = Services::new(self.cluster.services.clone());
+        let mut cordoned = Cordoned::new(&nodes, &services);
         for (node, wanted) in marks::exclude_cordoned(&nodes, self.settings.exclude_cordoned, now) {
-            self.cluster.host(&node.name).node = wanted;
+            if !wanted.has(Mark::Exclude) || cordoned.admit(&node.name, &self.cluster.pods) {
+                self.cluster.host(&node.name).node = wanted;
+            }
         }
         for name in Vec::from_iter(self.cluster.hosts.keys().cloned()) {
             let (host, view) = (&self.cluster.hosts[&name], self.cluster.view(&name));
-            let is_leaving = self.command.is_some() || inbox.iter().any(|it| it.instance == host.instance);
+            let is_leaving =
+                self.is_by_hand(&host.instance) || inbox.iter().any(|it| it.instance == host.instance);
             let parked =
                 view.zip(self.records(&name).pop()).filter(|_| upkeep::is_parked(&host.node, is_leaving));
-            let is_dark =
-                |id: &&BalancerId| upkeep::is_dark(&self.groups[id.name()].read(&self.cluster, now));
+            let is_missed = |(id, behind): &(&BalancerId, upkeep::Behind)| {
+                upkeep::has_nothing_serving(id, *behind, &self.groups[id.name()].read(&self.cluster, now))
+            };
             if parked.is_some_and(|(view, record)| {
-                upkeep::could_serve(record, &view, &Services::new(self.cluster.services.clone()))
-                    .iter()
-                    .any(is_dark)
+                upkeep::could_serve(record, &view, &services).iter().any(is_missed)
             }) {
                 self.cluster.host(&name).node = self.node(&name).spared();
             }
@@ -272,7 +297,11 @@ impl World {
             if host.node.marks().is_some_and(has_outlived) {
                 host.node = host.node.unmarked();
             }
-            if let Some(guarded) = upkeep::guarded_again(&host.node, self.command.is_some(), now) {
+            if let Some(guarded) = upkeep::guarded_again(
+                &host.node,
+                self.commands.iter().any(|it| it.drains(&host.instance)),
+                now,
+            ) {
                 host.node = guarded;
             }
             let seen = host.is_up.then_some(&host.node);

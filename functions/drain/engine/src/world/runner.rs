@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::{SignedDuration, Timestamp};
 use offramp_model::{
-    drain::{Answer, Api, Hold, Leaving, Notice, Plan, Previous, Record, Stops, Terms},
+    drain::{Answer, Api, Hold, Leaving, Notice, Plan, Previous, Record, Stops},
     ec2::{Instance, InstanceState, Tags},
     ids::InstanceId,
     rate::Budget,
@@ -23,7 +23,7 @@ use crate::{
 };
 
 /// A board decides again this soon after an answer, so many times a second.
-const ROUND_TRIP: SignedDuration = SignedDuration::from_millis(50);
+const ROUND_TRIP: SignedDuration = SignedDuration::from_millis(40);
 const ROUNDS: usize = 8;
 
 #[derive(Debug, Default)]
@@ -74,15 +74,28 @@ impl Table {
 pub(crate) struct Run {
     board: Board,
     is_cancelled: bool,
-    /// A drain by hand's own notice, until it has been discarded.
-    by_hand: Option<Notice>,
+    /// A command's own notices, each with its turn, until they have been discarded.
+    by_hand: Vec<(Notice, u64)>,
+    /// Answers that are on their way, each with when it was asked for and when it comes.
+    slow: Vec<(Observation, Timestamp, Timestamp)>,
     /// Tells its stores from another's.
     began: Timestamp,
 }
 
 impl Run {
-    pub(crate) fn new(board: Board, by_hand: Option<Notice>, now: Timestamp) -> Self {
-        Self { board, is_cancelled: false, began: now - seconds(u32::from(by_hand.is_some())), by_hand }
+    pub(crate) fn new(board: Board, by_hand: Vec<(Notice, u64)>, now: Timestamp) -> Self {
+        let turn = by_hand.first().map_or(0, |(_, turn)| *turn);
+        Self {
+            board,
+            is_cancelled: false,
+            began: now - SignedDuration::from_nanos(turn as i64),
+            by_hand,
+            slow: Vec::new(),
+        }
+    }
+
+    pub(crate) fn drains(&self, instance: &InstanceId) -> bool {
+        self.by_hand.iter().any(|(notice, _)| notice.instance == *instance)
     }
 
     pub(crate) fn wind_down(&mut self, now: Timestamp) {
@@ -98,7 +111,7 @@ impl Run {
 impl World {
     /// `offramp plan`, or observe mode's look at a notice.
     pub(crate) fn plan(&mut self, notice: Notice) -> Plan {
-        let mut run = Run::new(Board::new(self.settings.clone()), None, self.now);
+        let mut run = Run::new(Board::new(self.settings.clone()), Vec::new(), self.now);
         run.board.suppose(notice, self.now);
         for _ in 0..100 {
             let Some(actions) = run.board.survey([Budget::elb(50); 2], self.now) else {
@@ -110,28 +123,37 @@ impl World {
     }
 
     pub(crate) fn run_boards(&mut self) {
-        let by_hand = self.command.as_ref().and_then(|it| it.by_hand.clone());
-        let is_the_commands =
-            |it: &Notice| it.is_hold() && by_hand.iter().any(|own| own.instance == it.instance);
-        let (holds, notices): (Vec<_>, Vec<_>) = self.table.inbox().into_iter().partition(is_the_commands);
-        let mut leaving = Leaving::from_iter(by_hand.iter().map(|it| (it.instance.clone(), Some(1))));
+        let (holds, notices): (Vec<_>, Vec<_>) = self
+            .table
+            .inbox()
+            .into_iter()
+            .partition(|notice| notice.is_hold() && self.is_by_hand(&notice.instance));
+        let turns = self.commands.iter().flat_map(|command| &command.by_hand);
+        let mut leaving =
+            Leaving::from_iter(turns.map(|(notice, turn)| (notice.instance.clone(), Some(*turn))));
         leaving.extend(notices.iter().map(|it| (it.instance.clone(), None)));
-
         if self.function.is_none() && !notices.is_empty() && self.now >= self.lease_free {
-            self.function = Some(Run::new(Board::new(self.settings.clone()), None, self.now));
+            self.function = Some(Run::new(Board::new(self.settings.clone()), Vec::new(), self.now));
         }
         if let Some(run) = self.function.take() {
             self.function = self.work(run, Observation::Inbox(notices, leaving.clone()));
         }
-        if let Some(run) = self.command.take() {
-            self.command =
-                self.work(run, Observation::Inbox(holds.into_iter().chain(by_hand).collect(), leaving));
+        // The latest first, so that no story rests on the earliest being the quickest.
+        for run in std::mem::take(&mut self.commands).into_iter().rev() {
+            let mut own = Vec::from_iter(holds.iter().filter(|hold| run.drains(&hold.instance)).cloned());
+            own.extend(run.by_hand.iter().map(|(notice, _)| notice.clone()));
+            if let Some(run) = self.work(run, Observation::Inbox(own, leaving.clone())) {
+                self.commands.insert(0, run);
+            }
         }
     }
 
     /// Gives the run back unless it has ended.
     fn work(&mut self, mut run: Run, inbox: Observation) -> Option<Run> {
         run.board.observe(inbox, self.now, self.now);
+        for (answer, began, _) in run.slow.extract_if(.., |(.., comes)| *comes <= self.now) {
+            run.board.observe(answer, began, self.now);
+        }
         for _ in 0..ROUNDS {
             let actions = run.board.decide([Budget::elb(50); 2], self.now).actions;
             if actions.is_empty() {
@@ -157,8 +179,12 @@ impl World {
             if !matches!(action, Action::Save { .. } | Action::Report(_)) {
                 self.calls.push(action.clone());
             }
-            let answer = if fails { Some(failure(action)) } else { self.answer(action, run) };
-            answer.into_iter().for_each(|answer| run.board.observe(answer, began, self.now));
+            let is_slow = self.pods_take > 0 && matches!(action, Action::Look(Query::Pods(_)));
+            match if fails { Some(failure(action)) } else { self.answer(action, run) } {
+                Some(answer) if is_slow => run.slow.push((answer, began, began + seconds(self.pods_take))),
+                Some(answer) => run.board.observe(answer, began, self.now),
+                None => {}
+            }
         }
     }
 
@@ -182,7 +208,7 @@ impl World {
                 Seen::Checked(instance, Box::new(Checked { previous: Ok(previous), proofs }))
             }
             Action::Discard { instance, notices } => {
-                run.by_hand.take_if(|own| notices.contains(own));
+                run.by_hand.retain(|(own, _)| !notices.contains(own));
                 notices.iter().for_each(|it| self.table.release(it));
                 self.table.notices.retain(|it| !notices.contains(it));
                 Seen::Discarded(instance)
@@ -272,6 +298,10 @@ impl World {
                 Seen::Own(instance, OwnResult::Deleted(pod.id, Ok(())))
             }
 
+            Action::Spend { instance, spend } => {
+                let spent = self.cluster.spend(&spend, now);
+                Seen::Own(instance, OwnResult::Spent(spend, Ok(spent)))
+            }
             Action::ReadCrossing { balancer } => {
                 Seen::Crossing(balancer.clone(), Ok(self.groups[balancer.name()].crosses_zones))
             }
@@ -303,7 +333,8 @@ impl World {
         match query {
             Query::Stops => Reply::Stops(Ok(self.table.stops.clone())),
             Query::Hints => Reply::Hints(Ok(BTreeSet::new())),
-            Query::Terms(group) => Reply::Terms(group, Ok(Terms::default())),
+            Query::Terms(group) => Reply::Terms(group, Ok(self.terms.clone())),
+            Query::OpenGroups => Reply::OpenGroups(Ok(!self.terms.is_closed)),
             Query::Instances(instances) => {
                 let vpc = self.settings.vpc().ok();
                 let state = |id: &InstanceId| {
@@ -363,6 +394,7 @@ fn failure(action: Action) -> Observation {
         Action::Look(Query::Budgets) => Seen::Looked(Reply::Budgets(Err(why()))),
         Action::Inspect { instance, .. } => Seen::Own(instance, OwnResult::Inspected(Err(why()))),
         Action::Mark { instance, .. } => Seen::Own(instance, OwnResult::Marked(Err(why()))),
+        Action::Spend { instance, spend } => Seen::Own(instance, OwnResult::Spent(spend, Err(why()))),
         other => panic!("no story has made this fail yet: {other:?}"),
     }
 }

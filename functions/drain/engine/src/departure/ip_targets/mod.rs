@@ -20,7 +20,7 @@ use offramp_model::{
 
 pub(crate) use self::backstop::Backstop;
 use self::backstop::CONTROLLERS_TIME;
-use super::{Context, Journal, LOOK_AGAIN, Pods, Throttle, WatchedPod, doubts::Doubts, proof};
+use super::{Context, Journal, Pods, WatchedPod, doubts::Doubts, proof};
 use crate::{inventory::BalancerState, recurring::Timing, rules::cover::HealthyTargets};
 
 /// A pod that is younger than this may have become Ready just now.
@@ -40,8 +40,8 @@ pub(crate) struct IpTargets {
     owners: BTreeMap<IpAddr, (String, StopDelays)>,
     /// By UID: those that may be registered after the search.
     pending: BTreeMap<String, Pending>,
-    /// The target groups in which no target that stays is healthy, each with since when one has been starting.
-    uncovered: BTreeMap<BalancerId, Option<Timestamp>>,
+    /// What the latest read showed of each target group that has its pods, and which of those were healthy.
+    reads: BTreeMap<BalancerId, (HealthyTargets, BTreeSet<String>)>,
 }
 
 impl IpTargets {
@@ -53,8 +53,9 @@ impl IpTargets {
                 if let (Some(address), true) = (target.target.address, is_open) {
                     all.owners.insert(address, (uid.clone(), StopDelays::default()));
                 }
+                // Until it has been read again, the pod may be all that it has.
                 if target.is_uncovered && !target.is_out {
-                    all.uncovered.insert(target.balancer.clone(), None);
+                    all.reads.entry(target.balancer.clone()).or_default().1.insert(uid.clone());
                 }
             }
         }
@@ -119,7 +120,7 @@ impl IpTargets {
         }
         let has_target = |pod: &PodEntry| pod.targets.iter().any(|target| target.balancer == *id);
         let pods = journal.record().pods.iter().filter(|(_, pod)| has_target(pod));
-        let mut is_open = false;
+        let mut own = BTreeSet::new();
         for uid in Vec::from_iter(pods.map(|(uid, _)| uid.clone())) {
             let PodEntry { targets, progress, running_at, stopped_at, .. } = journal.pod(&uid);
             for target in targets.iter_mut().filter(|target| target.balancer == *id) {
@@ -130,12 +131,15 @@ impl IpTargets {
                 let stop = stopped_at.and(*running_at);
                 sighted(target, health, *progress, stop, healthy, timing);
                 doubts.on_pod_target(id, target.cover);
-                is_open |= !target.is_out;
+                if health == Some(Health::Healthy) && !target.is_out {
+                    own.insert(uid.clone());
+                }
             }
         }
-        let starting = self.uncovered.remove(id).flatten().or(healthy.starting.then_some(cx.now));
-        if is_open && !healthy.stays {
-            self.uncovered.insert(id.clone(), starting);
+        if own.is_empty() {
+            self.reads.remove(id);
+        } else {
+            self.reads.insert(id.clone(), (healthy, own));
         }
     }
 
@@ -185,49 +189,25 @@ impl IpTargets {
                     pod.targets.retain(|target| target.is_out || !is_deleted(&target.balancer));
                 }
             }
-            self.uncovered.retain(|id, _| !is_deleted(id));
+            self.reads.retain(|id, _| !is_deleted(id));
         }
         for (uid, index) in Backstop::new(journal.record(), cx).taken_over() {
             journal.pod(&uid).targets[index].is_out = true;
         }
     }
 
-    /// Tells the other departures which target groups have just lost a pod.
-    pub(super) fn tell(&self, pods: &Pods, record: &Record, throttle: &mut Throttle, now: Timestamp) {
-        for (uid, entry) in record.pods.iter().filter(|(_, entry)| !entry.targets.is_empty()) {
-            let is_asking =
-                || pods.all().iter().any(|watched| watched.is_being_asked() && watched.uid() == uid);
-            for target in entry.live_targets() {
-                match entry.stopped_at {
-                    Some(stopped) => throttle.note_stop(&target.balancer, stopped),
-                    None if is_asking() => throttle.note_request(&target.balancer, now),
-                    None => {}
-                }
-            }
-        }
-        for (id, starting) in &self.uncovered {
-            if let Some(since) = starting {
-                throttle.note_stop(id, *since);
-            }
-        }
+    /// Whether the pod's target served in the latest read.
+    pub(super) fn is_healthy(&self, uid: &str, id: &BalancerId) -> bool {
+        self.reads.get(id).is_some_and(|(_, own)| own.contains(uid))
     }
 
-    /// The target groups that the pod's eviction bears on, each with whether no healthy target stays in it.
-    pub(super) fn groups<'a>(&'a self, uid: &str, record: &'a Record) -> Vec<(&'a BalancerId, bool)> {
-        let targets =
-            record.pods.get(uid).into_iter().flat_map(|pod| &pod.targets).filter(|target| !target.is_out);
-        targets.map(|target| (&target.balancer, self.uncovered.contains_key(&target.balancer))).collect()
+    pub(super) fn healthy(&self, id: &BalancerId) -> HealthyTargets {
+        self.reads.get(id).map(|(healthy, _)| *healthy).unwrap_or_default()
     }
 
-    /// The target groups whose pods are evicted one at a time.
-    pub(crate) fn paced(&self) -> impl Iterator<Item = &BalancerId> {
-        self.uncovered.keys()
-    }
-
-    /// Those of them in which a read could let the next pod go.
-    pub(crate) fn paced_reads<'a>(&'a self, cx: &'a Context<'a>) -> impl Iterator<Item = &'a BalancerId> {
-        let is_old = |balancer: &BalancerState| balancer.read().is_older_than(LOOK_AGAIN, cx.now);
-        self.paced().filter(move |id| cx.inventory.balancers.get(id).is_some_and(is_old))
+    /// The target groups that only leaving nodes serve.
+    pub(crate) fn uncovered(&self) -> impl Iterator<Item = &BalancerId> {
+        self.reads.iter().filter(|(_, (healthy, _))| !healthy.stays()).map(|(id, _)| id)
     }
 }
 
@@ -283,7 +263,7 @@ fn sighted(
     let look = healthy.beside(usize::from(health == Some(Health::Healthy)));
     if is_in && !is_anothers && !is_lagging {
         target.is_out = false;
-        target.is_uncovered = !healthy.stays;
+        target.is_uncovered = !healthy.stays();
         target.in_at = Some(timing.began);
         target.out_at = None;
         target.still_out_at = None;

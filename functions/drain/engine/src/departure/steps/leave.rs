@@ -2,7 +2,7 @@
 
 use offramp_model::drain::{BalancerId, Step, Warning};
 
-use super::streak::Streak;
+use super::{hand_back, streak::Streak};
 use crate::{
     action::Failure,
     blocker::Blocker,
@@ -18,6 +18,7 @@ pub(super) struct Leave {
 
 impl Leave {
     pub(super) fn advance(&mut self, leaver: &mut Leaver, cx: &Context<'_>) -> Progress {
+        hand_back::let_go_early(leaver, cx);
         together([
             wait_for_unseen_nlb(leaver, cx),
             leaver.search.progress(cx),

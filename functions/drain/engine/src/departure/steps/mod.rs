@@ -7,14 +7,14 @@ mod confirm;
 mod cordon;
 mod evict;
 pub(super) mod finish;
-pub(super) mod guard;
+
 mod hand_back;
 mod label;
 mod leave;
 mod retire;
-mod room;
+pub(crate) mod room;
 mod streak;
-pub(crate) mod turn;
+
 mod volumes;
 
 use self::{finish::Finish, leave::Leave, room::Room};
