@@ -53,6 +53,13 @@ impl Workloads<'_> {
         Ok(pods)
     }
 
+    pub async fn pods_with_host_ports(self) -> Result<Vec<Pod>, ClusterError> {
+        let mut pods = Vec::new();
+        let each = |pod| pods.extend(Some(convert::pod(pod)).filter(|pod| !pod.host_ports.is_empty()));
+        self.0.connection.list("list the pods", Api::all, ListParams::default(), each).await?;
+        Ok(pods)
+    }
+
     /// Whether a live pod has that address.
     pub async fn has_pod_at(self, address: IpAddr) -> Result<bool, ClusterError> {
         let (mut has, params) = (false, ListParams::default().fields(&format!("status.podIP={address}")));

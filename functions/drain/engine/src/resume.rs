@@ -2,7 +2,8 @@
 
 use offramp_model::{
     drain::{
-        Before, Listing, Membership, PodEntry, PodProgress, Reason, Record, Sightings, Stage, Step, Warning,
+        BalancerId, Before, Listing, Membership, PodEntry, PodProgress, Reason, Record, Sightings, Stage,
+        Step, Warning,
     },
     verdict::Risk,
 };
@@ -73,11 +74,18 @@ pub(crate) fn carry(old: Record, mut new: Record, beginning: Beginning) -> Recor
             new.pods = pods;
             if has_left {
                 // Those that it let go in good order are no longer this departure's concern, unless the node has served again since.
-                let was_in_doubt = |pod: &PodEntry| pod.has_stopped() && reason != Some(Reason::Finished);
-                new.pods.retain(|_, pod| pod.needs_a_stop_delay() || was_in_doubt(pod));
-                for pod in new.pods.values_mut().filter(|pod| !pod.has_stopped()) {
-                    pod.tied_to = Some(Default::default());
-                }
+                let is_open = |id: &BalancerId| {
+                    new.balancers.get(id).is_some_and(|membership| membership.stage == Stage::Registered)
+                };
+                new.pods.retain(|_, pod| {
+                    if let (false, Some(ids)) = (pod.has_stopped(), &mut pod.tied_to) {
+                        ids.retain(is_open);
+                    }
+                    let is_tied = pod.tied_to.as_ref().is_some_and(|ids| !ids.is_empty());
+                    let was_in_doubt =
+                        if pod.has_stopped() { reason != Some(Reason::Finished) } else { is_tied };
+                    pod.needs_a_stop_delay() || was_in_doubt
+                });
             }
             // What the hold could not see is judged anew, from the same sightings and later ones.
             if !seen.is_empty() {

@@ -57,6 +57,7 @@ pub(super) async fn answer(offramp: &Offramp, vpc: &VpcId, query: Query) -> Opti
             let pods = logged(workloads?.pods_of(&namespace).await);
             Reply::Pods(namespace, pods)
         }
+        Query::HostPortPods => Reply::HostPortPods(logged(workloads?.pods_with_host_ports().await)),
         Query::Holders(addresses) => {
             let workloads = workloads?;
             let find = |address| async move { workloads.has_pod_at(address).await.map(|has| (address, has)) };

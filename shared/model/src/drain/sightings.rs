@@ -90,9 +90,9 @@ pub enum Before {
     OurLostWork,
     /// A tool that no gate held.
     AnotherTool,
-    /// A tool that the gate holds now. Only the pods of the Services can show whether an eviction got past it first.
+    /// A tool that the gate stands before. Only new pods elsewhere can show whether an eviction got past it.
     HeldTool,
-    /// They show that one may have: this Service has a pod that is newer than the cordon or taint.
+    /// They show that one may have: this Service or host port has a pod that is newer than the cordon or taint.
     Newcomer(String),
 }
 

@@ -15,7 +15,7 @@ const MOST: usize = 1500;
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Stop {
     pub instance: InstanceId,
-    /// Each as `namespace/name`.
+    /// Each as `namespace/name`, and its host ports.
     pub services: Vec<String>,
     /// When it was told to stop, or the gate let its eviction through.
     pub at: Timestamp,

@@ -76,7 +76,7 @@ pub enum Gap {
     )]
     EvictedBeforeListing,
     #[error(
-        "the Service {0} has a pod that is newer than the node's cordon or taint, so an eviction may have got past the gate; see whether the gate was down"
+        "{0} has a pod that is newer than the node's cordon or taint, so an eviction may have got past the gate; see whether the gate was down"
     )]
     Newcomer(String),
     #[error(

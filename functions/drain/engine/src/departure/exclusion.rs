@@ -14,6 +14,8 @@ pub(crate) struct Exclusion {
     resolved_at: Option<Timestamp>,
     /// When, after that, we could first see the Node.
     seen_at: Option<Timestamp>,
+    /// The cluster has no room for the label, and no load balancer has the node.
+    is_waived: bool,
 }
 
 impl Exclusion {
@@ -23,6 +25,14 @@ impl Exclusion {
 
     pub(crate) fn is_resolved(&self) -> bool {
         self.resolved_at.is_some()
+    }
+
+    pub(super) fn is_waived(&self) -> bool {
+        self.is_waived
+    }
+
+    pub(super) fn waive(&mut self, is_waived: bool) {
+        self.is_waived = is_waived;
     }
 
     /// Whether it is on, or the Node has had its time to take it. A cluster that was silent gets that time anew.

@@ -192,7 +192,7 @@ fn view(leaver: &mut Leaver, result: Inspection, cx: &Context<'_>, timing: Timin
 
     let is_first_list = journal.record().pods.is_empty();
     if !pods.has_viewed() {
-        proof::listing::on_first_view(&view.node, journal, timing.now);
+        proof::listing::on_first_view(&view.node, journal, cx);
     }
     let has_new_pods = seen.iter().any(|pod| !pods.knows(pod));
     let stopped = pods.on_view(seen, view.node.ready, journal, timing.began);

@@ -56,6 +56,8 @@ pub enum Query {
     Attachments,
     /// Of that namespace.
     Pods(String),
+    /// Those of every namespace that have a host port.
+    HostPortPods,
     /// Which of these addresses a live pod has.
     Holders(BTreeSet<IpAddr>),
 }
@@ -80,6 +82,7 @@ pub enum Reply {
     /// Attached volumes, by Node name.
     Attachments(Result<BTreeMap<String, BTreeSet<String>>, Failure>),
     Pods(String, Result<Vec<Pod>, Failure>),
+    HostPortPods(Result<Vec<Pod>, Failure>),
     Holders(Result<BTreeMap<IpAddr, bool>, Failure>),
 }
 
@@ -145,6 +148,7 @@ pub(crate) struct Inventory {
     pub pods: BTreeMap<String, Lookup<Vec<Pod>>>,
     /// For the addresses that were last asked about.
     pub holders: Lookup<BTreeMap<IpAddr, bool>>,
+    pub host_port_pods: Lookup<Vec<Pod>>,
     pub queue: Queue,
     /// Whether any of the cluster's Auto Scaling groups may have an instance.
     pub open_groups: Lookup<bool>,
@@ -201,6 +205,7 @@ impl Inventory {
             Query::Budgets => self.budgets.call(),
             Query::Attachments => self.attachments.call(),
             Query::Pods(namespace) => self.pods.get(namespace)?.call(),
+            Query::HostPortPods => self.host_port_pods.call(),
             Query::Holders(_) => self.holders.call(),
         })
     }
@@ -229,6 +234,7 @@ impl Inventory {
             Query::Budgets => self.budgets.start(),
             Query::Attachments => self.attachments.start(),
             Query::Pods(namespace) => self.pods.entry(namespace.clone()).or_default().start(),
+            Query::HostPortPods => self.host_port_pods.start(),
             Query::Holders(_) => self.holders.start(),
         }
     }
@@ -252,6 +258,7 @@ impl Inventory {
             Reply::Budgets(result) => self.budgets.take(result, timing),
             Reply::Attachments(result) => self.attachments.take(result, timing),
             Reply::Pods(namespace, result) => self.pods.entry(namespace).or_default().take(result, timing),
+            Reply::HostPortPods(result) => self.host_port_pods.take(result, timing),
             Reply::Holders(result) => self.holders.take(result, timing),
         }
     }

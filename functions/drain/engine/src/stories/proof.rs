@@ -78,6 +78,31 @@ fn a_node_that_another_tool_emptied_before_the_hook_is_unproved_and_its_timeline
 }
 
 #[test]
+fn a_pod_on_a_host_port_that_got_past_the_gate_shows_by_its_replacement() {
+    let proxy = |pod: &mut Pod| pod.host_ports = vec![30_000];
+    let world = World::new(&["a", "b", "c"])
+        .target_group("web", 5, &["a", "b", "c"])
+        .with_group("web", |it| it.managed = true);
+    let mut world = world.pod_that("proxy", "a", proxy).pod_that("proxy", "b", proxy).pod("db", "a");
+    world.cordon("a").wait(1).delete_pod("proxy-a").wait(10).kubectl_drain("a").rest();
+    assert!(world.reason("a") == UNPROVED && world.warns("a", &["the host port 30000"]));
+}
+
+#[test]
+fn a_hook_does_not_make_up_for_a_hold_that_let_a_pod_go_behind_a_registered_target() {
+    let mut world = World::web(5).with_group("web", |it| it.is_neglected = true);
+    assert!(world.scale_down("a", 120).rest().released("a").is_some());
+    assert!(world.cut() == ["web-a"] && world.reason("a") != CLEAN);
+}
+
+#[test]
+fn a_hold_needs_no_label_for_a_node_that_is_no_target() {
+    let mut world = api(&["a", "c"], sleeps(15)).pod("db", "b");
+    world.kubectl_drain("b").rest().kubectl_drain("a").rest();
+    assert!(world.reason("a") == CLEAN && !world.node("a").has(Mark::Exclude));
+}
+
+#[test]
 fn a_drain_by_hand_answers_only_for_what_happens_after_it_begins() {
     let mut world = World::web(30);
     world.cordon("a").delete_pod("web-a").wait(60).drain_by_hand("a", false).rest();

@@ -368,6 +368,7 @@ impl World {
             Query::Budgets => Reply::Budgets(Ok(cluster.disruption_budgets())),
             Query::Attachments => Reply::Attachments(Ok(BTreeMap::new())),
             Query::Pods(namespace) => Reply::Pods(namespace, Ok(cluster.pods.clone())),
+            Query::HostPortPods => Reply::HostPortPods(Ok(cluster.pods.clone())),
             Query::Holders(all) => {
                 let is_held = |address| cluster.pod_at(address).is_some_and(|pod| pod.holds_own_address());
                 Reply::Holders(Ok(all.into_iter().map(|address| (address, is_held(address))).collect()))

@@ -4,12 +4,13 @@ use std::collections::BTreeSet;
 
 use jiff::{SignedDuration, Timestamp};
 use offramp_model::{
-    drain::{Before, Listing, Record, Stop, Trigger},
+    drain::{Before, Listing, Record, Step, Stop, Trigger},
     ec2,
     marks::{Mark, Why},
-    node::{Node, PodState, Sign},
+    node::{Node, Pod, PodKind, PodState, Sign},
     routes::Service,
     seconds,
+    settings::Mode,
 };
 
 use super::Wanted;
@@ -25,7 +26,7 @@ const SIGN_BEFORE_HOLD: SignedDuration = seconds(60);
 const REPLACED_WITHIN: SignedDuration = seconds(30);
 
 /// What the first view shows. Call it before the record lists the pods.
-pub(crate) fn on_first_view(node: &Node, journal: &mut Journal, now: Timestamp) {
+pub(crate) fn on_first_view(node: &Node, journal: &mut Journal, cx: &Context<'_>) {
     let record = journal.record();
     let signed_at = other_tools_sign(node).and_then(|sign| sign.given(node));
     let before = match &record.seen.listing {
@@ -34,12 +35,12 @@ pub(crate) fn on_first_view(node: &Node, journal: &mut Journal, now: Timestamp) 
         Some(Listing::ByEarlierHold(listed)) if signed_at.is_none_or(|signed| signed <= *listed) => {
             Before::Nobody
         }
-        _ => who_came_before(node, journal),
+        _ => who_came_before(node, journal, cx),
     };
-    journal.note_listing(Listing::Pods { at: now, signed_at, before });
+    journal.note_listing(Listing::Pods { at: cx.now, signed_at, before });
 }
 
-fn who_came_before(node: &Node, journal: &Journal) -> Before {
+fn who_came_before(node: &Node, journal: &Journal, cx: &Context<'_>) -> Before {
     let record = journal.record();
     // A drain by hand answers only for what happens after it begins.
     if record.trigger() == Trigger::Manual {
@@ -54,10 +55,12 @@ fn who_came_before(node: &Node, journal: &Journal) -> Before {
             return Before::OurLostWork;
         }
     }
-    match (other_tools_sign(node), record.hold()) {
-        (None, _) => Before::Nobody,
-        (Some(_), Some(_)) => Before::HeldTool,
-        (Some(_), None) => Before::AnotherTool,
+    // A gate that acts makes no hold for a node with nothing to evict.
+    let is_gated = record.hold().is_some() || cx.settings.gate_mode() == Some(Mode::Act);
+    match other_tools_sign(node) {
+        None => Before::Nobody,
+        Some(_) if is_gated => Before::HeldTool,
+        Some(_) => Before::AnotherTool,
     }
 }
 
@@ -88,9 +91,26 @@ fn services_with_routes<'a>(cx: &Context<'a>) -> impl Iterator<Item = &'a Servic
     cx.inventory.services.answer().all().iter().filter(|service| bindings.has_a_route(service))
 }
 
+/// The ports at which a load balancer may have had the node, and that no Service explains.
+fn host_ports(leaver: &Leaver, cx: &Context<'_>) -> BTreeSet<u16> {
+    let (balancers, services) = (&cx.inventory.balancers, cx.inventory.services.answer());
+    let mut ports = BTreeSet::new();
+    for balancer in balancers.all().filter(|balancer| balancer.is_attached()) {
+        if leaver.record().balancers.contains_key(balancer.id())
+            || balancers.is_within_labels_reach(balancer, leaver.journal.joined())
+        {
+            ports.extend(balancer.ports().iter().filter(|port| services.on_node_port(**port).is_none()));
+        }
+    }
+    ports
+}
+
 /// Those lookups, each with the oldest answer that will do.
-fn lookups(listed: Timestamp, cx: &Context<'_>) -> Vec<(Query, Timestamp)> {
+fn lookups(listed: Timestamp, leaver: &Leaver, cx: &Context<'_>) -> Vec<(Query, Timestamp)> {
     let mut all = vec![(Query::Services, ANY_AGE), (Query::Bindings, ANY_AGE)];
+    if leaver.record().reached(Step::Found) && !host_ports(leaver, cx).is_empty() {
+        all.push((Query::HostPortPods, listed));
+    }
     let namespaces = BTreeSet::from_iter(services_with_routes(cx).map(|service| &service.namespace));
     all.extend(namespaces.into_iter().map(|namespace| (Query::Pods(namespace.clone()), listed)));
     all.retain(|(query, oldest)| !cx.inventory.call(query).is_some_and(|call| call.succeeded_since(*oldest)));
@@ -109,7 +129,7 @@ pub(super) fn wanted(leaver: &Leaver, cx: &Context<'_>) -> Vec<Wanted> {
         }];
     }
     let Some((_, listed)) = unchecked(record) else { return Vec::new() };
-    let mut missing = lookups(listed, cx);
+    let mut missing = lookups(listed, leaver, cx);
     missing.push((Query::Stops, listed));
     let wanted = |(query, oldest)| Wanted {
         due: listed,
@@ -130,41 +150,69 @@ pub(super) fn take_in(leaver: &mut Leaver, cx: &Context<'_>) {
         return leaver.journal.note_listing(listing);
     }
     let Some((signed, listed)) = unchecked(record) else { return };
-    if !lookups(listed, cx).is_empty() || !cx.inventory.stops.call().was_tried() {
+    if !record.reached(Step::Found)
+        || !cx.inventory.stops.call().was_tried()
+        || !lookups(listed, leaver, cx).is_empty()
+    {
         return;
     }
-    let newcomer =
-        services_with_routes(cx).find(|service| has_a_newcomer(service, signed, listed, leaver, cx));
+    let newcomer = find_newcomer(Span { from: signed, until: listed }, leaver, cx);
     if newcomer.is_some() && !cx.inventory.stops.call().succeeded_since(listed) {
         return;
     }
-    let before = newcomer.map_or(Before::Nobody, |service| Before::Newcomer(service.to_string()));
+    let before = newcomer.map_or(Before::Nobody, Before::Newcomer);
     let signed_at = record.seen.listing.as_ref().and_then(Listing::signed_at);
     leaver.journal.note_listing(Listing::Pods { at: listed, signed_at, before });
 }
 
-/// Whether more of its pods were created in that time than were stopped by departures that saw it.
-fn has_a_newcomer(
-    service: &Service,
+#[derive(Debug, Clone, Copy)]
+struct Span {
     from: Timestamp,
     until: Timestamp,
+}
+
+/// A Service or a host port that got more pods in that time than were stopped by departures that saw it.
+fn find_newcomer(span: Span, leaver: &Leaver, cx: &Context<'_>) -> Option<String> {
+    let inventory = cx.inventory;
+    for service in services_with_routes(cx) {
+        let pods = inventory.pods.get(&service.namespace).map_or(&[][..], |pods| pods.answer());
+        if has_a_newcomer(&service.to_string(), pods, |pod| service.selects(pod), span, leaver, cx) {
+            return Some(format!("the Service {service}"));
+        }
+    }
+    host_ports(leaver, cx).into_iter().find_map(|port| {
+        let listens = |pod: &Pod| pod.kind == PodKind::Workload && pod.host_ports.contains(&port);
+        let name = host_port(port);
+        has_a_newcomer(&name, inventory.host_port_pods.answer(), listens, span, leaver, cx).then_some(name)
+    })
+}
+
+fn has_a_newcomer(
+    name: &str,
+    pods: &[Pod],
+    is_its: impl Fn(&Pod) -> bool,
+    span: Span,
     leaver: &Leaver,
     cx: &Context<'_>,
 ) -> bool {
-    let Some(pods) = cx.inventory.pods.get(&service.namespace) else { return false };
     // A creation time has whole seconds.
-    let times = from.as_second()..=until.as_second();
-    let new =
-        pods.answer().iter().filter(|pod| times.contains(&pod.created.as_second()) && service.selects(pod));
-    let new = new.count();
+    let seconds = span.from.as_second()..=span.until.as_second();
+    let new = pods.iter().filter(|pod| seconds.contains(&pod.created.as_second()) && is_its(pod)).count();
     if new == 0 {
         return false;
     }
-    let listed_here =
-        leaver.pods.residents().into_iter().filter(|pod| pod.state != PodState::Live && service.selects(pod));
-    let elsewhere = cx.inventory.recent_stops(cx.now);
-    new > listed_here.count()
-        + elsewhere.count(&service.to_string(), leaver.instance(), from - REPLACED_WITHIN, until)
+    let here = leaver.pods.residents().into_iter().filter(|pod| pod.state != PodState::Live && is_its(pod));
+    let elsewhere = cx.inventory.recent_stops(cx.now).count(
+        name,
+        leaver.instance(),
+        span.from - REPLACED_WITHIN,
+        span.until,
+    );
+    new > here.count() + elsewhere
+}
+
+fn host_port(port: u16) -> String {
+    format!("the host port {port}")
 }
 
 /// Its pods behind Services that have stopped or been let go, and that the other departures have yet to hear of.
@@ -181,8 +229,11 @@ pub(crate) fn new_stops(leaver: &Leaver, cx: &Context<'_>) -> Vec<(String, Stop)
         }
         let mut services = cx.inventory.services.answer().selecting(pod);
         services.retain(|service| bindings.has_a_route(service));
+        let mut services = Vec::from_iter(services.iter().map(ToString::to_string));
+        if pod.kind == PodKind::Workload {
+            services.extend(pod.host_ports.iter().copied().map(host_port));
+        }
         if !services.is_empty() {
-            let services = services.iter().map(ToString::to_string).collect();
             stops.push((
                 pod.id.uid.clone(),
                 Stop { instance: leaver.instance().clone(), services, at: cx.now },

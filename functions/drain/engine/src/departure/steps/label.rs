@@ -13,6 +13,9 @@ use crate::{
 };
 
 pub(super) fn advance(leaver: &mut Leaver, cx: &Context<'_>) -> Progress {
+    if leaver.exclusion.is_waived() {
+        return Ok(());
+    }
     if !leaver.exclusion.is_resolved() {
         wait_until_it_is_safe(leaver, cx)?;
         let Leaver { exclusion, node, search, journal, .. } = leaver;

@@ -16,6 +16,7 @@ use crate::{
 };
 
 pub(super) fn advance(leaver: &mut Leaver, cx: &Context<'_>) -> Progress {
+    leaver.exclusion.waive(false);
     let Leaver { journal, node, .. } = &*leaver;
     let Some(view) = node.view() else { return Ok(()) };
     let is_open = leaver.policy().label == Label::Revocable && !leaver.exclusion.is_resolved();
@@ -42,6 +43,12 @@ pub(super) fn advance(leaver: &mut Leaver, cx: &Context<'_>) -> Progress {
             // Its pods go once we give way, so this is the last chance to learn which are `ip` targets.
             if !leaver.record().reached(Step::Found) && cx.now < leaver.times().search_until() {
                 leaver.search.progress(cx)?;
+            }
+            if leaver.search.is_complete(&cx.inventory.balancers)
+                && leaver.memberships.registered().is_empty()
+            {
+                leaver.exclusion.waive(true);
+                return Ok(());
             }
             hand_back::wait_for_replacements(leaver, cx)?;
             Err(Pause::stop(Reason::HalfExcluded))
