@@ -27,6 +27,7 @@ pub(crate) enum AtLastTarget {
 /// When the exclusion label goes on.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Label {
+    /// Or after the search, if that takes only a moment.
     AtOnce,
     AfterSearch,
     /// The same, for a cordon or a taint that can be taken back. So it never goes on more than half of the cluster.
@@ -75,7 +76,8 @@ impl Policy {
     /// `hooked`: the instance is in an Auto Scaling group that has our hook.
     pub(crate) fn spot(reclaim_at: Timestamp, deadline: Timestamp, hooked: bool) -> Self {
         Self {
-            at_last_target: AtLastTarget::Skip,
+            // Another tool evicts an unhooked node's pods at once, so its targets would lead nowhere.
+            at_last_target: if hooked { AtLastTarget::Wait } else { AtLastTarget::Skip },
             label: Label::AtOnce,
             evictions: if hooked { Evictions::AtOnce } else { Evictions::NotOurs },
             urgency: Urgency::Urgent,

@@ -2,7 +2,7 @@
 
 use offramp_model::{
     drain::{
-        BalancerId, Before, Listing, Membership, PodEntry, PodProgress, Reason, Record, Sightings, Stage,
+        BalancerId, Before, Listing, Membership,  PodProgress, Reason, Record, Sightings, Stage,
         Step, Warning,
     },
     verdict::Risk,

@@ -16,6 +16,7 @@ pub(super) fn of(leaver: &Leaver, cx: &Context<'_>) -> (Claim, Vec<TakenPod>) {
     let standing = standing(leaver);
     let mut claim = Claim {
         standing,
+        is_reclaimed: leaver.policy().is_urgent(),
         lacks_ties: is_working
             && !leaver.ties.is_current()
             && !leaver.node.is_absent()
@@ -60,9 +61,7 @@ pub(super) fn of(leaver: &Leaver, cx: &Context<'_>) -> (Claim, Vec<TakenPod>) {
 }
 
 fn standing(leaver: &Leaver) -> Standing {
-    if leaver.policy().is_urgent() {
-        Standing::Reclaimed
-    } else if leaver.is_out() && !leaver.node.is_absent() {
+    if leaver.is_out() && !leaver.node.is_absent() {
         Standing::Labelled
     } else if leaver.is_admitted || leaver.has_begun_to_leave() {
         Standing::Admitted

@@ -6,7 +6,7 @@ use offramp_model::{
     node::{Pod, PodKind, PodState},
 };
 
-use super::{Context, LastTargetAction, Leaver, Supply, pod_action::Cue, steps::room::budgets};
+use super::{Context, Leaver, Supply, pod_action::Cue, steps::room::budgets};
 use crate::rules::queue::Pool;
 
 /// Gives each pod its cue for this decision.
@@ -101,12 +101,12 @@ fn has_had_the_short_wait(pod: &Pod, leaver: &Leaver, cx: &Context<'_>) -> bool 
     pools.iter().any(|pool| cx.inventory.queue.is_awaited(pool, leaver.instance()))
 }
 
-/// After a spot warning, a tied pod waits for the lag if its grace leaves room for that, and something else serves.
+/// After a spot warning, a tied pod waits for the lag if its grace leaves room for that. One that must go for a replacement to
+/// start has been picked to go first.
 fn awaits_the_lag(pod: &Pod, leaver: &Leaver, cx: &Context<'_>) -> bool {
     let (Some(ids), true) = (leaver.ties.of(pod), pod.ready) else { return false };
-    let is_missed = |(id, action)| ids.contains(id) && action != LastTargetAction::Leave;
-    if leaver.last_targets.actions().any(is_missed) {
-        return false;
+    if leaver.last_targets.held().any(|(id, _)| ids.contains(id)) {
+        return true;
     }
     let lags = leaver.journal.lags();
     let quiet = |id: &BalancerId| {

@@ -40,7 +40,7 @@ pub(crate) enum LastTargetAction {
     AwaitInZone,
     /// None is on its way, until the pods behind the load balancer have been evicted.
     EvictToGetReplacement,
-    /// The node is out, and nothing serves. Waiting would only prolong that.
+    /// The node is out, and nothing serves, or nothing in its zone. Waiting would only prolong that.
     Abandon,
 }
 
@@ -56,6 +56,8 @@ struct Exposed {
     healthy: Option<HealthyTargets>,
     /// The best health that its targets there have shown.
     best: Health,
+    /// By the latest read.
+    is_healthy: bool,
     reliance: Reliance,
     since: Timestamp,
     /// The latest time at which a replacement set out, or was still owed.
@@ -94,8 +96,7 @@ impl Exposed {
     fn new(best: Health, since: Timestamp) -> Self {
         let reliance = if best == Health::Healthy { Reliance::Serving } else { Reliance::Unknown };
         Self {
-            healthy: None,
-            best,
+            healthy: None, best, is_healthy: best == Health::Healthy,
             reliance,
             since,
             replaced: None,
@@ -188,6 +189,7 @@ impl LastTargets {
         }
         let Some(exposed) = self.exposed.get_mut(id) else { return };
         exposed.healthy = Some(healthy);
+        exposed.is_healthy = own == Some(Health::Healthy);
         if healthy.lacks_its_zone() && healthy.has_unplaced {
             exposed.unplaced_since.get_or_insert(now);
         } else {
@@ -318,12 +320,31 @@ impl Case<'_> {
         if self.leaver.record().balancers[self.id()].stage != Stage::Registered {
             return self.once_out(exposed, healthy);
         }
-        match self.in_all(exposed, healthy) {
-            LastTargetAction::Leave if self.in_zone(healthy) == Admit::AwaitReplacement => {
-                LastTargetAction::AwaitInZone
-            }
-            action => action,
+        if self.leads_nowhere(exposed) {
+            return LastTargetAction::Leave;
         }
+        // After a spot warning it goes either way, and a target that forwards to other nodes is of use until then.
+        let serves_on = self.leaver.policy().is_urgent() && self.tied_pods().next().is_none();
+        match (self.in_all(exposed, healthy), self.in_zone(healthy)) {
+            (LastTargetAction::Leave, Admit::AwaitReplacement) => LastTargetAction::AwaitInZone,
+            (LastTargetAction::Leave, Admit::Short) if serves_on => LastTargetAction::AwaitInZone,
+            (action, _) => action,
+        }
+    }
+
+    /// Whether the pods behind its target have all stopped serving, so that it only draws requests away from the others. An NLB
+    /// goes on sending to a healthy target long after it is deregistered, so there its health checks must fail first.
+    fn leads_nowhere(&self, exposed: &Exposed) -> bool {
+        let (ties, record) = (&self.leaver.ties, self.leaver.record());
+        if !ties.is_current() || !ties.leads_to_a_pod(self.id()) || (self.balancer.settles() && exposed.is_healthy) {
+            return false;
+        }
+        let may_serve = |pod: &&Pod| {
+            let stopped_at = record.pods.get(&pod.id.uid).and_then(|entry| entry.stopped_at);
+            let delay = pod.stop_delays.least(None).seconds().map_or(pod.grace(), seconds);
+            ties.of(pod).is_some_and(|ids| ids.contains(self.id())) && stopped_at.is_none_or(|stopped| self.cx.now < stopped + delay)
+        };
+        !self.leaver.pods.residents().iter().any(may_serve)
     }
 
     fn awaits_zones(&self, exposed: &Exposed, healthy: HealthyTargets, is_few: bool) -> bool {
@@ -385,8 +406,8 @@ impl Case<'_> {
         let is_in_reach =
             || inventory.balancers.is_within_labels_reach(self.balancer, self.leaver.journal.joined());
         match claim.standing {
+            _ if claim.is_reclaimed && !self.leaver.policy().is_urgent() => true,
             Standing::Waiting => false,
-            Standing::Reclaimed => true,
             Standing::Labelled if is_in_reach() => true,
             Standing::Labelled | Standing::Admitted => claim.leaves.contains(self.id()),
         }
@@ -419,7 +440,12 @@ impl Case<'_> {
     /// It has nothing left to take. The only question is whether its own wait still protects anything.
     fn once_out(&self, exposed: &Exposed, healthy: HealthyTargets) -> LastTargetAction {
         if !healthy.is_dark() {
-            return LastTargetAction::Leave;
+            // Until an NLB has settled, the pod still answers its zone's requests.
+            let membership = &self.leaver.record().balancers[self.id()];
+            let has_settled = self.cx.now >= membership.since + membership.settle(self.cx.settings.nlb_settle);
+            let is_zone_dark = healthy.in_zone.is_some_and(|zone| zone.count() == 0) && !healthy.has_unplaced;
+            let is_futile = is_zone_dark && has_settled && self.balancer.known_to_cross() == Some(false);
+            return if is_futile && self.tied_pods().next().is_some() { LastTargetAction::Abandon } else { LastTargetAction::Leave };
         }
         if !self.knows_ties() && self.is_patient {
             return LastTargetAction::Undecided;

@@ -106,7 +106,7 @@ impl WatchedPod {
     }
 
     pub(super) fn is_cued_and_unanswered(&self) -> bool {
-        self.cue == Cue::Early && !self.is_stopping() && !self.eviction.was_tried()
+        (self.goes_first || self.cue == Cue::Early) && !self.is_stopping() && !self.eviction.was_tried()
     }
 
     pub(super) fn asked(&self) -> Option<Timestamp> {
@@ -203,7 +203,7 @@ impl WatchedPod {
         let is_first = self.goes_first || self.cue == Cue::Early;
         let others_are_ahead = if is_first { around.ordinary_go_first } else { around.ordinary_remain };
         let is_critical = self.pod.kind == PodKind::Workload && self.pod.critical;
-        let turn = if matches!(self.cue, Cue::Kept(_)) || (is_critical && others_are_ahead) {
+        let turn = if (matches!(self.cue, Cue::Kept(_)) && !self.is_exempt(around)) || (is_critical && others_are_ahead) {
             PodTurn::Later
         } else if is_first {
             PodTurn::First
@@ -212,6 +212,11 @@ impl WatchedPod {
         };
         let (unready, node_not_ready) = (!self.pod.ready, !around.node_ready);
         PodFacts { stop, turn, came_back: self.came_back(), unready, node_not_ready }
+    }
+
+    /// After a spot warning, a pod is kept only for its load balancers' sake.
+    fn is_exempt(&self, around: Surroundings) -> bool {
+        self.goes_first && around.policy.is_urgent()
     }
 
     /// Once is enough: a node can have a hundred pods, and a cluster thousands of budgets.

@@ -119,7 +119,8 @@ pub(super) fn shortage(
     };
     let answers = pools_of(&pod.id.uid, entry, leaver).into_iter().map(|pool| (case.answer(&pool), pool));
     let (admit, pool) = answers.max()?;
-    let is_patient = cx.now < due + leaver.times().patience(patience::CLUSTER);
+    let patience = if leaver.policy().is_urgent() { patience::QUICK_SEARCH } else { patience::CLUSTER };
+    let is_patient = cx.now < due + leaver.times().patience(patience);
     match admit {
         Admit::Go => None,
         Admit::Unknown if !is_patient => None,

@@ -9,7 +9,6 @@ use offramp_model::{
     marks::Mark,
     node::{Pod, PodKind},
     rate::Urgency,
-    seconds,
 };
 
 use super::{
@@ -24,8 +23,7 @@ use crate::{
     wait::{Progress, wait_on_any},
 };
 
-/// How long even a pod that is to go at once waits for the search. In a small account that is all of it.
-const SEARCH_FIRST: SignedDuration = seconds(3);
+
 
 pub(super) fn calls(leaver: &mut Leaver, throttle: &mut Throttle, cx: &Context<'_>) -> Vec<Action> {
     cues::update(leaver, cx);
@@ -85,7 +83,6 @@ fn evict_workloads(
         let may_wait = has_time || !leaver.policy().doomed;
         if has_pools
             && may_wait
-            && !leaver.policy().is_urgent()
             && is_kept_by_a_pool(index, &going, leaver, cx)
         {
             continue;
@@ -181,7 +178,7 @@ fn is_entry_given_back(pod: &WatchedPod, entries: &mut Entries, journal: &Journa
 /// Whether the pod's going would leave us blind: to its routes, or after a crash to its having been there.
 fn is_safe_to_lose(pod: &WatchedPod, node: &WatchedNode, journal: &Journal, cx: &Context<'_>) -> bool {
     let lacks_routes = journal.record().pods.get(pod.uid()).is_some_and(|entry| entry.searched_at.is_none());
-    let is_early = cx.now < journal.joined() + journal.times().patience(SEARCH_FIRST);
+    let is_early = cx.now < journal.joined() + journal.times().patience(patience::QUICK_SEARCH);
     let leaves_a_trace = node.has(Mark::Cordon) || journal.has_stored_list();
     leaves_a_trace && !(lacks_routes && is_early)
 }

@@ -29,14 +29,15 @@ pub(crate) enum Standing {
     Admitted,
     /// A label or a taint has its controller take it out.
     Labelled,
-    /// It leaves every load balancer, whatever that leaves behind.
-    Reclaimed,
+    
 }
 
 /// What one departure tells the others.
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Claim {
     pub standing: Standing,
+    /// It is gone in two minutes, so only another such may count on it.
+    pub is_reclaimed: bool,
     /// It has yet to learn which of its pods are tied.
     pub lacks_ties: bool,
     /// The load balancers that it leaves although only other departures serve them.

@@ -26,6 +26,8 @@ pub(crate) mod patience {
     pub(crate) const RECORD: SignedDuration = seconds(15);
     /// A load balancer that cannot be read might need the guard.
     pub(crate) const SEARCH: SignedDuration = seconds(60);
+    /// How long even what is to happen at once waits for the search. In a small account that is all of it.
+    pub(crate) const QUICK_SEARCH: SignedDuration = seconds(3);
     pub(crate) const PAUSE_AFTER_FAILURE: SignedDuration = seconds(16);
 }
 

@@ -298,3 +298,35 @@ fn keep_last_keeps_the_last_pod_as_well_as_its_target() {
         assert_eq!(world.stopped(pod), None);
     }
 }
+
+#[test]
+fn a_target_whose_only_pod_has_gone_leaves_at_once_since_it_leads_nowhere() {
+    let mut world = lone(30);
+    assert!(!world.scale_in("a").wait(6).groups["web"].has("a") && world.stopped("web-a").is_some());
+}
+
+#[test]
+fn a_hold_evicts_one_of_a_load_balancers_only_two_pods_and_keeps_the_other_serving() {
+    let mut world = lone(30).pod("web", "a");
+    world.delete_node("a").rest();
+    assert!(world.dark("web") == 0 && world.cut() == ["web-a"]);
+}
+
+#[test]
+fn a_hold_does_not_make_a_dark_load_balancer_wait_for_the_other_tools_next_try() {
+    assert_between(lone(60).scale_down("a", 120).rest().stopped("web-a"), 5..8);
+}
+
+#[test]
+fn a_hold_goes_on_for_its_other_pods_once_it_has_evicted_a_dark_load_balancers() {
+    let mut world = lone(60).service("shop", 60).pod("shop", "a").pod("shop", "b");
+    assert_eq!(world.scale_down("a", 120).rest().cut(), ["web-a"]);
+}
+
+#[test]
+fn of_two_spot_nodes_that_are_all_a_load_balancer_has_one_serves_until_the_others_replacement_does() {
+    for mut world in [World::web(300), api(&["a", "b"], sleeps(15))] {
+        world.spot_warning("a").spot_warning("b").rest();
+        assert!(world.groups.values().all(|group| group.dark == 0));
+    }
+}

@@ -37,6 +37,10 @@ fn wait_for_own_evictions(leaver: &mut Leaver, cx: &Context<'_>) -> Progress {
     if cx.now >= left + leaver.times().patience(patience::CLUSTER) {
         return Ok(());
     }
+    wait_for_answers(leaver)
+}
+
+pub(super) fn wait_for_answers(leaver: &Leaver) -> Progress {
     let unasked = leaver.pods.all().iter().filter(|watched| watched.is_cued_and_unanswered());
     wait_on_any(
         unasked.map(|watched| Blocker::Pod { pod: watched.pod().id.to_string(), failure: None }).collect(),

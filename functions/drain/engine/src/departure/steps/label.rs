@@ -9,8 +9,12 @@ use crate::{
     blocker::Blocker,
     departure::{Context, Leaver},
     policy::Label,
+    rules::deadline::patience,
     wait::{Progress, Wait, wait_on_any},
 };
+
+/// So many load balancers are read in about a second.
+const FEW: usize = 10;
 
 pub(super) fn advance(leaver: &mut Leaver, cx: &Context<'_>) -> Progress {
     if leaver.exclusion.is_waived() {
@@ -34,7 +38,10 @@ fn wait_until_it_is_safe(leaver: &Leaver, cx: &Context<'_>) -> Progress {
         return Wait::on(Blocker::Hold(gate.renewal_failure().cloned())).pause();
     }
     let may_guess = match leaver.policy().label {
-        Label::AtOnce => true,
+        Label::AtOnce => {
+            let is_small = cx.inventory.balancers.all().len() <= FEW && leaver.policy().empties_the_node();
+            !is_small || cx.now >= journal.joined() + leaver.times().patience(patience::QUICK_SEARCH)
+        }
         Label::Revocable if node.view().is_none() => {
             // It is put on only for a sign that we have seen.
             return wait_on_any(node.blockers(&cx.inventory.nodes));
@@ -70,7 +77,7 @@ mod tests {
     fn waits_for_the_search_for_a_third_of_the_drain_and_a_hold_never_guesses() {
         let scene = Scene::new(&["web"]);
         for (notice, second, is_resolved) in [
-            (spot(0), 0, true),
+            (spot(0), 2, false), (spot(0), 3, true),
             (hook("a", 0), 599, false),
             (hook("a", 0), 600, true),
             (hold(Sign::Deletion, 0), 140, true),

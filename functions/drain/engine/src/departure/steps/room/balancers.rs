@@ -2,14 +2,14 @@
 
 use jiff::{SignedDuration, Timestamp};
 use offramp_model::{
-    drain::{BalancerId, Membership, Reason, Step, Warning},
-    node::Pod,
+    drain::{BalancerId, Membership, PodEntry, Reason, Step, Warning},
+    node::{Pod, PodId},
     routes,
 };
 
 use crate::{
     blocker::Blocker,
-    departure::{Context, LastTargetAction, Leaver, Memberships, Supply},
+    departure::{Context, LastTargetAction, Leaver, Memberships, Supply, steps::hand_back},
     inventory::Query,
     policy::AtLastTarget,
     rules::{deadline::patience, queue::Pool},
@@ -53,11 +53,14 @@ pub(super) fn advance(leaver: &mut Leaver, cx: &Context<'_>) -> Progress {
     if has_left {
         return Ok(());
     }
-    if gives_way && is_dark {
+    evict_first(leaver, cx);
+    if gives_way && is_dark && !protects_another_pod(leaver) {
+        if leaver.gate.is_confirmed(&leaver.journal) {
+            hand_back::wait_for_answers(leaver)?;
+        }
         return Err(Pause::Stop(Reason::LastTarget, blockers(leaver, None)));
     }
     if leaver.last_targets.held().next().is_none() {
-        evict_first(leaver, cx);
         return Ok(());
     }
     match verdict(waiting(leaver, cx), policy(leaver), cx.now) {
@@ -66,7 +69,6 @@ pub(super) fn advance(leaver: &mut Leaver, cx: &Context<'_>) -> Progress {
             if leaver.is_admitted || leaver.is_out() || leaver.policy().is_urgent() {
                 leaver.last_targets.give_up();
             }
-            evict_first(leaver, cx);
             Ok(())
         }
         Verdict::Stop => {
@@ -81,7 +83,6 @@ pub(super) fn advance(leaver: &mut Leaver, cx: &Context<'_>) -> Progress {
             if !held.is_empty() {
                 leaver.journal.reach(Step::Guarded, cx.now);
             }
-            evict_first(leaver, cx);
             let wait =
                 Wait::on_any(blockers(leaver, Some(until))).unwrap_or(Wait::on(Blocker::Cluster(None)));
             wait.for_lookup(Query::Services, leaver.journal.joined()).pause()
@@ -109,20 +110,22 @@ fn waiting(leaver: &Leaver, cx: &Context<'_>) -> Waiting {
     let guarded = record.at(Step::Guarded).unwrap_or(cx.now);
     let mut ends = guarded + cx.settings.last_target_wait;
     let mut is_coming = true;
-    for (_, action) in leaver.last_targets.held() {
+    for (id, action) in leaver.last_targets.held() {
         match action {
             LastTargetAction::AwaitReplacement(since) => {
                 ends = ends.max(since + cx.settings.last_target_wait)
             }
             LastTargetAction::Undecided => ends = ends.max(cx.now + patience::CLUSTER),
-            LastTargetAction::EvictToGetReplacement => is_coming = false,
+            LastTargetAction::EvictToGetReplacement => is_coming &= has_a_spare(id, leaver, cx),
             LastTargetAction::AwaitInZone | LastTargetAction::Leave | LastTargetAction::Abandon => {}
         }
     }
     // The usual delay would end a short drain's wait before the true one could be read.
     let are_delays_due = cx.now > guarded + times.patience(patience::CLUSTER);
     let wait = |membership: &Membership| {
-        if membership.delay.is_none() && !are_delays_due {
+        if leaver.policy().is_urgent() {
+            leaver.journal.lags().lag(membership)
+        } else if membership.delay.is_none() && !are_delays_due {
             membership.settle(settle)
         } else {
             membership.wait(settle)
@@ -133,41 +136,77 @@ fn waiting(leaver: &Leaver, cx: &Context<'_>) -> Waiting {
     Waiting { ends, must_leave: times.deregister_by(longest.unwrap_or(SignedDuration::ZERO)), is_coming }
 }
 
-/// Some load balancers get another target only once the pods behind them have been replaced.
+/// The pods that the node's target in that load balancer leads to, and that still serve.
+fn serving<'a>(id: &'a BalancerId, leaver: &'a Leaver) -> impl Iterator<Item = &'a Pod> {
+    leaver.ties.live(&leaver.pods).filter(|(pod, ids)| pod.ready && pod.is_evictable() && ids.contains(id)).map(|(pod, _)| pod)
+}
+
+/// Whether one pod can go for a replacement, or just has, while another goes on serving.
+fn has_a_spare(id: &BalancerId, leaver: &Leaver, cx: &Context<'_>) -> bool {
+    let has_just_gone = |pod: &PodEntry| {
+        pod.goes_first_for.as_deref() == Some(id.name()) && pod.stopped_at.is_some_and(|stopped| cx.now < stopped + patience::CLUSTER)
+    };
+    let count = serving(id, leaver).count();
+    (count > 1 && serving(id, leaver).any(|pod| may_pick(pod, leaver, cx))) || (count > 0 && leaver.record().pods.values().any(has_just_gone))
+}
+
+/// Under a hold, we evict only a tied pod, and only one that the other tool is waiting to evict.
+fn may_pick(pod: &Pod, leaver: &Leaver, cx: &Context<'_>) -> bool {
+    let is_the_tools = || leaver.ties.of(pod).is_some() && leaver.policy().will_stop(pod) && !pod.is_not_to_be_disrupted(cx.now) && !pod.uncontrolled;
+    // Only a workload's pod gets a replacement elsewhere.
+    pod.is_evictable() && (leaver.policy().empties_the_node() || (leaver.record().is_hold_only() && is_the_tools()))
+}
+
+/// Whether the hold still keeps a pod for a load balancer that has something else serving.
+fn protects_another_pod(leaver: &Leaver) -> bool {
+    let is_abandoned = |id: &BalancerId| leaver.last_targets.actions().any(|case| case == (id, LastTargetAction::Abandon));
+    leaver.ties.live(&leaver.pods).any(|(pod, ids)| pod.ready && pod.is_evictable() && !ids.iter().any(is_abandoned))
+}
+
+/// Some load balancers get another target only once a pod behind them has been replaced.
 fn evict_first(leaver: &mut Leaver, cx: &Context<'_>) {
-    if !leaver.policy().empties_the_node() || leaver.node.view().is_none() {
+    if leaver.node.view().is_none() {
         return;
     }
-    let may_stop_the_last =
-        leaver.policy().at_last_target == AtLastTarget::Wait && leaver.journal.supply() < Supply::GroupClosed;
-    let mut ids = Vec::new();
+    let may_stop_the_last = leaver.policy().at_last_target == AtLastTarget::Wait;
+    let mut picks = Vec::new();
     for (id, action) in leaver.last_targets.actions() {
-        let is_short = action == LastTargetAction::EvictToGetReplacement && leaver.last_targets.holds(id);
-        if action == LastTargetAction::Abandon || (is_short && may_stop_the_last) {
-            ids.push(id.clone());
+        let is_explained = leaver.record().explained.contains(id);
+        let is_short = action == LastTargetAction::EvictToGetReplacement && leaver.last_targets.holds(id) && leaver.journal.supply() < Supply::GroupClosed;
+        if action == LastTargetAction::Abandon && (!is_explained || leaver.ties.leads_to_a_pod(id)) {
+            picks.push((id.clone(), None));
+        } else if is_short && !is_explained && has_a_spare(id, leaver, cx) {
+            let one = serving(id, leaver).filter(|pod| may_pick(pod, leaver, cx)).min_by_key(|pod| pod.uncontrolled);
+            picks.push((id.clone(), one.map(|pod| pod.id.clone())));
+        } else if is_short && !is_explained && may_stop_the_last {
+            picks.push((id.clone(), None));
         }
     }
-    for id in ids {
-        // The replacement may be waiting for another tool's eviction.
+    for (id, only) in picks {
+        pick_pods_behind(id, only, leaver, cx);
+    }
+    let has_picked = leaver.pods.all().iter().any(|watched| watched.goes_first());
+    if has_picked && leaver.policy().empties_the_node() {
+        // The gate would refuse a command's own evictions, and the replacement may be waiting for another tool's.
         leaver.gate.let_go();
-        if !leaver.record().explained.contains(&id) {
-            pick_pods_behind(id, leaver, cx);
-        }
     }
 }
 
-fn pick_pods_behind(id: BalancerId, leaver: &mut Leaver, cx: &Context<'_>) {
+fn pick_pods_behind(id: BalancerId, only: Option<PodId>, leaver: &mut Leaver, cx: &Context<'_>) {
+    let (entries, residents) = (Memberships::entries(&id, leaver.record(), cx), leaver.pods.residents());
+    let behind = routes::behind(&entries, &residents, cx.inventory.services.answer());
+    let is_explained = behind.is_some();
+    let mut picked = behind.unwrap_or(residents);
+    picked.retain(|pod| may_pick(pod, leaver, cx) && only.as_ref().is_none_or(|only| *only == pod.id));
+    let picked = Vec::from_iter(picked.into_iter().map(|pod| pod.id.clone()));
     let Leaver { journal, pods, .. } = leaver;
-    let entries = Memberships::entries(&id, journal.record(), cx);
-    let behind = routes::behind(&entries, &pods.residents(), cx.inventory.services.answer());
-    let behind = behind.map(|pods| Vec::from_iter(pods.iter().map(|pod| pod.id.clone())));
-    // Only a workload's pod gets a replacement elsewhere.
-    let is_picked = |pod: &Pod| pod.is_evictable() && behind.as_ref().is_none_or(|ids| ids.contains(&pod.id));
-    pods.go_first(&id, journal, is_picked);
-    if behind.is_none() && pods.residents().iter().any(|pod| pod.is_evictable()) {
+    pods.go_first(&id, journal, |pod| picked.contains(&pod.id));
+    if !is_explained && !picked.is_empty() {
         journal.warn(Warning::Unexplained(id.clone()));
     }
-    journal.explain(id);
+    if journal.policy().empties_the_node() && !journal.record().explained.contains(&id) || only.is_some() {
+        journal.explain(id);
+    }
 }
 
 /// `until`: when it goes on, unless it has stopped.
@@ -256,7 +295,7 @@ mod tests {
             (hook("a", 0), starting, ("waits", false)),
             (hold(Sign::Cordon, 0), alone, ("stops", false)),
             (hold(Sign::Cordon, 0), starting, ("waits", false)),
-            (spot(0), alone, ("goes", false)),
+            (spot(0), alone, ("waits", true)),
         ] {
             let mut leaver = last(notice, healthy, &scene);
             assert_eq!(decide(&mut leaver, &scene.at(1)), expected, "{healthy:?}");
