@@ -18,6 +18,8 @@ rules:
   - {apiGroups: [""], resources: [services], verbs: [list]}
   - {apiGroups: [networking.k8s.io], resources: [ingresses], verbs: [list]}
   - {apiGroups: [gateway.networking.k8s.io], resources: [httproutes], verbs: [list]}
+  # To learn which namespaces ask for a replacement to be started first.
+  - {apiGroups: [""], resources: [namespaces], verbs: [list]}
   # To tell each step of a drain in `kubectl describe node`.
   - {apiGroups: [""], resources: [events], verbs: [create]}
   # To learn which target groups the load balancer controller manages.

@@ -8,6 +8,7 @@ pub mod ip_app;
 pub mod kubernetes;
 pub mod lambda;
 pub mod load;
+pub mod lone_apps;
 pub mod meter;
 pub mod moto;
 pub mod pool;

@@ -19,6 +19,7 @@ mod spending;
 mod stand_ins;
 mod stop_delay;
 mod storm;
+mod surge;
 mod sweep;
 mod template;
 

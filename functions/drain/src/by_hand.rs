@@ -223,6 +223,9 @@ pub async fn restore(offramp: &Offramp, instance: &InstanceId) -> Result<Restore
         restored.balancers.extend(note(failures, registered).flatten().map(|()| id.to_string()));
     }
     restored.balancers.sort();
+    if let Some(node) = record.node.as_deref().filter(|_| !record.surges.is_empty()) {
+        crate::surges::undo_abandoned(offramp, Some(node), &mut restored.failures).await;
+    }
     if restored.failures.is_empty() {
         let finish = |latest: &Record| {
             if latest.reached(Step::Restored) {

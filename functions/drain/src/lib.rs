@@ -10,6 +10,7 @@ mod lease;
 mod node_events;
 pub mod plans;
 mod runner;
+mod surges;
 mod upkeep;
 mod worker;
 

@@ -24,7 +24,7 @@ use offramp_shared::{
 };
 use tracing::info;
 
-use crate::{inbox::Inbox, runner::counted};
+use crate::{inbox::Inbox, runner::counted, surges};
 
 const CALLED_OFF: &str = "undoing our label: its departure was called off";
 const MISSED: &str = "undoing our label: a load balancer that it could serve has no healthy target";
@@ -63,6 +63,7 @@ pub(super) async fn run(offramp: &Offramp, failures: &mut Vec<String>) {
             note(failures, forget_if_spent(offramp, cluster, hold, *revision).await);
         }
     }
+    surges::undo_abandoned(offramp, None, failures).await;
 }
 
 /// Those of the labels for a cordon that take no pool's last pod out of service.

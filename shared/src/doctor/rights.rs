@@ -17,7 +17,8 @@ pub(crate) const TO_DRAIN: [Permission; 10] = [
 ];
 
 /// A drain goes on without these.
-const TO_DRAIN_WELL: [Permission; 5] = [
+const TO_DRAIN_WELL: [Permission; 6] = [
+    ("list", "", "namespaces"),
     ("patch", "policy", "poddisruptionbudgets/status"),
     ("create", "", "events"),
     ("list", "networking.k8s.io", "ingresses"),

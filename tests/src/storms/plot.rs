@@ -200,6 +200,8 @@ pub struct Plot {
     pub health_checks: HealthChecks,
     pub settings: Settings,
     pub has_gate: bool,
+    /// The apps are Deployments, in a namespace with the label `offramp/surge=true`.
+    pub asks_for_surges: bool,
     pub trouble: Option<Trouble>,
 }
 
@@ -217,6 +219,7 @@ impl Plot {
             health_checks: HealthChecks::QUICK,
             settings: Settings::quick(40),
             has_gate: true,
+            asks_for_surges: false,
             trouble: None,
         }
     }
@@ -235,6 +238,7 @@ impl Plot {
             health_checks: HealthChecks::QUICK,
             settings: Settings::quick(pick(rng, [20, 40])),
             has_gate: !one_in(6, rng),
+            asks_for_surges: false,
             trouble: trouble(rng),
         };
         if one_in(6, rng) {
@@ -246,6 +250,20 @@ impl Plot {
             plot.apps.push(app);
         }
         plot
+    }
+
+    /// Every pod has the stop delay that it needs.
+    pub fn with_stop_delays(mut self) -> Self {
+        for app in &mut self.apps {
+            app.pre_stop = app.pre_stop.max(app.needed_stop_delay(&self.settings));
+            app.pre_stop_kind = PreStop::Sleep;
+        }
+        self
+    }
+
+    /// The stop delays, and surges too.
+    pub fn with_both_labels(self) -> Self {
+        Self { asks_for_surges: true, ..self.with_stop_delays() }
     }
 
     /// For a storm that gives the leavers pods of its own. So many nodes stay, and have all the apps' pods. The

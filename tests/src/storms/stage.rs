@@ -49,6 +49,7 @@ impl Stage {
             stage.cluster.state().add_node_claim(stage.instance(leaver), None);
             stage.stack.world().instance(stage.instance(leaver)).group = None;
         }
+        stage.cluster.state().asks_for_surges = plot.asks_for_surges;
         if !plot.has_room {
             stage.cluster.state().full.extend(stage.nodes.clone());
         }
@@ -72,7 +73,10 @@ impl Stage {
         if app.pre_stop_kind == PreStop::WaitShutdown {
             template.stops_in = OPEN_CONNECTIONS;
         }
-        let set = ReplicaSet::of(template, app.on.len(), app.starts_in.into());
+        let mut set = ReplicaSet::of(template, app.on.len(), app.starts_in.into());
+        if self.plot.asks_for_surges {
+            set = set.deployed();
+        }
         let on = Vec::from_iter(app.on.iter().map(|node| self.nodes[*node].as_str()));
         self.cluster.add_replica_set(ReplicaSet { reuses_addresses: app.reuses_addresses, ..set }, &on);
         if let Some(keeps) = app.budget {

@@ -11,7 +11,7 @@ use offramp_tests::{
 use super::scene::*;
 use crate::{assert_has, assert_within};
 
-pub(super) async fn plan(stack: &Stack, instance: &str) -> Plan {
+pub(crate) async fn plan(stack: &Stack, instance: &str) -> Plan {
     let offramp = stack.offramp("operator");
     let notice = by_hand::notice(&offramp, &instance.parse().unwrap()).await.unwrap();
     let plan = plans::preview(&offramp, &[notice], drop).await.unwrap().remove(0);

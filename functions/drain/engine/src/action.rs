@@ -14,9 +14,13 @@ use offramp_model::{
     node::{Node, Pod, PodId},
     rate::Urgency,
     scaling::Lifecycle,
+    surge::Changed,
 };
 
-pub use crate::inventory::{Query, Reply};
+pub use crate::{
+    departure::surge::PodChange,
+    inventory::{Query, Reply},
+};
 
 /// Why a call failed, in words for the operator.
 pub type Failure = String;
@@ -127,6 +131,11 @@ pub enum Action {
         instance: InstanceId,
         spend: Spend,
     },
+    /// Releases pods from their ReplicaSets, or undoes that.
+    ChangePods {
+        instance: InstanceId,
+        changes: Vec<PodChange>,
+    },
     /// Gracefully.
     Delete {
         instance: InstanceId,
@@ -178,6 +187,7 @@ pub enum OwnResult {
     Evicted(PodId, Result<Answer, Failure>),
     Spent(Spend, Result<Spent, Failure>),
     Deleted(PodId, Result<(), Failure>),
+    PodsChanged(Vec<(PodChange, Result<Changed, Failure>)>),
 }
 
 /// The answer to [`Action::Check`].

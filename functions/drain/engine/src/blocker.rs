@@ -55,6 +55,10 @@ pub(crate) enum Blocker {
     Pod { pod: String, failure: Option<Failure> },
     #[error("pod {pod} cannot be evicted: {why}{}", suffix("; it will be deleted at", *.delete_at))]
     Refused { pod: String, why: String, delete_at: Option<Timestamp> },
+    #[error("pod {pod} is the last that serves; waiting for its replacement until {until:.0}")]
+    Surge { pod: String, until: Timestamp },
+    #[error("it is yet to be settled whether the replacement of pod {pod} starts first{}", because(.failure))]
+    SurgeUnsettled { pod: String, failure: Option<Failure> },
     #[error("its volumes are yet to detach")]
     Volumes,
     #[error("a heartbeat has yet to show that the instance is still there{}", because(.0))]

@@ -15,7 +15,7 @@ use offramp_model::{
 use crate::{
     departure::{
         Context, Departure, LastTargetAction, Leaver, Phase, PodAction, Setup, WatchedPod, blocking_budgets,
-        budgets,
+        budgets, surge,
     },
     inventory::BalancerState,
     recurring::Recurring,
@@ -61,6 +61,7 @@ pub(super) fn of(leaver: &Leaver, cx: &Context<'_>) -> Plan {
     let pods = Vec::from_iter(leaver.pods.all().iter().map(|pod| planned_pod(pod, leaver, cx)));
     let (risks, warnings) = judged(leaver, cx);
     let mut cautions = Vec::from_iter(leaver.pods.residents().into_iter().flat_map(cautions));
+    cautions.extend(surge::foreseen::lines(leaver).into_iter().take(MOST_REMARKS));
     cautions.extend(forecasts(leaver, cx).into_iter().take(MOST_REMARKS));
     Plan {
         instance: record.instance.clone(),
@@ -93,6 +94,7 @@ fn judged(leaver: &Leaver, cx: &Context<'_>) -> (Vec<String>, BTreeSet<String>) 
             }
         }
     }
+    surge::foreseen::suppose_replaced(leaver, &mut record);
     let mut warnings = record.warnings.clone();
     let mut lines = Vec::new();
     match verdict::foresee(record, leaver.journal.lags(), cx.now) {
@@ -173,6 +175,7 @@ fn forecasts(leaver: &Leaver, cx: &Context<'_>) -> Vec<String> {
     for (id, action) in leaver.last_targets.actions() {
         match action {
             LastTargetAction::Leave | LastTargetAction::Undecided => {}
+            _ if surge::foreseen::refills(id, leaver, cx) => {}
             LastTargetAction::AwaitReplacement(_) | LastTargetAction::AwaitInZone => {
                 lines.push(format!("it would wait for a replacement that is on its way in {id}"));
             }
@@ -187,7 +190,7 @@ fn forecasts(leaver: &Leaver, cx: &Context<'_>) -> Vec<String> {
             lines.push(format!("{id} does not cross zones, and would have no healthy target in {zone}"));
         }
     }
-    for id in leaver.ip_targets.uncovered() {
+    for id in leaver.ip_targets.uncovered().filter(|id| !surge::foreseen::refills(id, leaver, cx)) {
         lines.push(format!(
             "{id} has no healthy target that stays, so its last pod would wait for another's replacement"
         ));

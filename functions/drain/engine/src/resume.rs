@@ -5,6 +5,7 @@ use offramp_model::{
         BalancerId, Before, Listing, Membership,  PodProgress, Reason, Record, Sightings, Stage,
         Step, Warning,
     },
+    surge::Surged,
     verdict::Risk,
 };
 
@@ -40,6 +41,7 @@ pub(crate) fn carry(old: Record, mut new: Record, beginning: Beginning) -> Recor
         counted,
         risk_counted,
         seen,
+        surges,
         // Each beginning has its own.
         instance: _,
         deadline: _,
@@ -72,6 +74,8 @@ pub(crate) fn carry(old: Record, mut new: Record, beginning: Beginning) -> Recor
             new.balancers = balancers.into_iter().map(unjudged).collect();
             new.risk_counted = risk_counted || (steps.contains_key(&Step::Completed) && had_a_risk);
             new.pods = pods;
+            // One that failed is tried anew.
+            new.surges.extend(surges.into_iter().filter(|(_, state)| *state == Surged::Replaced));
             if has_left {
                 // Those that it let go in good order are no longer this departure's concern, unless the node has served again since.
                 let is_open = |id: &BalancerId| {
@@ -111,6 +115,7 @@ pub(crate) fn carry(old: Record, mut new: Record, beginning: Beginning) -> Recor
             new.pods.retain(|uid, pod| pod.progress != PodProgress::Running || !pods.contains_key(uid));
             new.pods = pods.into_iter().chain(new.pods).collect();
             new.explained.extend(explained);
+            new.surges.extend(surges);
             if seen.viewed_at >= new.seen.viewed_at {
                 new.seen = seen;
             }

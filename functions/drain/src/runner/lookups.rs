@@ -12,7 +12,7 @@ use offramp_model::{
 use offramp_shared::{
     Offramp,
     aws::AwsError,
-    cluster::{Workloads, unless_gone},
+    cluster::{Surges, Workloads, unless_gone},
 };
 
 use super::{counted, logged, stored};
@@ -58,6 +58,13 @@ pub(super) async fn answer(offramp: &Offramp, vpc: &VpcId, query: Query) -> Opti
             Reply::Pods(namespace, pods)
         }
         Query::HostPortPods => Reply::HostPortPods(logged(workloads?.pods_with_host_ports().await)),
+        Query::SurgeNamespaces => Reply::SurgeNamespaces(
+            logged(unless_gone(Surges(cluster?).namespaces().await)).map(Option::unwrap_or_default),
+        ),
+        Query::Owners(namespace) => {
+            let owners = logged(Surges(cluster?).owners(&namespace).await);
+            Reply::Owners(namespace, owners)
+        }
         Query::Holders(addresses) => {
             let workloads = workloads?;
             let find = |address| async move { workloads.has_pod_at(address).await.map(|has| (address, has)) };

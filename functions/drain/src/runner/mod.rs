@@ -178,6 +178,9 @@ impl<'a> Runner<'a> {
                 let spent = Box::pin(node::spend(offramp, &instance, spend)).await?;
                 Observation::Own(instance, spent)
             }
+            Action::ChangePods { instance, changes } => {
+                Observation::Own(instance, Box::pin(crate::surges::change_pods(offramp, changes)).await?)
+            }
             Action::Report(_) => return None,
         })
     }
@@ -221,7 +224,7 @@ where
 }
 
 /// The board tries again, and names the failure as a blocker for as long as it lasts.
-fn logged<T>(result: Result<T, impl ToString>) -> Result<T, Failure> {
+pub(super) fn logged<T>(result: Result<T, impl ToString>) -> Result<T, Failure> {
     result.map_err(|error| error.to_string()).inspect_err(|error| warn!(error, "a call failed"))
 }
 

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     BalancerId, HookAction, Membership, Notice, Outcome, PodEntry, Reason, Sightings, Trigger, Warning,
 };
-use crate::ids::InstanceId;
+use crate::{ids::InstanceId, surge::Surged};
 
 /// More warnings or blockers of a kind than anyone reads would only swell the record.
 pub const MOST_REMARKS: usize = 25;
@@ -77,6 +77,9 @@ pub struct Record {
     pub is_teardown: bool,
     #[serde(default, skip_serializing_if = "Sightings::is_empty")]
     pub seen: Sightings,
+    /// The pods whose replacement was to start first, by `namespace/name`.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub surges: BTreeMap<String, Surged>,
 }
 
 /// An instance's latest entry in the table.
@@ -133,6 +136,7 @@ impl Record {
             risk_counted: false,
             is_teardown: false,
             seen: Sightings::default(),
+            surges: BTreeMap::new(),
         }
     }
 

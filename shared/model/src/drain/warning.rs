@@ -38,6 +38,8 @@ pub enum Warning {
     #[error("more pods or load balancers had warnings than are named here")]
     More { at_risk: bool },
     #[error("{0}")]
+    Surge(String),
+    #[error("{0}")]
     Other(String),
 
     /// Only the judge finds these two.

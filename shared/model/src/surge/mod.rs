@@ -54,13 +54,16 @@ impl Release {
 }
 
 /// What can be done to a pod. Each is safe to repeat.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, strum::Display)]
 pub enum Change {
     /// The Deployment becomes its controller, so that `kubectl drain` and garbage collection still know it.
+    #[strum(to_string = "released a pod from its ReplicaSet")]
     Release(Deployment),
     /// It gets its label back and no controller, so that its ReplicaSet adopts it.
+    #[strum(to_string = "put a released pod back")]
     PutBack,
     /// For a released pod whose ReplicaSet has gone.
+    #[strum(to_string = "evicted a released pod")]
     Evict,
 }
 
@@ -83,6 +86,19 @@ pub enum Surged {
     Unfinished,
     Undone,
     Refused,
+}
+
+impl Surged {
+    /// The reason of its Event on the Node, by which people filter.
+    pub fn event_reason(self) -> &'static str {
+        match self {
+            Self::Started => "SurgeStarted",
+            Self::Replaced => "SurgeReplaced",
+            Self::Unfinished => "SurgeUnfinished",
+            Self::Undone => "SurgeUndone",
+            Self::Refused => "SurgeRefused",
+        }
+    }
 }
 
 #[cfg(test)]

@@ -5,9 +5,10 @@ use std::{collections::BTreeMap, ops::Range};
 use offramp_tests::storms::{
     Plot,
     traffic::{
-        Count, Lost, Score, Scores, Trial, losses_with_every_power,
+        Count, Lost, Player, Score, Scores, Trial, losses_with_every_power,
         ratchet::{self, Change},
         requests::{Cause, REQUESTS_A_SECOND},
+        total_loss,
     },
 };
 
@@ -38,8 +39,53 @@ pub(crate) fn rewrite(seeds: Range<u64>) -> bool {
     true
 }
 
-pub(crate) fn story(seed: u64) -> bool {
-    let trial = Trial::told(Plot::of_seed(seed));
+/// The same seeds, with a stop delay on every pod and the label `offramp/surge=true`.
+pub(crate) fn both_labels(seeds: Range<u64>) -> bool {
+    const MOST_ABOVE_LEAST_PERCENT: f64 = 25.0;
+    const MOST_WORSE_PERCENT: f64 = 3.0;
+    let scores = Scores::of_plots(seeds.clone(), |seed| Plot::of_seed(seed).with_both_labels());
+    println!("\n## With both labels");
+    print_losses(&scores);
+    print_counts(&scores);
+
+    let mut lost = Lost::default();
+    scores.all.iter().for_each(|score| lost.add(score.lost));
+    let [without, defaults] =
+        [Player::Nobody, Player::Offramp].map(|player| total_loss(seeds.clone(), player).unwrap_or(f64::NAN));
+    header("Requests lost, for the README", &["No Offramp", "The defaults", "Both labels"]);
+    println!("| {} |", [without, defaults, lost.with].map(grouped).join(" | "));
+
+    let above = 100.0 * (lost.with / lost.least - 1.0);
+    let calm = scores.all.iter().filter(|score| score.plot.trouble.is_none()).count();
+    let worse = 100.0 * scores.totals()[&Count::Worse].no_fault as f64 / calm as f64;
+    let (is_near, is_seldom_worse) = (above <= MOST_ABOVE_LEAST_PERCENT, worse <= MOST_WORSE_PERCENT);
+    println!(
+        "\n{above:.1}% more than the least loss, of at most {MOST_ABOVE_LEAST_PERCENT}%: {}",
+        verdict(is_near)
+    );
+    println!(
+        "Worse than no Offramp in {worse:.1}% of the seeds with no fault, of at most {MOST_WORSE_PERCENT}%: {}",
+        verdict(is_seldom_worse)
+    );
+    for breach in &scores.breaches {
+        println!("{breach}");
+    }
+    println!("No seed broke a check: {}", verdict(scores.breaches.is_empty()));
+    is_near && is_seldom_worse && scores.breaches.is_empty()
+}
+
+pub(crate) fn list_with_both_labels(seeds: Range<u64>) -> bool {
+    let scores = Scores::of_plots(seeds, |seed| Plot::of_seed(seed).with_both_labels());
+    for count in Count::all() {
+        print_seeds(&count.to_string(), &scores, |score| score.counts[&count]);
+    }
+    print_losses(&scores);
+    print_counts(&scores);
+    scores.breaches.is_empty()
+}
+
+pub(crate) fn story(plot: Plot) -> bool {
+    let trial = Trial::told(plot);
     print!("{trial}");
     trial.breaches().is_empty()
 }

@@ -13,19 +13,20 @@ mod seeds;
 mod status;
 mod sweep;
 mod traffic;
+mod turns;
 
 use std::{
     ops::Range,
     process::{Command, ExitCode},
 };
 
-use offramp_tests::storms::traffic::ratchet::BENCHMARKS_SEEDS;
+use offramp_tests::storms::{Plot, traffic::ratchet::BENCHMARKS_SEEDS};
 
 const USAGE: &str = "\
 usage: bench [PART]
 
 With no part, it runs these:
-  traffic | judge [SEEDS] | drain [TABLE[/ROW]] | fleet | overload | gate | floods | seeds [STORM [SEEDS]]
+  traffic | judge [SEEDS] | labels [SEEDS] | drain [TABLE[/ROW]] | turns | fleet | overload | gate | floods | seeds [STORM [SEEDS]]
   sweep | binaries | reap | status | errors [rates | run]
 
 For the traffic's storm:
@@ -34,6 +35,7 @@ For the traffic's storm:
   ratchet [SEEDS]   the same, and write the counts to the ratchet's file
   story SEED        tell all that happens in one seed
   ideal [SEEDS]     check that the ideal drainer, given every power, loses nothing
+  labels [SEEDS]    judge the same seeds with stop delays and surges; `labels list` and `labels story` are as above
 
 SEEDS is END, or FIRST..END. STORM is drain, gate or sweep.";
 
@@ -62,9 +64,13 @@ fn run(arguments: &[&str]) -> Option<bool> {
         ["list", ref seeds @ ..] => judge::list(range(seeds)?),
         ["ratchet", ref seeds @ ..] => judge::rewrite(range(seeds)?),
         ["ideal", ref seeds @ ..] => judge::ideal(range(seeds)?),
-        ["story", seed] => judge::story(seed.parse().ok()?),
+        ["story", seed] => judge::story(Plot::of_seed(seed.parse().ok()?)),
+        ["labels", "story", seed] => judge::story(Plot::of_seed(seed.parse().ok()?).with_both_labels()),
+        ["labels", "list", ref seeds @ ..] => judge::list_with_both_labels(range(seeds)?),
+        ["labels", ref seeds @ ..] => judge::both_labels(range(seeds)?),
         ["drain"] => drain::table(""),
         ["drain", only] => drain::table(only),
+        ["turns"] => turns::table(),
         ["overload"] => drain::overload(),
         ["fleet"] => fleet::table(),
         ["sweep"] => sweep::table(),
@@ -96,7 +102,9 @@ fn run(arguments: &[&str]) -> Option<bool> {
 fn everything() -> bool {
     traffic::ways()
         & judge::judge(BENCHMARKS_SEEDS)
+        & judge::both_labels(BENCHMARKS_SEEDS)
         & drain::table("")
+        & turns::table()
         & fleet::table()
         & drain::overload()
         & in_real_time(gate::reviews())

@@ -344,6 +344,11 @@ impl State {
         }
     }
 
+    /// Its ReplicaSet starts another pod, as soon as any Node has room.
+    pub fn release(&mut self, index: usize) {
+        self.edit(index, |pod| pod.released = true);
+    }
+
     /// Asks a pod to stop. A grace period of 0 removes it at once, whatever its containers do.
     pub(super) fn stop(&mut self, index: usize, how: How, grace: Option<u32>, world: &World) {
         let pod = &self.pods[index];

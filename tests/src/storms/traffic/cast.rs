@@ -186,12 +186,16 @@ impl Cast {
         }
     }
 
-    /// Karpenter launches a replacement when it sees its taint, and the others at once.
+    /// Karpenter launches a replacement when it sees its taint, or a pod that has no room. The others do it at once.
     async fn replace(&self, instance: &str, way: Way) {
         let Stage { plot, stack, cluster, .. } = &*self.stage;
         let is_untainted = || {
             let state = cluster.state();
-            !state.node(instance).is_null() && !has_taint(state.node(instance), KARPENTERS_TAINT)
+            let lacks_room =
+                !plot.has_room && state.pods().iter().any(|pod| pod.instance == instance && pod.released);
+            !state.node(instance).is_null()
+                && !has_taint(state.node(instance), KARPENTERS_TAINT)
+                && !lacks_room
         };
         while way.is_karpenters() && !self.others_wait() && is_untainted() {
             cluster.next_change(None).await;

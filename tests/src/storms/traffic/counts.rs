@@ -172,8 +172,12 @@ pub struct Scores {
 
 impl Scores {
     pub fn of(seeds: Range<u64>) -> Self {
+        Self::of_plots(seeds, Plot::of_seed)
+    }
+
+    pub fn of_plots(seeds: Range<u64>, plot: fn(u64) -> Plot) -> Self {
         let mut scores = Self { seeds: seeds.clone(), all: Vec::new(), breaches: Vec::new() };
-        for (seed, score) in on_every_core(seeds, |seed| Score::of(&Trial::of(Plot::of_seed(seed)))) {
+        for (seed, score) in on_every_core(seeds, |seed| Score::of(&Trial::of(plot(seed)))) {
             let Some(score) = score else {
                 scores.breaches.push(format!("seed {seed}: [panic]"));
                 continue;

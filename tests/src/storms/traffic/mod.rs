@@ -66,6 +66,11 @@ impl Trial {
     }
 }
 
+/// What that player loses over the seeds, as they are. `None` if one panicked.
+pub fn total_loss(seeds: Range<u64>, player: Player) -> Option<f64> {
+    on_every_core(seeds, |seed| Run::of(&Plot::of_seed(seed), player).requests.lost()).into_values().sum()
+}
+
 /// Plays each seed without its trouble, by the ideal drainer with every power. Gives what it lost or broke. That must
 /// be nothing, or the model loses requests that nobody could save.
 pub fn losses_with_every_power(seeds: Range<u64>) -> Vec<String> {

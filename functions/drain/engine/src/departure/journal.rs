@@ -10,9 +10,11 @@ use offramp_model::{
         Reason, Record, Sightings, Step, Terms, Warning,
     },
     ids::InstanceId,
+    node::PodId,
     rate::Urgency,
     seconds,
     settings::Settings,
+    surge::Surged,
     verdict::{Evidence, Gap, Lags, Verdict, judge},
 };
 
@@ -265,6 +267,11 @@ impl Journal {
             entry.searched_at.get_or_insert(now);
             self.note_perishable();
         }
+    }
+
+    pub(crate) fn note_surge(&mut self, pod: &PodId, state: Surged) {
+        self.edit().surges.insert(pod.to_string(), state);
+        self.store_soon();
     }
 
     pub(crate) fn seen(&mut self) -> &mut Sightings {

@@ -10,7 +10,7 @@ use offramp_model::{
 
 use super::{
     Backstop, Context, Leaver, Phase, PodAction, Setup, WatchedPod, budgets, last_targets,
-    pod_pools::Shortage, proof, stop_pods, supply,
+    pod_pools::Shortage, proof, stop_pods, supply, surge,
 };
 use crate::{
     action::Action,
@@ -59,6 +59,7 @@ pub(super) fn with_inventory(leaver: &mut Leaver, cx: &Context<'_>) {
     let supply = supply::of(leaver, cx);
     leaver.journal.note_supply(supply);
     proof::take_in(leaver, cx);
+    surge::assess(leaver, cx);
 }
 
 /// Follows up what it has set going.
@@ -162,6 +163,7 @@ pub(super) fn needs(leaver: &Leaver, cx: &Context<'_>) -> Vec<Need> {
     needs.extend(leaver.pod_pools.needs(cx));
     needs.extend(supply::needs(leaver, cx));
     needs.extend(Backstop::new(leaver.record(), cx).needs());
+    needs.extend(leaver.surge.needs(&leaver.journal, cx));
     needs
 }
 

@@ -65,6 +65,7 @@ pub(crate) struct Leaver {
     pub pods: Pods,
     pub ties: Ties,
     pub ip_targets: IpTargets,
+    pub surge: super::surge::Surge,
 
     pub addresses: InstanceAddresses,
     pub search: Search,
@@ -98,6 +99,7 @@ impl Leaver {
             exclusion: Exclusion::default(),
             pods: Pods::new(&record),
             ties: Ties::default(),
+            surge: Default::default(),
             ip_targets: IpTargets::new(&record),
             addresses: InstanceAddresses::default(),
             search: Search::new(&record, is_inherited, origin.is_stored(), cx),

@@ -59,7 +59,7 @@ pub(crate) use self::{
     pod_action::{Phase, PodAction, blocking_budgets},
     roster::Roster,
     setup::Setup,
-    steps::room::budgets,
+    steps::{room::budgets, surge},
     supply::Supply,
     throttle::Throttle,
 };
@@ -131,6 +131,7 @@ impl Departure {
             return Vec::new();
         }
         let mut calls = stop_pods::calls(&mut self.leaver, throttle, cx);
+        calls.extend(self.leaver.surge.calls(&self.leaver.journal, throttle));
         self.gather_needs(cx);
         calls.extend(self.mark_or_view(throttle, cx));
         calls

@@ -35,6 +35,7 @@ pub(crate) fn own_call(leaver: &mut Leaver, result: OwnResult, cx: &Context<'_>,
         OwnResult::Inspected(result) => view(leaver, result, cx, timing),
         OwnResult::Marked(result) => node.on_patch(result, timing),
         OwnResult::Spent(spend, result) => entries.on_answer(spend, result, timing),
+        OwnResult::PodsChanged(results) => leaver.surge.on_changed(results, &mut leaver.journal, timing),
         OwnResult::Evicted(id, result) => {
             entries.on_eviction(&id);
             if let Some(pod) = pods.get_mut(&id) {
@@ -127,6 +128,7 @@ pub(super) fn read(
     if membership_shape(leaver, id) != before && !targets.is_empty() {
         leaver.ties.on_membership(id);
     }
+    leaver.surge.on_read(id, healthy.stays(), cx);
     let is_in_reach = cx.inventory.balancers.is_within_labels_reach(balancer, leaver.journal.joined());
     note_exposure(leaver, id, &targets, healthy, is_in_reach, cx.now);
 

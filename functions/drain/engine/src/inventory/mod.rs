@@ -18,6 +18,7 @@ use offramp_model::{
     ids::InstanceId,
     node::Pod,
     routes::{Bindings, Services},
+    surge::Owners,
 };
 
 pub(crate) use self::{
@@ -58,6 +59,10 @@ pub enum Query {
     Pods(String),
     /// Those of every namespace that have a host port.
     HostPortPods,
+    /// Those that ask for a replacement to be started first.
+    SurgeNamespaces,
+    /// The Deployments, ReplicaSets and claims of that namespace.
+    Owners(String),
     /// Which of these addresses a live pod has.
     Holders(BTreeSet<IpAddr>),
 }
@@ -83,6 +88,9 @@ pub enum Reply {
     Attachments(Result<BTreeMap<String, BTreeSet<String>>, Failure>),
     Pods(String, Result<Vec<Pod>, Failure>),
     HostPortPods(Result<Vec<Pod>, Failure>),
+    SurgeNamespaces(Result<BTreeSet<String>, Failure>),
+    /// `None`: we may not read them.
+    Owners(String, Result<Option<Owners>, Failure>),
     Holders(Result<BTreeMap<IpAddr, bool>, Failure>),
 }
 
@@ -146,6 +154,8 @@ pub(crate) struct Inventory {
     pub attachments: Lookup<BTreeMap<String, BTreeSet<String>>>,
     /// By namespace: they may be replacements, or on nodes that others are draining.
     pub pods: BTreeMap<String, Lookup<Vec<Pod>>>,
+    pub surge_namespaces: Lookup<BTreeSet<String>>,
+    pub owners: BTreeMap<String, Lookup<Option<Owners>>>,
     /// For the addresses that were last asked about.
     pub holders: Lookup<BTreeMap<IpAddr, bool>>,
     pub host_port_pods: Lookup<Vec<Pod>>,
@@ -206,6 +216,8 @@ impl Inventory {
             Query::Attachments => self.attachments.call(),
             Query::Pods(namespace) => self.pods.get(namespace)?.call(),
             Query::HostPortPods => self.host_port_pods.call(),
+            Query::SurgeNamespaces => self.surge_namespaces.call(),
+            Query::Owners(namespace) => self.owners.get(namespace)?.call(),
             Query::Holders(_) => self.holders.call(),
         })
     }
@@ -235,6 +247,8 @@ impl Inventory {
             Query::Attachments => self.attachments.start(),
             Query::Pods(namespace) => self.pods.entry(namespace.clone()).or_default().start(),
             Query::HostPortPods => self.host_port_pods.start(),
+            Query::SurgeNamespaces => self.surge_namespaces.start(),
+            Query::Owners(namespace) => self.owners.entry(namespace.clone()).or_default().start(),
             Query::Holders(_) => self.holders.start(),
         }
     }
@@ -259,6 +273,10 @@ impl Inventory {
             Reply::Attachments(result) => self.attachments.take(result, timing),
             Reply::Pods(namespace, result) => self.pods.entry(namespace).or_default().take(result, timing),
             Reply::HostPortPods(result) => self.host_port_pods.take(result, timing),
+            Reply::SurgeNamespaces(result) => self.surge_namespaces.take(result, timing),
+            Reply::Owners(namespace, result) => {
+                self.owners.entry(namespace).or_default().take(result, timing)
+            }
             Reply::Holders(result) => self.holders.take(result, timing),
         }
     }

@@ -302,6 +302,7 @@ impl World {
                 let spent = self.cluster.spend(&spend, now);
                 Seen::Own(instance, OwnResult::Spent(spend, Ok(spent)))
             }
+            Action::ChangePods { .. } => panic!("no namespace here asks for a surge"),
             Action::ReadCrossing { balancer } => {
                 Seen::Crossing(balancer.clone(), Ok(self.groups[balancer.name()].crosses_zones))
             }
@@ -366,6 +367,8 @@ impl World {
             Query::Bindings => Reply::Bindings(Ok(Default::default())),
             Query::Services => Reply::Services(Ok(Services::new(cluster.services.clone()))),
             Query::Budgets => Reply::Budgets(Ok(cluster.disruption_budgets())),
+            Query::SurgeNamespaces => Reply::SurgeNamespaces(Ok(BTreeSet::new())),
+            Query::Owners(namespace) => Reply::Owners(namespace, Ok(None)),
             Query::Attachments => Reply::Attachments(Ok(BTreeMap::new())),
             Query::Pods(namespace) => Reply::Pods(namespace, Ok(cluster.pods.clone())),
             Query::HostPortPods => Reply::HostPortPods(Ok(cluster.pods.clone())),

@@ -17,10 +17,7 @@ use serde_json::json;
 use self::rules::{Sight, Verdict};
 use crate::{
     gate::{Question, reviewed_client},
-    kubernetes::{
-        KARPENTERS_TAINT, has_taint,
-        paused::{PreStop, State},
-    },
+    kubernetes::{KARPENTERS_TAINT, has_taint, paused::State},
     sim::World,
     storms::{Plot, Route, Way, stage::Stage},
 };
@@ -33,7 +30,7 @@ const ADMISSION: f64 = 0.2;
 const SOME_DRAINING: u32 = 10;
 
 /// What it may do beyond what Offramp can. With none, it has a hook, the gate's hold if the plot has a gate, the
-/// cordon, the label, deregistration and eviction, each within Offramp's deadlines.
+/// cordon, the label, deregistration, eviction and, if the plot asks for it, Offramp's surge, each within Offramp's deadlines.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Powers {
     /// It starts a last pod's replacement first, in the zone that needs it.
@@ -51,9 +48,8 @@ impl Powers {
     pub(super) fn prepare(self, plot: &Plot) -> Plot {
         let mut prepared = plot.clone();
         if self.stop_delays {
+            prepared = prepared.with_stop_delays();
             for app in &mut prepared.apps {
-                app.pre_stop = app.pre_stop.max(app.needed_stop_delay(&plot.settings));
-                app.pre_stop_kind = PreStop::Sleep;
                 app.delay = app.delay.max(SOME_DRAINING);
             }
         }
@@ -183,6 +179,11 @@ impl Ideal {
                 if way.is_karpenters() && cluster.node(&instance)["spec"]["unschedulable"] == json!(null) {
                     patch_if_there(&mut cluster, &instance, json!({"spec": {"unschedulable": true}}));
                 }
+                for index in cluster.matching(|pod| pod.instance == instance && pod.is_live()) {
+                    if self.sight(&cluster, &world).verdict(index) == Verdict::Release {
+                        cluster.release(index);
+                    }
+                }
                 // A cordon or a taint may be taken back, so only a controller takes such a node out.
                 self.leave_balancers(&instance, cap, way.is_karpenters(), &mut cluster, &mut world);
                 let node = cluster.node(&instance);
@@ -205,6 +206,14 @@ impl Ideal {
             cluster,
             world,
             can_surge: self.powers.surge,
+            reclaimed: self
+                .stage
+                .plot
+                .leavers
+                .iter()
+                .filter(|leaver| leaver.way == Way::Spot)
+                .map(|leaver| self.stage.instance(leaver))
+                .collect(),
             leaving: memory.leaving.clone(),
             going: just_allowed.map(|(pod, _)| *pod).collect(),
             booting: memory.booting.clone(),
@@ -230,6 +239,8 @@ impl Ideal {
                 }
             } else if let Verdict::Surge(zone) = verdict {
                 cluster.surge(index, zone, world);
+            } else if verdict == Verdict::Release {
+                cluster.release(index);
             }
         }
     }

@@ -22,6 +22,8 @@ pub(super) enum Verdict {
     /// Requests will be lost, but only its eviction can start its replacement.
     GoFirst,
     Surge(Zone),
+    /// Offramp's surge, in which the scheduler picks the zone.
+    Release,
 }
 
 pub(super) struct Sight<'a> {
@@ -29,6 +31,8 @@ pub(super) struct Sight<'a> {
     pub cluster: &'a State,
     pub world: &'a World,
     pub can_surge: bool,
+    /// The instances that get a spot warning, for which Offramp starts no replacement first.
+    pub reclaimed: Vec<&'a str>,
     pub leaving: BTreeSet<String>,
     /// The pods that are about to be evicted.
     pub going: BTreeSet<usize>,
@@ -88,8 +92,12 @@ impl Sight<'_> {
         } else if !others.is_empty() {
             // Its zone will be empty whenever it goes.
             None
-        } else if self.is_pod_coming(app) {
+        } else if self.is_pod_coming(app)
+            || self.pods_of(app).any(|(_, pod)| pod.released && pod.is_live() && pod.instance == instance)
+        {
             Some(Verdict::Wait)
+        } else if self.plot.asks_for_surges && !self.reclaimed.contains(&instance) {
+            Some(Verdict::Release)
         } else {
             Some(Verdict::GoFirst)
         }

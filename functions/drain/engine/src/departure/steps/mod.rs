@@ -14,7 +14,7 @@ mod leave;
 mod retire;
 pub(crate) mod room;
 mod streak;
-
+pub(crate) mod surge;
 mod volumes;
 
 use self::{finish::Finish, leave::Leave, room::Room};
@@ -32,6 +32,7 @@ pub(super) struct Steps {
 impl Steps {
     pub(super) fn take(&mut self, leaver: &mut Leaver, cx: &Context<'_>) -> Progress {
         cordon::advance(leaver, cx)?;
+        surge::advance(leaver, cx)?;
         self.room.advance(leaver, cx)?;
         label::advance(leaver, cx)?;
         self.leave.advance(leaver, cx)?;
