@@ -62,7 +62,7 @@ lint: $(PYTHON_TOOLS) $(IAM_SIMULATOR) $(ACTIONLINT) $(TOFU) ## Check formatting
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	$(VENV)/bin/ruff check --no-cache deploy tests/tools
 	$(VENV)/bin/mypy --strict --cache-dir=/dev/null deploy tests/tools
-	$(VENV)/bin/shellcheck .ci/* tests/tools/*.sh
+	$(VENV)/bin/shellcheck .ci/* deploy/update-stack tests/tools/*.sh
 	$(OFFRAMP_TOOLS)/iam/bin/node $(OFFRAMP_TOOLS)/iam/node_modules/.bin/oxlint --deny-warnings tests/tools/iam
 	$(OFFRAMP_TOOLS)/actionlint/bin/actionlint -shellcheck $(VENV)/bin/shellcheck .github/workflows/*
 	$(OFFRAMP_TOOLS)/tofu/bin/tofu fmt -check -diff -recursive terraform

@@ -24,9 +24,9 @@ Parameters:
     AllowedValues: [act, observe, "off"]
   ReapMode:
     Type: String
-    Description: With observe, reap logs the Nodes and pods that it would delete.
-    Default: observe
-    AllowedValues: [act, observe, "off"]
+    Description: With observe, reap logs the Nodes and pods that it would delete. With auto, it acts when drain does.
+    Default: auto
+    AllowedValues: [act, auto, observe, "off"]
   AuditMode:
     Type: String
     Description: The audit changes nothing, so act and observe are the same.
@@ -71,8 +71,8 @@ Parameters:
     ConstraintDescription: must be a whole number from 1
   InstallHooks:
     Type: String
-    Description: Keep our hook on the cluster's groups, and on groups tagged offramp/hook=<stack name>.
-    Default: "false"
+    Description: Keep our hook on the cluster's Auto Scaling groups, and on those tagged offramp/hook=<stack name>. The tag offramp/hook=none opts one out.
+    Default: "true"
     AllowedValues: ["true", "false"]
   MaxDrainSeconds:
     Type: String
@@ -118,7 +118,7 @@ Parameters:
   SweepKinds:
     Type: String
     Description: The kinds of ENI that sweep may delete.
-    Default: cni,trunk,branch
+    Default: cni,trunk,branch,cilium
     AllowedPattern: '^(cni|trunk|branch|primary|cilium)(, ?(cni|trunk|branch|primary|cilium))*$'
     ConstraintDescription: must be a comma-separated list of cni, trunk, branch, primary and cilium
   SweepMaxDeletes:
@@ -218,6 +218,9 @@ Conditions:
   DrainActs: !Equals [!Ref DrainMode, act]
   SweepOn: !Not [!Equals [!Ref SweepMode, "off"]]
   ReapOn: !And [!Condition HasCluster, !Not [!Equals [!Ref ReapMode, "off"]]]
+  ReapActs: !And
+    - !Condition ReapOn
+    - !Or [!Equals [!Ref ReapMode, act], !And [!Equals [!Ref ReapMode, auto], !Condition DrainActs]]
   AuditOn: !Not [!Equals [!Ref AuditMode, "off"]]
   GateOn: !Not [!Equals [!Ref GateMode, "off"]]
   # The rule GateNeedsFunctionUrls again, for cfn-lint, which reads no rules. An Or takes ten at most.
@@ -372,7 +375,7 @@ Resources:
           OFFRAMP_SWEEP_KINDS: !Ref SweepKinds
           OFFRAMP_SWEEP_MAX_DELETES: !Ref SweepMaxDeletes
           OFFRAMP_SWEEP_MODE: !Ref SweepMode
-          OFFRAMP_REAP_MODE: !If [ReapOn, !Ref ReapMode, "off"]
+          OFFRAMP_REAP_MODE: !If [ReapActs, act, !If [ReapOn, observe, "off"]]
           OFFRAMP_AUDIT_MODE: !Ref AuditMode
       Events:
         Terminate:
@@ -672,7 +675,7 @@ Resources:
         - !Ref AWS::NoValue
       Environment:
         Variables:
-          OFFRAMP_MODE: !If [ReapOn, !Ref ReapMode, observe]
+          OFFRAMP_MODE: !If [ReapActs, act, observe]
       Events:
         StateChange:
           Type: EventBridgeRule
@@ -787,6 +790,7 @@ Resources:
       Environment:
         Variables:
           OFFRAMP_MODE: !If [AuditOn, !Ref AuditMode, observe]
+          OFFRAMP_HOOK_NAME: !Ref AWS::StackName
       Events:
         Schedule:
           Type: Schedule
@@ -823,6 +827,7 @@ Resources:
             Statement:
               - Effect: Allow
                 Action:
+                  - autoscaling:DescribeLifecycleHooks
                   - ec2:DescribeInstanceTypes
                   - ec2:DescribeInstances
                   - ec2:DescribeLaunchTemplates
@@ -950,7 +955,7 @@ Resources:
                 Resource: !GetAtt Table.Arn
                 Condition:
                   ForAllValues:StringEquals:
-                    dynamodb:LeadingKeys: [hold]
+                    dynamodb:LeadingKeys: [hold, observation]
                   "Null":
                     dynamodb:LeadingKeys: "false"
               - Effect: Allow
@@ -974,8 +979,9 @@ Resources:
     Type: AWS::CloudWatch::Alarm
     Properties:
       AlarmName: !Sub ${AWS::StackName}-slow-drain
-      AlarmDescription: >-
-        A drain has used half its time. Run `offramp status` to see what it waits for.
+      AlarmDescription: !Sub >-
+        A drain has used half its time. Run `offramp status --stack ${AWS::StackName} --region ${AWS::Region}` to see
+        what it waits for.
       Namespace: Offramp
       MetricName: DrainsPastHalfDeadline
       Dimensions: [{Name: Function, Value: !Ref DrainFunction}]
@@ -992,12 +998,33 @@ Resources:
     Type: AWS::CloudWatch::Alarm
     Properties:
       AlarmName: !Sub ${AWS::StackName}-forced-drain
-      AlarmDescription: >-
+      AlarmDescription: !Sub >-
         A drain ended as forced, so requests or pods may have been cut. It met its deadline (deadline), deleted a pod
         against a refusal (overridden), could not change its Node (node_refused), or found that the stack names the
-        wrong VPC or cluster (wrong_setup). Run `offramp status --outcome forced` to see which.
+        wrong VPC or cluster (wrong_setup). To see which, run
+        `offramp status --outcome forced --stack ${AWS::StackName} --region ${AWS::Region}`.
       Namespace: Offramp
       MetricName: DrainsForced
+      Dimensions: [{Name: Function, Value: !Ref DrainFunction}]
+      Statistic: Sum
+      Period: 300
+      EvaluationPeriods: 1
+      ComparisonOperator: GreaterThanOrEqualToThreshold
+      Threshold: 1
+      TreatMissingData: notBreaching
+      AlarmActions: [!If [MakesTopic, !Ref Alarms, !Ref AlarmTopicArn]]
+      OKActions: !If [NotifiesOnOk, [!If [MakesTopic, !Ref Alarms, !Ref AlarmTopicArn]], !Ref AWS::NoValue]
+
+  TrafficAtRiskAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Properties:
+      AlarmName: !Sub ${AWS::StackName}-traffic-at-risk
+      AlarmDescription: !Sub >-
+        A node left in a way that may have lost requests. To see which, run
+        `offramp status --outcome interrupted,forced --stack ${AWS::StackName} --region ${AWS::Region}`. For the fix, run
+        `offramp doctor --stack ${AWS::StackName} --region ${AWS::Region}`.
+      Namespace: Offramp
+      MetricName: DrainsAtRisk
       Dimensions: [{Name: Function, Value: !Ref DrainFunction}]
       Statistic: Sum
       Period: 300
@@ -1014,9 +1041,9 @@ Resources:
     Condition: HasCluster
     Properties:
       AlarmName: !Sub ${AWS::StackName}-cluster-unreachable
-      AlarmDescription: >-
+      AlarmDescription: !Sub >-
         Drain's reads of the cluster failed in 12 of the last 15 minutes, so a node may leave with its pods on it.
-        Invoke drain with {"action":"doctor"} for the cause.
+        Run `offramp doctor --stack ${AWS::StackName} --region ${AWS::Region}` for the cause.
       Namespace: Offramp
       MetricName: ClusterUnreachable
       Dimensions: [{Name: Function, Value: !Ref DrainFunction}]
@@ -1027,6 +1054,28 @@ Resources:
       ComparisonOperator: GreaterThanOrEqualToThreshold
       Threshold: 1
       TreatMissingData: notBreaching
+      AlarmActions: [!If [MakesTopic, !Ref Alarms, !Ref AlarmTopicArn]]
+      OKActions: !If [NotifiesOnOk, [!If [MakesTopic, !Ref Alarms, !Ref AlarmTopicArn]], !Ref AWS::NoValue]
+
+  # Drain counts every five minutes, and writes nothing when it could not tell. A new stack has time to get its RBAC.
+  UnprotectedAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Condition: DrainActs
+    Properties:
+      AlarmName: !Sub ${AWS::StackName}-unprotected
+      AlarmDescription: !Sub >-
+        Nodes that a load balancer sends to have lost our lifecycle hook or the gate's webhook, so they would leave
+        undrained. Run `offramp doctor --stack ${AWS::StackName} --region ${AWS::Region}` to see which is missing.
+      Namespace: Offramp
+      MetricName: UnprotectedNodes
+      Dimensions: [{Name: Function, Value: !Ref DrainFunction}]
+      Statistic: Maximum
+      Period: 300
+      DatapointsToAlarm: 4
+      EvaluationPeriods: 5
+      ComparisonOperator: GreaterThanOrEqualToThreshold
+      Threshold: 1
+      TreatMissingData: ignore
       AlarmActions: [!If [MakesTopic, !Ref Alarms, !Ref AlarmTopicArn]]
       OKActions: !If [NotifiesOnOk, [!If [MakesTopic, !Ref Alarms, !Ref AlarmTopicArn]], !Ref AWS::NoValue]
 
@@ -1068,13 +1117,34 @@ Resources:
       AlarmActions: [!If [MakesTopic, !Ref Alarms, !Ref AlarmTopicArn]]
       OKActions: !If [NotifiesOnOk, [!If [MakesTopic, !Ref Alarms, !Ref AlarmTopicArn]], !Ref AWS::NoValue]
 
+  LeakedEnisAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Condition: SweepOn
+    Properties:
+      AlarmName: !Sub ${AWS::StackName}-leaked-enis
+      AlarmDescription: !Sub >-
+        An ENI has outlived its instance, and sweep will not delete it: its kind is off, or it has an Elastic IP. Run
+        `offramp sweep --stack ${AWS::StackName} --region ${AWS::Region}`, then delete it or tag it offramp/keep.
+      Namespace: Offramp
+      MetricName: LeakedEnisKept
+      Dimensions: [{Name: Function, Value: !Ref SweepFunction}]
+      Statistic: Maximum
+      Period: 600
+      EvaluationPeriods: 3
+      ComparisonOperator: GreaterThanOrEqualToThreshold
+      Threshold: 1
+      TreatMissingData: ignore
+      AlarmActions: [!If [MakesTopic, !Ref Alarms, !Ref AlarmTopicArn]]
+      OKActions: !If [NotifiesOnOk, [!If [MakesTopic, !Ref Alarms, !Ref AlarmTopicArn]], !Ref AWS::NoValue]
+
   LowAddressesAlarm:
     Type: AWS::CloudWatch::Alarm
     Condition: AuditOn
     Properties:
       AlarmName: !Sub ${AWS::StackName}-low-addresses
-      AlarmDescription: >-
-        A subnet has under 10% of its addresses free. Run `offramp subnets`, and `offramp sweep` for leaks.
+      AlarmDescription: !Sub >-
+        A subnet has under 10% of its addresses free. Run `offramp subnets --stack ${AWS::StackName} --region ${AWS::Region}`,
+        and `offramp sweep --stack ${AWS::StackName} --region ${AWS::Region}` for leaks.
       Namespace: Offramp
       MetricName: SubnetsLowOnAddresses
       Dimensions: [{Name: Function, Value: !Ref AuditFunction}]
@@ -1092,8 +1162,9 @@ Resources:
     Condition: AuditOn
     Properties:
       AlarmName: !Sub ${AWS::StackName}-low-prefixes
-      AlarmDescription: >-
-        A subnet has under 10% of its /28 prefixes sure to be free. Run `offramp subnets` for what blocks them.
+      AlarmDescription: !Sub >-
+        A subnet has under 10% of its /28 prefixes sure to be free. For what blocks them, run
+        `offramp subnets --stack ${AWS::StackName} --region ${AWS::Region}`.
       Namespace: Offramp
       MetricName: SubnetsLowOnPrefixes
       Dimensions: [{Name: Function, Value: !Ref AuditFunction}]
@@ -1111,8 +1182,9 @@ Resources:
     Condition: AuditOn
     Properties:
       AlarmName: !Sub ${AWS::StackName}-overcommitted-node
-      AlarmDescription: >-
-        A node advertises more pods than it has addresses for. Run `offramp audit` for the right max-pods.
+      AlarmDescription: !Sub >-
+        A node advertises more pods than it has addresses for. For the right max-pods, run
+        `offramp audit --stack ${AWS::StackName} --region ${AWS::Region}`.
       Namespace: Offramp
       MetricName: OvercommittedNodes
       Dimensions: [{Name: Function, Value: !Ref AuditFunction}]
@@ -1382,16 +1454,20 @@ Resources:
               ["Offramp", "DrainSeconds", "Function", "${DrainFunction}"]]}},
           {"type": "metric", "width": 8, "height": 6, "properties": {
             "title": "Drain trouble", "region": "${AWS::Region}", "stat": "Sum", "period": 300, "metrics": [
+              ["Offramp", "DrainsAtRisk", "Function", "${DrainFunction}"],
               ["Offramp", "DrainsPastHalfDeadline", "Function", "${DrainFunction}"],
               ["Offramp", "ClusterUnreachable", "Function", "${DrainFunction}"],
+              ["Offramp", "UnprotectedNodes", "Function", "${DrainFunction}", {"stat": "Maximum"}],
               ["Offramp", "DrainsAdopted", "Function", "${DrainFunction}"]]}},
           {"type": "metric", "width": 8, "height": 6, "properties": {
             "title": "Leaked addresses", "region": "${AWS::Region}", "stat": "Maximum", "period": 300, "metrics": [
               ["Offramp", "AddressesHeld", "Function", "${SweepFunction}"],
+              ["Offramp", "AddressesUnowned", "Function", "${SweepFunction}"],
               ["Offramp", "AddressesFreed", "Function", "${SweepFunction}"]]}},
           {"type": "metric", "width": 8, "height": 6, "properties": {
             "title": "Orphaned ENIs", "region": "${AWS::Region}", "stat": "Sum", "period": 300, "metrics": [
               ["Offramp", "OrphansDeleted", "Function", "${SweepFunction}"],
+              ["Offramp", "LeakedEnisKept", "Function", "${SweepFunction}"],
               ["Offramp", "OrphansStuck", "Function", "${SweepFunction}"]]}},
           {"type": "metric", "width": 8, "height": 6, "properties": {
             "title": "Dead nodes", "region": "${AWS::Region}", "stat": "Sum", "period": 300, "metrics": [
@@ -1434,7 +1510,7 @@ Outputs:
     Value: !GetAtt AuditRole.Arn
   GateUrl:
     Condition: GateHasUrl
-    Description: Append GateToken, and pass the result to `offramp manifests --gate-url`.
+    Description: The URL of the gate, without its token.
     Value: !GetAtt GateFunctionUrl.FunctionUrl
   AwsAuthMapRoles:
     Condition: NeedsAwsAuth

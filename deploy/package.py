@@ -64,7 +64,8 @@ def package(built: Path, folder: Path, functions: list[str], architecture: str) 
         for function in functions:
             write_zip(built / function / "bootstrap", staged / f"{function}.zip")
         shutil.copy(built / "offramp" / "bootstrap", staged / "offramp")
-        shutil.copy(REPOSITORY / "LICENSE", staged)
+        for name in ["LICENSE", "CHANGELOG.md", "deploy/update-stack"]:
+            shutil.copy(REPOSITORY / name, staged)
         not_ours = shutil.ignore_patterns(".terraform*", "*.tfstate*", "*.tfvars*")
         shutil.copytree(REPOSITORY / "terraform", staged / "terraform", ignore=not_ours)
         write_checksums(staged)

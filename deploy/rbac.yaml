@@ -24,6 +24,8 @@ rules:
   - {apiGroups: [""], resources: [events], verbs: [create]}
   # To learn which target groups the load balancer controller manages.
   - {apiGroups: [elbv2.k8s.aws], resources: [targetgroupbindings], verbs: [list]}
+  # To raise an alarm when the gate's webhook has gone.
+  - {apiGroups: [admissionregistration.k8s.io], resources: [validatingwebhookconfigurations], resourceNames: [offramp-gate], verbs: [get]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

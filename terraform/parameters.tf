@@ -28,9 +28,9 @@ variable "sweep_mode" {
 }
 
 variable "reap_mode" {
-  description = "With observe, reap logs the Nodes and pods that it would delete."
+  description = "With observe, reap logs the Nodes and pods that it would delete. With auto, it acts when drain does."
   type        = string
-  default     = "observe"
+  default     = "auto"
   nullable    = false
 }
 
@@ -84,9 +84,9 @@ variable "gate_autoscaler_hold_seconds" {
 }
 
 variable "install_hooks" {
-  description = "Keep our hook on the cluster's groups, and on groups tagged offramp/hook=<stack name>."
+  description = "Keep our hook on the cluster's Auto Scaling groups, and on those tagged offramp/hook=<stack name>. `destroy` leaves these hooks: see Uninstalling in the docs."
   type        = bool
-  default     = false
+  default     = true
   nullable    = false
 }
 
@@ -142,7 +142,7 @@ variable "sweep_grace_seconds" {
 variable "sweep_kinds" {
   description = "The kinds of ENI that sweep may delete."
   type        = list(string)
-  default     = ["cni", "trunk", "branch"]
+  default     = ["cni", "trunk", "branch", "cilium"]
   nullable    = false
 }
 

@@ -1,12 +1,15 @@
 //! The command line.
 
-use clap::{ArgGroup, Args, Parser, Subcommand};
+use clap::{ArgAction, ArgGroup, Args, Parser, Subcommand};
 use jiff::SignedDuration;
 use offramp_cli_rules::{
     names::NodeName,
     times::{self, When},
 };
-use offramp_engine::fleet::{Amount, Pace};
+use offramp_engine::{
+    consent::Consent,
+    fleet::{Amount, Pace},
+};
 use offramp_model::{
     deployment::Deployment,
     drain::State,
@@ -16,6 +19,9 @@ use offramp_model::{
 use offramp_shared::doctor::checks;
 
 use crate::flags::{DrainSettings, Global, SweepSettings};
+
+/// What `--keep-healthy` is for several nodes.
+const HALF: Amount = Amount::Percent(50);
 
 /// Lets an EKS or Auto Scaling node leave without a dropped request or a leaked address.
 ///
@@ -55,14 +61,47 @@ pub(crate) struct Pacing {
     #[arg(long, value_name = "N|N%", allow_hyphen_values = true)]
     max_unavailable: Option<Amount>,
     /// The healthy targets that must stay in each load balancer. A node that would leave fewer waits, then stays.
-    /// A percentage is of those before any drain by hand, and rounds up
+    /// A percentage is of those before any drain by hand, and rounds up [default: 50% for several nodes]
     #[arg(long, value_name = "N|N%", allow_hyphen_values = true)]
     keep_healthy: Option<Amount>,
+    /// Never take out a load balancer's last healthy target. With false, --keep-healthy has no default either
+    #[arg(long, value_name = "BOOL", default_value_t = true, action = ArgAction::Set, ignore_case = true)]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    pub keep_last: bool,
 }
 
 impl Pacing {
-    pub(crate) fn pace(&self) -> Pace {
-        Pace::new(self.max_unavailable, self.keep_healthy)
+    pub(crate) fn pace(&self, nodes: &Nodes) -> Pace {
+        let usual = (self.keep_last && !nodes.is_one()).then_some(HALF);
+        Pace::new(self.max_unavailable, self.keep_healthy.or(usual))
+    }
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct Strictness {
+    /// Exit with 1 for anything but a clean drain. With false, it is enough that every step is taken
+    #[arg(long, value_name = "BOOL", default_value_t = true, action = ArgAction::Set, ignore_case = true)]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    pub strict: bool,
+}
+
+/// What `drain` does only when it is told to.
+#[derive(Debug, Args)]
+pub(crate) struct Permits {
+    /// Evict pods that have no controller, or that are marked not to be disrupted
+    #[arg(long)]
+    force: bool,
+    /// Evict pods that keep data in an emptyDir volume
+    #[arg(long)]
+    delete_emptydir_data: bool,
+    /// Do not ask first
+    #[arg(short, long)]
+    pub yes: bool,
+}
+
+impl Permits {
+    pub(crate) fn consent(&self) -> Consent {
+        Consent { force: self.force, delete_emptydir_data: self.delete_emptydir_data }
     }
 }
 
@@ -112,6 +151,17 @@ pub(crate) enum Command {
     #[command(after_help = "Examples:\n  offramp errors --vpc vpc-0123abcd\n  \
                             offramp errors --since 7d --balancer web --stack offramp")]
     Errors(ErrorsQuery),
+    /// Print the commands that install Offramp for a cluster, or for a VPC with no Kubernetes
+    ///
+    /// It only reads. It works out the stack's parameters, and says so if Offramp would do nothing there. --stack
+    /// names the new stack, which is otherwise offramp.
+    #[command(after_help = "Examples:\n  offramp setup --cluster prod\n  \
+                            offramp setup --vpc vpc-0123abcd --terraform")]
+    Setup {
+        /// For the Terraform module, in place of SAM
+        #[arg(long)]
+        terraform: bool,
+    },
     /// Show what draining a node would do, and how long it would take
     #[command(after_help = "Examples:\n  offramp plan ip-10-0-1-17.ec2.internal --stack offramp\n  \
                             offramp plan -l pool=old --stack offramp")]
@@ -126,23 +176,19 @@ pub(crate) enum Command {
     /// Drain nodes now, without terminating them
     ///
     /// Cordons each Node, takes it out of its load balancers, waits for them, and evicts its pods. It never
-    /// deletes a pod whose eviction is refused. On a terminal it shows the plan and asks first.
+    /// deletes a pod whose eviction is refused. It refuses to empty a load balancer, or to destroy a pod or its
+    /// data. On a terminal it shows the plan and asks first.
     #[command(after_help = "Examples:\n  offramp drain ip-10-0-1-17.ec2.internal --stack offramp\n  \
-                            offramp drain -l pool=old --stack offramp --max-unavailable 10% --keep-healthy 50%")]
+                            offramp drain -l pool=old --stack offramp --max-unavailable 10%")]
     Drain {
         #[command(flatten)]
         nodes: Nodes,
         #[command(flatten)]
         pacing: Pacing,
-        /// Never take out a load balancer's last healthy target. Always so for several nodes or a selector
-        #[arg(long)]
-        keep_last: bool,
-        /// Exit with 1 if a drain finished but put requests at risk, too
-        #[arg(long)]
-        strict: bool,
-        /// Do not ask first
-        #[arg(short, long)]
-        yes: bool,
+        #[command(flatten)]
+        permits: Permits,
+        #[command(flatten)]
+        strictness: Strictness,
         #[command(flatten)]
         settings: DrainSettings,
     },
@@ -180,7 +226,8 @@ pub(crate) enum Command {
         all: bool,
     },
     /// List, install or remove our lifecycle hook
-    #[command(after_help = "Example:\n  offramp hooks install --stack offramp")]
+    #[command(after_help = "Examples:\n  offramp hooks install --stack offramp\n  \
+                            offramp hooks install --group workers --stack offramp")]
     Hooks {
         #[command(subcommand)]
         action: Hooks,
@@ -228,23 +275,30 @@ pub(crate) enum Command {
     /// Find wrong max-pods, ENIs that will leak, bad ENIConfigs and subnets that are running out
     #[command(after_help = "Example:\n  offramp audit --stack offramp")]
     Audit,
-    /// Check your own rights, and find anything in the set-up that would defeat a drain
+    /// Say what happens to each workload's requests when its node leaves, and check your rights and the set-up
     ///
     /// To check a function's role and network instead, invoke it with {"action": "doctor"}.
-    #[command(after_help = "Example:\n  offramp doctor --stack offramp")]
+    #[command(
+        after_help = "Examples:\n  offramp doctor --stack offramp\n  offramp doctor --stack offramp --patches stop-delays"
+    )]
     Doctor {
         /// Leave out these checks' findings, from the output and the exit status
         #[arg(long, value_name = "CHECK", value_delimiter = ',', value_parser = check)]
         ignore: Vec<&'static str>,
+        /// Write a Kustomize component here, which gives each workload the stop delay that it lacks
+        #[arg(long, value_name = "DIR")]
+        patches: Option<std::path::PathBuf>,
         #[command(flatten)]
         settings: DrainSettings,
     },
     /// Print what to apply to the cluster: the functions' RBAC, the gate's webhook, and the stop-delay policy
+    ///
+    /// With --stack it adds the webhook of that stack's gate, whose token it takes from OFFRAMP_GATE_TOKEN.
     #[command(after_help = "Examples:\n  offramp manifests | kubectl apply -f -\n  \
-                            offramp manifests --gate-url \"$GATE_URL$GATE_TOKEN\" | kubectl apply -f -\n  \
+                            offramp manifests --stack offramp | kubectl apply -f -\n  \
                             offramp manifests --stop-delay-policy | kubectl apply -f -")]
     Manifests {
-        /// The stack's output GateUrl, followed by its GateToken
+        /// The stack's output GateUrl, followed by its GateToken. AWS is then not asked
         #[arg(long, value_name = "URL")]
         gate_url: Option<String>,
         /// Add the policy that gives new pods a preStop delay, in namespaces labelled offramp/stop-delay=SECONDS.
@@ -272,12 +326,15 @@ impl PolicyVersion {
     }
 }
 
-#[derive(Debug, Clone, Copy, Subcommand)]
+#[derive(Debug, Subcommand)]
 pub(crate) enum Hooks {
     /// Show the Auto Scaling groups that have our hook, or should
     List,
     /// Put it on the cluster's Auto Scaling groups, and on those tagged offramp/hook=<hook name>
     Install {
+        /// Only this Auto Scaling group, which also gets that tag
+        #[arg(long, value_name = "NAME", value_parser = not_blank)]
+        group: Option<String>,
         /// Do not ask, even if there is no such stack
         #[arg(short, long)]
         yes: bool,

@@ -10,10 +10,13 @@ use offramp_model::{
 
 use crate::args::{Cli, Command};
 
+/// Stands for `--stack`. Any other flag or variable wins over it.
+const STACK: &str = "OFFRAMP_STACK";
+
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Common options")]
 pub(crate) struct Global {
-    /// The deployed stack. Unless a VPC is given, its settings are used
+    /// The deployed stack. Unless a VPC is given, its settings are used [env: OFFRAMP_STACK]
     #[arg(long, global = true, value_name = "NAME")]
     pub stack: Option<String>,
     /// The VPC, if not the stack's [env: OFFRAMP_VPC_ID]
@@ -63,7 +66,7 @@ pub(crate) struct SweepSettings {
     /// How long an ENI stays marked before it is deleted [env: OFFRAMP_SWEEP_GRACE_SECONDS] [default: 10m]
     #[arg(long, value_name = "DURATION", allow_negative_numbers = true)]
     sweep_grace_seconds: Option<String>,
-    /// Any of cni, trunk, branch, primary and cilium [env: OFFRAMP_SWEEP_KINDS] [default: cni,trunk,branch]
+    /// Any of cni, trunk, branch, primary and cilium [env: OFFRAMP_SWEEP_KINDS] [default: cni,trunk,branch,cilium]
     #[arg(long, value_name = "KINDS")]
     sweep_kinds: Option<String>,
     /// The most deletions in one pass [env: OFFRAMP_SWEEP_MAX_DELETES] [default: 200]
@@ -71,7 +74,18 @@ pub(crate) struct SweepSettings {
     sweep_max_deletes: Option<String>,
 }
 
+/// `None` if it is unset or blank.
+pub(crate) fn variable(name: &str) -> Option<String> {
+    let value = std::env::var_os(name)?.to_string_lossy().trim().to_owned();
+    (!value.is_empty()).then_some(value)
+}
+
 impl Global {
+    /// The stack that the flag or its variable names.
+    pub(crate) fn stack(&self) -> Option<String> {
+        self.stack.as_ref().map(|name| name.trim().to_owned()).or_else(|| variable(STACK))
+    }
+
     /// Those that another command of ours needs in order to reach the same stack, for a shell.
     pub(crate) fn to_paste(&self) -> String {
         let ours = [
@@ -161,15 +175,20 @@ pub(crate) fn settings(cli: &Cli, stack: Option<&Deployment>) -> Result<Settings
             Some(Flag { variable, spellings, value: value.as_ref()? })
         })
     };
+    // A stack's table and hook have its name.
+    let stacks_name =
+        |name: &str| variable(STACK).filter(|_| [settings::TABLE, settings::HOOK_NAME].contains(&name));
     let read = Settings::read(|name| {
-        let variable = || std::env::var_os(name).map(|value| value.to_string_lossy().into_owned());
-        let given =
-            flag(name).map(|it| it.setting()).or_else(variable).filter(|text| !text.trim().is_empty());
+        let given = flag(name).map(|it| it.setting()).or_else(|| variable(name));
+        let given = given.filter(|text| !text.trim().is_empty()).or_else(|| stacks_name(name));
         given.or_else(|| stack?.setting(name).filter(|_| cli.command.uses(name)).map(str::to_owned))
     });
     read.map_err(|error| match &error {
         SettingError::Bad { name, allowed, value } => match flag(name) {
             Some(flag) => flag.refusal(allowed),
+            None if stacks_name(name).as_ref() == Some(value) => {
+                format!("{STACK} is {value:?}; allowed: {allowed}")
+            }
             None if stack.and_then(|it| it.setting(name)) == Some(value) => {
                 format!("the stack's {error}; use the command of the stack's release, or set {name}")
             }

@@ -13,13 +13,13 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
 use offramp_audit::rules::Networking;
-use offramp_cli_rules::manifests;
+use offramp_cli_rules::setup::Installer;
 use offramp_model::drain::Outcome;
 use offramp_shared::Error;
 
 use crate::{
-    args::{Cli, Command},
-    commands::{audit, doctor, drain, errors, hooks, plan, restore, status, sweep},
+    args::{Cli, Command, Strictness},
+    commands::{audit, doctor, drain, errors, hooks, manifests, plan, restore, setup, status, sweep},
     session::Session,
 };
 
@@ -67,15 +67,18 @@ async fn main() -> ExitCode {
 
 /// Says whether all is well.
 async fn run(cli: Cli) -> Result<bool, Failure> {
-    if let Some(text) = fixed_text(&cli)? {
+    if let Some(text) = plain_text(&cli).await? {
         output::to_stdout(format_args!("{}", text.trim_end()));
         return Ok(true);
     }
+    if let Command::Setup { terraform } = cli.command {
+        return setup::run(&cli, if terraform { Installer::Terraform } else { Installer::Sam }).await;
+    }
     let session @ Session { offramp, out, .. } = &Session::open(&cli).await?;
     Ok(match cli.command {
-        Command::Plan { nodes, pacing, .. } => plan::run(session, &nodes, pacing.pace()).await?,
-        Command::Drain { nodes, pacing, keep_last, strict, yes, .. } => {
-            let records = drain::run(session, &nodes, pacing.pace(), keep_last, yes).await?;
+        Command::Plan { nodes, pacing, .. } => plan::run(session, &nodes, pacing.pace(&nodes)).await?,
+        Command::Drain { nodes, pacing, permits, strictness: Strictness { strict }, .. } => {
+            let records = drain::run(session, &nodes, &pacing, &permits).await?;
             records
                 .iter()
                 .all(|it| it.outcome == Some(Outcome::Clean) || (!strict && drain::has_finished(it)))
@@ -96,13 +99,13 @@ async fn run(cli: Cli) -> Result<bool, Failure> {
         }
         Command::Subnets => audit::subnets(session).await?,
         Command::Audit => audit::audit(session).await?,
-        Command::Doctor { ignore, .. } => doctor::run(session, &ignore).await?,
-        Command::Manifests { .. } | Command::Completions { .. } => true,
+        Command::Doctor { ignore, patches, .. } => doctor::run(session, &ignore, patches.as_deref()).await?,
+        Command::Setup { .. } | Command::Manifests { .. } | Command::Completions { .. } => true,
     })
 }
 
-/// What a command prints, if it needs no settings and no AWS.
-fn fixed_text(cli: &Cli) -> Result<Option<String>, Failure> {
+/// What a command prints, if it needs no session.
+async fn plain_text(cli: &Cli) -> Result<Option<String>, Failure> {
     match &cli.command {
         Command::Completions { shell } => {
             let mut script = Vec::new();
@@ -112,15 +115,9 @@ fn fixed_text(cli: &Cli) -> Result<Option<String>, Failure> {
         Command::Manifests { .. } if cli.global.json => {
             Err(Failure::Usage("manifests prints YAML: leave out --json".into()))
         }
-        Command::Manifests { gate_url, stop_delay_policy } => manifests::render(gate_url.as_deref())
-            .map(|text| {
-                Some(
-                    text + &stop_delay_policy
-                        .map(|it| manifests::stop_delay_policy(it.name()))
-                        .unwrap_or_default(),
-                )
-            })
-            .map_err(|bad| Failure::Usage(format!("--gate-url: {bad}"))),
+        Command::Manifests { gate_url, stop_delay_policy } => {
+            manifests::run(cli, gate_url.as_deref(), *stop_delay_policy).await.map(Some)
+        }
         _ => Ok(None),
     }
 }

@@ -21,6 +21,8 @@ pub(crate) const NOTE: Style = AnsiColor::Yellow.on_default();
 pub(crate) const GOOD: Style = AnsiColor::Green.on_default();
 pub(crate) const HEADING: Style = Style::new().bold();
 
+/// Advice is wrapped to fit the narrowest terminal.
+pub(crate) const WIDTH: usize = 80;
 /// More lines than this say nothing new.
 const MOST_FAILURES: usize = 10;
 

@@ -37,7 +37,7 @@ pub(crate) enum Stack {
 }
 
 impl Stack {
-    async fn read(offramp: &Offramp) -> Result<Self, Error> {
+    pub(crate) async fn read(offramp: &Offramp) -> Result<Self, Error> {
         let name = offramp.settings.table()?.to_owned();
         Ok(match offramp.store()?.settings().load().await {
             Ok(Some(deployment)) => Self::Stored(deployment),
@@ -71,14 +71,16 @@ impl Session {
     pub(crate) async fn open(cli: &Cli) -> Result<Self, Failure> {
         let (command, typed) = (&cli.command, flags::settings(cli, None).map_err(Failure::Usage)?);
         let has_table = typed.table().is_ok();
-        let has_stack = cli.global.stack.is_some() && has_table;
+        let has_stack = cli.global.stack().is_some() && has_table;
         let wants_settings = has_stack && typed.vpc().is_err() && command.uses_the_stacks_settings();
         let usage = |problem: &str| Err(Failure::Usage(problem.into()));
         if command.needs_vpc() && typed.vpc().is_err() && !wants_settings {
-            return usage("this command needs the VPC: pass --stack or --vpc-id, or set OFFRAMP_VPC_ID");
+            return usage(
+                "this command needs the VPC: pass --stack or --vpc-id, or set OFFRAMP_STACK or OFFRAMP_VPC_ID",
+            );
         }
         if command.needs_table() && !has_table {
-            return usage("this command needs the deployed stack: pass --stack, or set OFFRAMP_TABLE");
+            return usage("this command needs the deployed stack: pass --stack, or set OFFRAMP_STACK");
         }
         if command.writes() && typed.mode == Mode::Observe {
             return usage("this command makes changes, and OFFRAMP_MODE is observe");
@@ -123,8 +125,12 @@ impl Session {
         Ok(())
     }
 
+    pub(crate) fn may_lack_its_cluster(&self) -> bool {
+        self.offramp.cluster.is_none() && !self.from_stack
+    }
+
     pub(crate) fn note_if_no_cluster(&self) {
-        if self.offramp.cluster.is_none() && !self.from_stack {
+        if self.may_lack_its_cluster() {
             note("Kubernetes was not checked: pass --cluster");
         }
     }
@@ -137,6 +143,7 @@ impl Session {
     /// Advice, with each command that it suggests made ready to paste.
     pub(crate) fn pasteable(&self, advice: &str) -> String {
         let ours = with_flags(advice, "offramp hooks", &self.flags);
+        let ours = with_flags(&ours, "offramp doctor", &self.flags);
         with_flags(&ours, "aws", &self.aws_flags)
     }
 

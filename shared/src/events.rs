@@ -75,6 +75,20 @@ impl Event {
     }
 }
 
+/// For a job that runs on any other payload. One that looks meant for the doctor is refused, and is no order to run.
+pub fn asks_for_the_doctor(payload: Value) -> Result<bool, BadPayload> {
+    let mut names = payload.as_object().into_iter().flat_map(|fields| fields.keys());
+    let looks_meant = names.any(|name| name.trim().eq_ignore_ascii_case("action"))
+        || payload.to_string().to_lowercase().contains("doctor");
+    match Event::parse(payload) {
+        Ok(event) => Ok(event == Event::Doctor),
+        Err(_) if looks_meant => {
+            Err(BadPayload::expected(r#"{"action": "doctor"} for the doctor, or {} to run"#))
+        }
+        Err(_) => Ok(false),
+    }
+}
+
 /// Whether a lifecycle action's instance goes to a warm pool or gets a new root volume, and so is not terminated.
 pub fn keeps_instance(payload: &Value) -> bool {
     payload["detail"]["Destination"] == "WarmPool" || payload["detail"]["Action"] == "ReplaceRootVolume"

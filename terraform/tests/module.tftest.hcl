@@ -56,7 +56,7 @@ run "has_the_templates_defaults" {
 run "passes_numbers_flags_and_lists_as_the_template_spells_them" {
   variables {
     max_drain_seconds         = 3600
-    install_hooks             = true
+    install_hooks             = false
     subnet_ids                = ["subnet-0a", "subnet-0b"]
     security_group_ids        = ["sg-0a"]
     reap_reserved_concurrency = null
@@ -67,7 +67,7 @@ run "passes_numbers_flags_and_lists_as_the_template_spells_them" {
     condition = [
       for name in ["MaxDrainSeconds", "InstallHooks", "SubnetIds", "ReapReservedConcurrency"] :
       aws_cloudformation_stack.this.parameters[name]
-    ] == ["3600", "true", "subnet-0a,subnet-0b", "none"]
+    ] == ["3600", "false", "subnet-0a,subnet-0b", "none"]
     error_message = "A parameter is wrong."
   }
 

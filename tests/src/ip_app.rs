@@ -1,4 +1,4 @@
-//! A Deployment whose pods are `ip` targets, on a real control plane and under live traffic.
+//! A Deployment whose pods are `ip` targets, or are behind a `Cluster` Service, on a real control plane and under live traffic.
 
 use std::{
     collections::BTreeSet,
@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use crate::{
     gate::LiveCluster,
     kubernetes::{Kubernetes, controller::POD_PORT},
-    sim::{Kind, Selects},
+    sim::{Kind, OTHER_VPC, Selects},
     sleep,
     stack::Printed,
     traffic::{Serves, Tally, Traffic},
@@ -20,6 +20,9 @@ use crate::{
 
 /// The Deployment, its Service and its target group.
 const NAME: &str = "shop";
+/// The target group of nodes, for a `Cluster` Service.
+const FRONT: &str = "front";
+const NODE_PORT: u16 = 30_080;
 const REPLICAS: usize = 3;
 const SLOW_REQUEST: f64 = 2.0;
 pub const STOP_DELAY: u32 = 8;
@@ -53,6 +56,8 @@ fn has_delay(pod: &Value) -> bool {
 pub struct IpApp<'a> {
     it: &'a LiveCluster,
     serves: Serves,
+    /// Those that a request passes through.
+    hops: Vec<&'static str>,
 }
 
 impl<'a> IpApp<'a> {
@@ -85,8 +90,26 @@ impl<'a> IpApp<'a> {
         let serves = move |address: &str| {
             !stopped.lock().expect("the addresses").contains(&json!(address).to_string())
         };
-        let app = Self { it, serves: Arc::new(serves) };
+        let app = Self { it, serves: Arc::new(serves), hops: vec![NAME] };
         app.settle().await;
+        app
+    }
+
+    /// A request then has two hops: to a node, and from there to a pod. Each gets traffic of its own, and a loss on
+    /// either counts. The stand-in for kube-proxy is a target group that follows the real EndpointSlices, in a VPC
+    /// where Offramp does not look.
+    pub async fn behind_a_cluster_service(live: &'a LiveCluster) -> Self {
+        let mut app = Self::deploy(live).await;
+        let ports = json!([{"port": 80, "targetPort": POD_PORT, "nodePort": NODE_PORT}]);
+        let service = format!("/api/v1/namespaces/default/services/{NAME}");
+        live.cluster.send("PATCH", &service, json!({"spec": {"type": "NodePort", "ports": ports}})).await;
+        let mut world = live.stack.world();
+        let kube_proxy = world.balancer(NAME);
+        (kube_proxy.vpc, kube_proxy.alb_lag) = (OTHER_VPC, 0);
+        let front = world.add_balancer(FRONT, Kind::Alb, 5).tagged();
+        front.alb_lag = 1;
+        live.nodes.iter().for_each(|(instance, _)| _ = front.register(instance, NODE_PORT));
+        app.hops.push(FRONT);
         app
     }
 
@@ -117,7 +140,8 @@ impl<'a> IpApp<'a> {
     }
 
     async fn under_traffic<T>(&self, change: impl Future<Output = T>) -> (T, Tally) {
-        let traffic = Traffic::through(&self.it.stack.sim, &[NAME], SLOW_REQUEST, self.serves.clone()).await;
+        let traffic =
+            Traffic::through(&self.it.stack.sim, &self.hops, SLOW_REQUEST, self.serves.clone()).await;
         sleep(SLOW_REQUEST).await;
         let result = change.await;
         self.settle().await;

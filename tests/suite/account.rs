@@ -123,6 +123,7 @@ async fn a_huge_event_field_is_cut() {
 #[tokio::test(start_paused = true)]
 async fn four_idle_minutes_of_any_five_make_at_most_six_auto_scaling_calls() {
     let stack = crowded();
+    offramp_tests::kubernetes::paused::ApiServer::serve(&stack);
     sleep(130.0).await;
     let mut calls = Vec::new();
     for _ in 0..12 {
@@ -154,19 +155,23 @@ async fn in_a_large_account_a_tagged_groups_wait_is_seen_at_once_and_an_untagged
 #[tokio::test(start_paused = true)]
 async fn a_new_group_is_hooked_at_once_and_one_that_a_service_operates_is_left_alone() {
     let stack = crowded();
-    let (offramp, mut failures) = (stack.offramp("drain"), Vec::new());
-    hooks::install(&offramp, &mut failures).await;
+    let offramp = stack.offramp("drain");
+    let install = async || {
+        let checked = hooks::check(&offramp, hooks::wanted(&offramp).await.unwrap(), true).await;
+        assert_eq!(checked.failures, [""; 0]);
+        checked.installed
+    };
+    install().await;
     for (name, operator) in [("new", None), ("operated", Some("eks.amazonaws.com"))] {
         let mut world = stack.world();
         let group = world.add_group(name);
         group.tags.insert("eks:cluster-name".into(), CLUSTER.into());
         (group.operator, group.hooks) = (operator, [].into());
     }
-    assert_eq!(hooks::install(&offramp, &mut failures).await, ["new"]);
+    assert_eq!(install().await, ["new"]);
     stack.world().add_group("ours-3").hooks.clear();
     sleep(300.0).await;
-    assert_eq!(hooks::install(&offramp, &mut failures).await, ["ours-3"]);
-    assert_eq!(failures, [""; 0]);
+    assert_eq!(install().await, ["ours-3"]);
 }
 
 #[tokio::test(start_paused = true)]

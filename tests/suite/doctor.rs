@@ -1,6 +1,7 @@
 //! Each check, broken in turn, with its fix printed.
 
 use offramp_tests::{
+    kubernetes::node_object,
     sim::{ApiServer, Fault, Hook, Kind, OTHER_VPC, Quirk, STACK, VPC, World},
     stack::Stack,
     template,
@@ -44,6 +45,7 @@ async fn finds_each_fault_in_hooks_and_load_balancers() {
         stack.world().workers().tags.insert("offramp/hook".into(), STACK.into());
         stack.world().add_balancer("web", Kind::Alb, 300);
         stack.world().add_balancer("legacy", Kind::Classic, 300);
+        stack.invoke("drain", offramp_tests::stack::scheduled()).await.unwrap();
         let healthy = stack.cli(&format!("doctor --stack {STACK} --vpc {VPC}")).await;
         assert_eq!((healthy.code, healthy.out.as_str()), (0, "No problem found.\n"), "{healthy:?}");
         breakage(&mut stack.world());
@@ -86,7 +88,7 @@ async fn finds_each_fault_in_the_cluster() {
     let careful = cluster.add_pod("careful", &node, sleeping(15)).await;
     let hasty = cluster.add_pod("hasty", &node, sleeping(1)).await;
     cluster.add_pod("web", &node, json!({})).await;
-    stack.world().add_balancer("ip", Kind::Alb, 30).with(&[&careful]);
+    stack.world().add_balancer("ip", Kind::Alb, 30).with(&[&careful, "10.0.200.1"]);
     for function in template::FUNCTIONS {
         let response = stack.invoke(function, sample("doctor")).await.unwrap();
         assert_eq!(json!([response["findings"], response["failures"]]), json!([[], []]), "{function}");
@@ -98,19 +100,18 @@ async fn finds_each_fault_in_the_cluster() {
     stack.set("VPC_ID", VPC);
 
     stack.world().balancer("ip").with(&[&hasty]);
-    let service = json!({"metadata": {"name": "web"}, "spec": {"type": "NodePort", "selector": {"app": "web"}, "ports": [{"port": 80}]}});
+    let service = json!({"metadata": {"name": "web"}, "spec": {"type": "LoadBalancer", "selector": {"app": "web"}, "ports": [{"port": 80}]}});
     cluster.create("/api/v1/namespaces/default/services", service).await;
-    prints("no-prestop-delay", "preStop").await;
     assert_eq!(
         Vec::from_iter(
             in_function().await["findings"].as_array().unwrap().iter().map(|it| it["subject"].clone())
         ),
-        ["default/hasty", "default/web"]
+        ["default/web", "default/hasty", "default/web"]
     );
 
     let (karpenter, _) = cluster.add_node().await;
     stack.world().instance(&karpenter).group = None;
-    prints("node-uncovered", "preStop delay").await;
+    prints("node-uncovered", "offramp hooks install").await;
 
     let entries = |groups: Option<Vec<String>>| {
         stack.world().cluster.as_mut().unwrap().access_entries =
@@ -179,15 +180,20 @@ async fn catches_a_wrong_vpc_or_cluster_by_the_hooked_groups_and_ignores_a_check
 }
 
 #[tokio::test(start_paused = true)]
-async fn ten_thousand_pods_are_counted_by_workload_with_a_patch_and_a_long_grace_is_named() {
+async fn ten_thousand_pods_are_counted_by_workload_and_a_long_grace_is_named() {
     let stack = Stack::in_process();
     let server = ApiServer::serve(&stack);
-    server.add("services", json!({"metadata": {"name": "all", "namespace": "shop"}, "spec": {"type": "NodePort", "selector": {"tier": "web"}}}));
+    server.add("services", json!({"metadata": {"name": "all", "namespace": "shop"}, "spec": {"type": "LoadBalancer", "selector": {"tier": "web"}, "ports": [{"port": 80, "nodePort": 30_080}]}}));
+    let nodes = [(); 2].map(|()| stack.world().launch());
+    let nodes = nodes.map(|instance| node_object(stack.world().instance(&instance)));
+    nodes.iter().for_each(|node| server.add("nodes", node.clone()));
     for index in 0..10_000 {
         let owner = json!({"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": format!("app{}-5d8f", index / 20), "uid": "1", "controller": true});
         let labels = json!({"tier": "web", "pod-template-hash": "5d8f"});
         let metadata = json!({"name": format!("pod-{index}"), "namespace": "shop", "labels": labels, "ownerReferences": [owner]});
-        server.add("pods", json!({"metadata": metadata, "spec": {"containers": [{"name": "web"}]}}));
+        let spec = json!({"containers": [{"name": "web"}], "nodeName": nodes[index % 2]["metadata"]["name"]});
+        let status = json!({"conditions": [{"type": "Ready", "status": "True"}]});
+        server.add("pods", json!({"metadata": metadata, "spec": spec, "status": status}));
     }
     for (name, grace) in [("db", 1800), ("cache", 900)] {
         let spec = json!({"containers": [], "terminationGracePeriodSeconds": grace});
@@ -197,16 +203,7 @@ async fn ten_thousand_pods_are_counted_by_workload_with_a_patch_and_a_long_grace
     assert!(response.to_string().len() < 15_000);
     let findings = response["findings"].as_array().unwrap();
     assert_eq!((findings.len(), &findings[0]["subject"]), (12, &json!("shop/deployment/app0")));
-    assert_has(&findings[0]["detail"], "20 pods");
-    let patch = r#"{"spec":{"template":{"spec":{"containers":[{"lifecycle":{"preStop":{"sleep":{"seconds":20}}},"name":"web"}],"terminationGracePeriodSeconds":50}}}}"#;
-    let (command, printed) =
-        findings[0]["fix"].as_str().unwrap().trim_end_matches('\'').split_once('\'').unwrap();
-    assert_eq!(command, "kubectl -n shop patch deployment app0 -p ");
-    assert_eq!(
-        serde_json::from_str::<Value>(printed).unwrap(),
-        serde_json::from_str::<Value>(patch).unwrap()
-    );
-    assert_has(&findings[10]["detail"], "10000 pods in 500 workloads");
+    assert_has(&findings[10]["detail"], "500 in all");
     assert_eq!(json!([findings[11]["check"], findings[11]["subject"]]), json!(["long-grace", "shop/db"]));
     assert_has(&findings[11]["fix"], "MaxDrainSeconds to 3600");
 }

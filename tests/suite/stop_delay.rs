@@ -45,6 +45,11 @@ async fn the_policy_delays_what_a_service_selects_and_never_stops_a_pod_from_bei
     cluster.add_service("web", json!({})).await;
     cluster.add_service("web-again", json!({"selector": {"app": "web"}})).await;
     cluster.add_service("no-selector", json!({"selector": null})).await;
+    for (name, hash) in [("argo", "rollouts-pod-template-hash"), ("blue", "pod-template-hash")] {
+        cluster.add_service(name, json!({"selector": {hash: "of-the-running-version"}})).await;
+    }
+    let only_a_hash = json!({"selector": {"app": null, "pod-template-hash": "5d8f"}});
+    cluster.add_service("only-a-hash", only_a_hash).await;
     install_stop_delay_policy(&cluster).await;
 
     let (sleep, script) =
@@ -67,6 +72,13 @@ async fn the_policy_delays_what_a_service_selects_and_never_stops_a_pod_from_bei
         ("web", json!({"containers": [repeating]}), json!([longer, [delayed]])),
         ("web", json!({"terminationGracePeriodSeconds": 0}), json!([STOP_DELAY, [delayed]])),
         ("web", json!({"terminationGracePeriodSeconds": i64::MAX}), json!([i64::MAX, [null]])),
+        (
+            "web",
+            json!({"containers": [container("slow", json!({"lifecycle": delayed})), plain], "terminationGracePeriodSeconds": 20}),
+            json!([20 + STOP_DELAY, [delayed, delayed]]),
+        ),
+        ("argo", json!({}), json!([longer, [delayed]])),
+        ("blue", json!({}), json!([longer, [delayed]])),
         // As a Job's pods are.
         ("web", json!({"restartPolicy": "Never"}), untouched.clone()),
         ("web", json!({"restartPolicy": "OnFailure"}), untouched.clone()),
@@ -101,7 +113,7 @@ async fn the_flag_takes_the_api_version() {
 }
 
 #[tokio::test]
-async fn doctor_names_each_ip_target_whose_delay_is_too_short_and_its_patch_mends_it() {
+async fn doctor_names_each_ip_target_whose_delay_is_too_short() {
     let (stack, cluster) = stack_with_cluster().await;
     let (_, node) = cluster.add_node().await;
     let hooked = |name, hook| container(name, json!({"lifecycle": {"preStop": hook}}));
@@ -119,33 +131,14 @@ async fn doctor_names_each_ip_target_whose_delay_is_too_short_and_its_patch_mend
         let address = cluster.add_pod(name, &node, spec).await;
         stack.world().balancer("ip").with(&[&address]);
     }
-    cluster.start_controller_manager();
-    cluster.start_kubelets();
-    cluster.add_workload("deployments", "web", 1, json!({})).await;
-    let mut earlier = Value::Null;
-    let mut examine = async || {
-        let latest =
-            async || cluster.live_pods("web", &node).await.pop().map(|it| it["status"]["podIP"].clone());
-        until("only a new pod runs", async || {
-            cluster.live_pods("web", &node).await.len() == 1 && latest().await.is_some_and(|it| it != earlier)
-        })
-        .await;
-        earlier = latest().await.unwrap();
-        stack.world().balancer("ip").with(&[earlier.as_str().unwrap()]);
-        let response = stack.invoke("drain", sample("doctor")).await.unwrap();
-        assert_eq!(response["failures"], json!([]));
-        response["findings"].as_array().unwrap().clone()
+    let response = stack.invoke("drain", sample("doctor")).await.unwrap();
+    assert_eq!(response["failures"], json!([]));
+    let subjects = |check: &str| {
+        let of_check =
+            response["findings"].as_array().unwrap().iter().filter(|found| found["check"] == check);
+        Vec::from_iter(of_check.map(|found| found["subject"].as_str().unwrap().replace("default/", "")))
     };
-    let subjects = |findings: &[Value], check: &str| {
-        let of_check = findings.iter().filter(|it| it["check"] == check);
-        Vec::from_iter(of_check.map(|it| it["subject"].as_str().unwrap().replace("default/", "")))
-    };
-    let findings = examine().await;
-    assert_eq!(subjects(&findings, "no-prestop-delay"), ["idle", "short", "sidecar", "deployment/web"]);
-    assert_eq!(subjects(&findings, "unknown-prestop-delay"), ["opaque"]);
-    assert_eq!(subjects(&findings, "no-readiness-gate").len(), 6);
-
-    let command = findings[3]["fix"].as_str().unwrap().strip_prefix("kubectl ").unwrap().replace('\'', "");
-    assert_eq!(cluster.kubectl(&command).await.code, 0, "{command}");
-    assert_eq!(subjects(&examine().await, "no-prestop-delay"), ["idle", "short", "sidecar"]);
+    assert_eq!(subjects("no-prestop-delay"), ["idle", "short", "sidecar"]);
+    assert_eq!(subjects("unknown-prestop-delay"), ["opaque"]);
+    assert_eq!(subjects("no-readiness-gate").len(), 5);
 }

@@ -23,6 +23,7 @@ cfn-lint --regions us-gov-west-1 eu-central-2 --template template.yaml
 cd "$work/dist"
 sha256sum --check --quiet SHA256SUMS
 test -f samconfig.toml
+python -B "$tools/test_update_stack.py" ./update-stack
 grep -q 'AllowedValues: \[arm64\]' template.yaml
 for name in "$@"; do
   python -m zipfile --extract "$name.zip" "$work/unzipped"

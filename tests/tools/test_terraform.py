@@ -14,7 +14,7 @@ from threading import Thread
 from cloudformation import StandIn
 
 REPOSITORY = Path(__file__).resolve().parents[2]
-RELEASED = "b2885c1"
+RELEASED = "4769ee6"
 ROOT = """
 provider "aws" {
   region                      = "us-east-1"
@@ -37,6 +37,9 @@ SET = {
     "reap_reserved_concurrency": 8,
     "tags": {"team": "platform"},
 }
+# As the changelog has them.
+NEW_DEFAULTS = {"InstallHooks": "true", "ReapMode": "auto", "SweepKinds": "cni,trunk,branch,cilium"}
+OLD_DEFAULTS = {"install_hooks": False, "reap_mode": "observe", "sweep_kinds": ["cni", "trunk", "branch"]}
 UNBOUNDED = {"gate_reserved_concurrency": None, "reap_reserved_concurrency": None}
 EMPTIED = ["ClusterName", "SubnetIds", "SecurityGroupIds", "VpcOwnerAccountId", "AlarmTopicArn", "PermissionsBoundaryArn"]
 
@@ -70,8 +73,11 @@ def main(dist: Path, folder: Path) -> None:
     shutil.copytree(dist, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns(".terraform*"))
     previous = "p" * 32
     upgraded = apply(folder, server, SET | {"gate_previous_token": previous})
-    assert before.items() <= upgraded.items(), before.items() - upgraded.items()
-    assert upgraded["GatePreviousToken"] == previous
+    changed = {name: upgraded[name] for name, value in before.items() if upgraded[name] != value}
+    assert changed == NEW_DEFAULTS | {"GatePreviousToken": previous}, changed
+
+    way_back = apply(folder, server, SET | OLD_DEFAULTS)
+    assert before.items() <= way_back.items(), before.items() - way_back.items()
 
     cleared = apply(folder, server, dict(UNBOUNDED))
     expected = dict.fromkeys([*EMPTIED, "GateToken", "GatePreviousToken"], "")

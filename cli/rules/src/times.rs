@@ -6,6 +6,10 @@ use jiff::{SignedDuration, Span, SpanRelativeTo, Timestamp, civil, tz::Offset};
 use offramp_model::{seconds, settings::whole_number, shell::BadInput};
 
 const DAY: SignedDuration = SignedDuration::from_hours(24);
+/// As in 20261226. So many seconds are longer than anything is kept.
+const DIGITS_OF_A_DATE: usize = 8;
+const EXPECTED: &str =
+    "expected a time such as 14:00, 14:00+02:00 or 2026-12-01T14:00Z, or a duration ago such as 2h";
 
 /// `90`, `90s`, `10m`, `1h30m` or `2d`: whole seconds, and no more than a setting can hold.
 pub fn duration(text: &str) -> Result<SignedDuration, BadInput> {
@@ -41,6 +45,11 @@ impl FromStr for When {
         let text = text.trim().to_ascii_uppercase();
         let time = text.strip_suffix("UTC").unwrap_or(&text).trim_end();
         let ago = || duration(text.strip_suffix("AGO").unwrap_or(&text)).ok().map(Self::Ago);
+        if time.len() >= DIGITS_OF_A_DATE && time.bytes().all(|byte| byte.is_ascii_digit()) {
+            return Err(BadInput::new(format!(
+                "that number could be a date, a time or a duration; {EXPECTED}"
+            )));
+        }
         let of_day = || {
             let zero = if time.find(':')? == 1 { "0" } else { "" };
             Some(Self::TimeOfDay(
@@ -49,14 +58,20 @@ impl FromStr for When {
         };
         let now = (text == "NOW").then_some(Self::Ago(SignedDuration::ZERO));
         // 11:14:31 is a duration too.
-        now.or_else(of_day).or_else(ago).or_else(|| instant(time).map(Self::At)).ok_or_else(|| {
-            BadInput::new("expected a time such as 14:00, 14:00+02:00 or 2026-12-01T14:00Z, or a duration ago such as 2h")
-        })
+        now.or_else(of_day)
+            .or_else(ago)
+            .or_else(|| instant(time).map(Self::At))
+            .ok_or_else(|| BadInput::new(EXPECTED))
     }
 }
 
 fn instant(text: &str) -> Option<Timestamp> {
-    let found = text.parse().ok().or_else(|| Offset::UTC.to_timestamp(text.parse().ok()?).ok())?;
+    let found = match text.parse() {
+        Ok(with_offset) => with_offset,
+        // We have no table of zones, and the parser would pass over the name.
+        Err(_) if text.contains('[') => return None,
+        Err(_) => Offset::UTC.to_timestamp(text.parse().ok()?).ok()?,
+    };
     // So that adding a day cannot overflow.
     (1970..3000).contains(&Offset::UTC.to_datetime(found).year()).then_some(found)
 }
@@ -152,12 +167,16 @@ mod tests {
             ("2026-12-01", -14 * 60),
             ("2026-12-01 14:05", 5),
             ("2026-12-01t09:05:00-05:00", 5),
+            ("2026-12-01T15:05+01:00[Europe/Berlin]", 5),
         ] {
             assert_eq!(window(text, "").unwrap().since, Some(at(minute)), "{text}");
             assert_eq!(window("", text).unwrap().until, Some(at(minute)), "{text}");
         }
         for bad in ["", "2pm", "25:00", "14:00 CET", "01/12/2026", "9999-12-30", "-5m"] {
             assert!(bad.parse::<When>().is_err(), "{bad}");
+        }
+        for misread in ["20261226", "1798279200", "2026-12-01T14:00[Europe/Berlin]", "14:00[Europe/Berlin]"] {
+            assert!(misread.parse::<When>().is_err(), "{misread}");
         }
     }
 

@@ -198,23 +198,25 @@ pub(crate) async fn audit(session @ Session { offramp, out, .. }: &Session) -> R
 }
 
 /// Prints them, and says whether all is well.
-pub(crate) fn findings(session: &Session, value: &Value, findings: &[Finding], failures: &[String]) -> bool {
+fn findings(session: &Session, value: &Value, findings: &[Finding], failures: &[String]) -> bool {
     let sound = findings.iter().all(|finding| finding.severity == Severity::Note);
     let whole = session.out.result(value, failures, || {
-        for Finding { severity, check, subject, detail, fix } in findings {
-            let (style, label) =
-                if *severity == Severity::Problem { (BAD, "problem") } else { (NOTE, "note") };
-            labelled(style, &format!("{label}[{check}]"), format!("{subject}: {detail}"));
-            labelled(GOOD, "  fix:", fix);
-        }
+        findings.iter().for_each(print_finding);
         if sound && failures.is_empty() {
-            let is_whole = findings.iter().all(|it| it.check != Finding::NOT_CHECKED);
-            styled(
-                GOOD,
-                if is_whole { "No problem found." } else { "No problem found in what was checked." },
-            );
+            print_no_problem(findings);
         }
     });
     session.note_if_no_cluster();
     whole && sound
+}
+
+pub(crate) fn print_finding(Finding { severity, check, subject, detail, fix }: &Finding) {
+    let (style, label) = if *severity == Severity::Problem { (BAD, "problem") } else { (NOTE, "note") };
+    labelled(style, &format!("{label}[{check}]"), format!("{subject}: {detail}"));
+    labelled(GOOD, "  fix:", fix);
+}
+
+pub(crate) fn print_no_problem(notes: &[Finding]) {
+    let is_whole = notes.iter().all(|finding| finding.check != Finding::NOT_CHECKED);
+    styled(GOOD, if is_whole { "No problem found." } else { "No problem found in what was checked." });
 }

@@ -14,7 +14,7 @@ use offramp_engine::{
     fleet::{Pace, Progress, Rota},
 };
 use offramp_model::{
-    drain::{ByHand, Outcome, Reason, Record, Step},
+    drain::{ByHand, Outcome, Plan, Reason, Record, Step},
     ids::InstanceId,
     seconds,
 };
@@ -23,10 +23,10 @@ use serde_json::json;
 
 use super::{
     pace::{Forecast, warn_of_exodus},
-    plan, status,
+    plan, refusals, status,
 };
 use crate::{
-    args::Nodes,
+    args::{Nodes, Pacing, Permits},
     interrupt, nodes,
     output::{BAD, HEADING, can_ask, labelled, line, note, one_or_all, styled},
     session::{Session, note_left_out},
@@ -39,17 +39,31 @@ const COUNT_FOR: SignedDuration = seconds(10);
 pub(crate) async fn run(
     session: &Session,
     nodes: &Nodes,
-    pace: Pace,
-    keep_last: bool,
-    yes: bool,
+    pacing: &Pacing,
+    permits: &Permits,
 ) -> Result<Vec<Record>, Error> {
     let Session { offramp, out, .. } = session;
-    let (pool, keep_last) = (session.pool(nodes).await?, keep_last || !nodes.is_one());
+    let (pace, keep_last, consent) = (pacing.pace(nodes), pacing.keep_last, permits.consent());
+    let pool = session.pool(nodes).await?;
     session.note_if_no_cluster();
-    let (instances, fleet) = (pool.present(), plan::fleet(session, &pool, pace).await?);
+    let instances = pool.present();
+    refusals::keep_pods(session, instances, consent).await?;
+
+    let asks = !permits.yes && can_ask() && !instances.is_empty();
+    // Of several nodes, the pace leaves such a one untouched and lets the others go.
+    let may_refuse = keep_last && nodes.is_one();
+    let previews = if asks || may_refuse { plan::read(session, instances).await? } else { Vec::new() };
+    if may_refuse {
+        for preview in &previews {
+            refusals::keep_last_target(session, preview).await?;
+        }
+    }
+    let fleet = plan::fleet(session, &pool, pace).await?.map(|fleet| fleet.with_consent(consent));
     let mut narrator = Narrator::new(session, !nodes.is_one());
-    if !yes && can_ask() && !instances.is_empty() {
-        narrator.cautioned = ask(session, instances, fleet.as_ref(), keep_last).await?;
+    if asks {
+        narrator.cautioned = ask(session, instances, previews, fleet.as_ref(), keep_last).await?;
+        // The answer may have taken minutes.
+        refusals::keep_pods(session, instances, consent).await?;
     } else {
         warn_of_exodus(session, instances, pace, offramp.clock.now() + COUNT_FOR).await;
     }
@@ -131,10 +145,10 @@ fn undo<'a>(session: &Session, instances: impl IntoIterator<Item = &'a InstanceI
 async fn ask(
     session: &Session,
     instances: &[InstanceId],
+    previews: Vec<Plan>,
     fleet: Option<&Fleet>,
     keep_last: bool,
 ) -> Result<BTreeSet<String>, Error> {
-    let previews = plan::read(session, instances).await?;
     session.out.pause();
     plan::show_all(&previews, |_| None);
     match fleet {
@@ -147,11 +161,7 @@ async fn ask(
         .for_each(|it| session.out.warn(format!("this plan is partial: {it}")));
     if previews.iter().flat_map(|it| &it.balancers).any(|it| it.last_healthy) {
         let wait = spoken(session.offramp.settings.last_target_wait);
-        let then = if keep_last {
-            "stays in its load balancers"
-        } else {
-            "leaves all the same; --keep-last would keep it"
-        };
+        let then = if keep_last { "stays in its load balancers" } else { "leaves all the same" };
         session.out.warn(format!(
             "a load balancer's last healthy target waits up to {wait} for another, and then {then}"
         ));

@@ -19,26 +19,14 @@ pub(crate) async fn run(
     session @ Session { offramp, out, .. }: &Session,
     action: Hooks,
 ) -> Result<bool, Error> {
-    if let Hooks::Install { yes } = action {
+    if let Hooks::Install { yes, .. } = action {
         vouch_for_the_stack(session, yes)?;
     }
     out.progress("reading the Auto Scaling groups");
     let (name, mut failures) = (&offramp.settings.hook, Vec::new());
     match action {
-        Hooks::List => list(offramp, out).await,
-        Hooks::Install { .. } => {
-            let installed = hooks::install(offramp, &mut failures).await;
-            if installed.is_empty() && failures.is_empty() && hooks::list(offramp).await?.is_empty() {
-                return Err(Error::Refused(no_groups(name)));
-            }
-            Ok(out.result(&json!({"installed": installed}), &failures, || {
-                each_or(
-                    &installed,
-                    |group| format!("Put the hook {name} on {group}."),
-                    "No hook was written.",
-                );
-            }))
-        }
+        Hooks::List => list(session).await,
+        Hooks::Install { group, .. } => install(session, group).await,
         Hooks::Remove => {
             let mut removed = Vec::new();
             for (group, _) in hooks::list(offramp)
@@ -77,14 +65,52 @@ fn vouch_for_the_stack(session: &Session, yes: bool) -> Result<(), Error> {
     Err(Error::Refused("no hook was written".into()))
 }
 
-fn no_groups(hook: &str) -> String {
+async fn install(
+    session @ Session { offramp, out, .. }: &Session,
+    only: Option<String>,
+) -> Result<bool, Error> {
+    let (mut checked, mut otherwise) = (hooks::Checked::default(), "No hook was written.".to_owned());
+    if let Some(group) = only {
+        if hooks::install_on(offramp, &group).await? {
+            checked.installed.push(group);
+        }
+    } else {
+        let groups = hooks::wanted(offramp).await?;
+        if groups.is_empty() && hooks::list(offramp).await?.is_empty() {
+            otherwise = needs_no_hook(session).await?.ok_or_else(|| Error::Refused(no_groups(session)))?;
+        }
+        checked = hooks::check(offramp, groups, true).await;
+    }
+    let name = &offramp.settings.hook;
+    Ok(out.result(&json!({"installed": checked.installed}), &checked.failures, || {
+        each_or(&checked.installed, |group| format!("Put the hook {name} on {group}."), &otherwise);
+    }))
+}
+
+/// For when no group has our hook or should: why that is well, if it is. Fails if the cluster's name is wrong.
+async fn needs_no_hook(session: &Session) -> Result<Option<String>, Error> {
+    let Some(cluster) = &session.offramp.cluster else { return Ok(None) };
+    cluster.reach().await?;
+    Ok(Some(format!(
+        "The cluster {} has no Auto Scaling group that takes a hook. Karpenter's nodes take none, and `{}` says \
+         whether they need the gate.",
+        cluster.name(),
+        session.suggest("doctor")
+    )))
+}
+
+fn no_groups(session: &Session) -> String {
+    let hook = &session.offramp.settings.hook;
+    let cluster = if session.may_lack_its_cluster() { "pass --cluster, " } else { "" };
     format!(
-        "no Auto Scaling group has the hook {hook} or should: pass --cluster, or tag a group {HOOK_TAG}={hook}"
+        "no Auto Scaling group has the hook {hook} or should: {cluster}run `hooks install --group NAME`, or tag a \
+         group {HOOK_TAG}={hook}"
     )
 }
 
-async fn list(offramp: &Offramp, out: &Output) -> Result<bool, Error> {
+async fn list(session @ Session { offramp, out, .. }: &Session) -> Result<bool, Error> {
     let groups = hooks::list(offramp).await?;
+    let needs_none = if groups.is_empty() { needs_no_hook(session).await? } else { None };
     let problems = |(group, hook): &(_, _)| {
         Vec::from_iter(checks::group(group, *hook, &offramp.settings).iter().map(|it| it.check))
     };
@@ -92,7 +118,7 @@ async fn list(offramp: &Offramp, out: &Output) -> Result<bool, Error> {
         groups.iter().map(|it| json!({"group": it.0.name, "hook": it.1, "problems": problems(it)})).collect();
     out.result(&entries, &[], || {
         if groups.is_empty() {
-            return line(no_groups(&offramp.settings.hook));
+            return line(needs_none.clone().unwrap_or_else(|| no_groups(session)));
         }
         let rows = groups.iter().map(|it @ (group, hook)| {
             let timeout = hook.map_or("none".to_owned(), |hook| format!("{} s", hook.heartbeat_seconds));
@@ -100,7 +126,7 @@ async fn list(offramp: &Offramp, out: &Output) -> Result<bool, Error> {
         });
         table(["AUTO SCALING GROUP", "INSTANCES", "HOOK", "PROBLEMS"], rows);
     });
-    Ok(!groups.is_empty() && groups.iter().all(|it| problems(it).is_empty()))
+    Ok(needs_none.is_some() || (!groups.is_empty() && groups.iter().all(|it| problems(it).is_empty())))
 }
 
 /// Of one instance or, with `None`, of all.

@@ -10,8 +10,10 @@ use crate::{
     session::Session,
 };
 
+const HELD: &str = "the gate would have held it";
+
 pub(super) async fn run(
-    Session { offramp, out, .. }: &Session,
+    session @ Session { offramp, out, .. }: &Session,
     node: Option<&NodeName>,
     filter: &Filter,
     limit: usize,
@@ -29,7 +31,7 @@ pub(super) async fn run(
     Ok(out.result(&shown, &failures, || {
         match node {
             _ if found.is_empty() => line("Observe mode has stored no such departure in the last 30 days."),
-            Some(_) => shown.iter().for_each(detail),
+            Some(_) => shown.iter().for_each(|observed| detail(observed, session)),
             None => overview(shown),
         }
         if !older.is_empty() {
@@ -44,15 +46,17 @@ fn estimate(it: &Observed) -> String {
 
 fn overview(all: &[Observed]) {
     let rows = all.iter().map(|it| {
+        let planned = |figure: String| if it.by_gate { "-".to_owned() } else { figure };
+        let remark = it.failures.first().or(it.warnings.first()).cloned().unwrap_or_default();
         [
             format!("{:.0}", it.at),
             it.instance.to_string(),
             it.node.clone().unwrap_or("-".into()),
             it.trigger.clone(),
-            it.balancers.len().to_string(),
-            it.pods.len().to_string(),
-            estimate(it),
-            it.failures.first().or(it.warnings.first()).cloned().unwrap_or_default(),
+            planned(it.balancers.len().to_string()),
+            planned(it.pods.len().to_string()),
+            planned(estimate(it)),
+            if it.by_gate { HELD.to_owned() } else { remark },
         ]
     });
     table(
@@ -62,9 +66,14 @@ fn overview(all: &[Observed]) {
     line("None of these was drained. Name a node to see what would have been done.");
 }
 
-fn detail(it: &Observed) {
+fn detail(it: &Observed, session: &Session) {
     let node = it.node.as_ref().map(|node| format!(" ({node})")).unwrap_or_default();
     styled(HEADING, format!("{}{node}: {}, {:.0}", it.instance, it.trigger, it.at));
+    if it.by_gate {
+        let plan = session.suggest(format_args!("plan {}", it.instance));
+        line(format!("  {HELD}; while the node is there, this shows for what: {plan}"));
+        return line("");
+    }
     for it in &it.balancers {
         let last = if it.last_healthy { ", as its last healthy target" } else { "" };
         line(format!("  would leave {}{last}, and wait {} s", it.name, it.wait_seconds));

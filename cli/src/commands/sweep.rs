@@ -1,17 +1,17 @@
 //! `sweep`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::{SignedDuration, Timestamp};
-use offramp_model::{ids::EniId, seconds, settings::Mode};
+use offramp_model::{ec2::KEEP_TAG, ids::EniId, seconds, settings::Mode};
 use offramp_shared::{Error, Offramp};
 use offramp_sweep::{
     Effect, Entry, Report,
-    rule::{Blocker, Verdict},
+    rule::{Blocker, Verdict, security_group_blocker},
 };
 use serde_json::json;
 
-use crate::output::{Output, line, table};
+use crate::output::{Output, line, note, table};
 
 /// Between looks at owners that are shutting down.
 const POLL: SignedDuration = seconds(5);
@@ -28,6 +28,7 @@ pub(crate) async fn run(
     let mode = if apply { Mode::Act } else { Mode::Observe };
     let mut latest: BTreeMap<EniId, Entry> = BTreeMap::new();
     let (mut blockers, mut patience) = (Vec::new(), LONGEST_SHUTDOWN);
+    let mut kept = BTreeSet::new();
     let failures = loop {
         out.progress("sweeping");
         let pass = offramp_sweep::run(offramp, mode, only, Timestamp::MAX).await?;
@@ -51,7 +52,8 @@ pub(crate) async fn run(
             |id| latest.get(id).is_some_and(|it| it.effect.is_some_and(|it| it != Effect::Skipped));
         let is_asked_for = |id: &EniId| only.is_none_or(|only| id == only);
         let awaited = outlook.deletable.iter().filter(|id| is_asked_for(id) && !was_tried(*id)).count();
-        outlook.blockers.retain(|it| is_asked_for(&it.eni));
+        outlook.blockers.retain(|blocker| blocker.eni.as_ref().is_some_and(is_asked_for));
+        kept = outlook.leaked_but_kept.into_iter().filter(is_asked_for).collect();
         blockers = outlook.blockers;
         if awaited > 0 && patience.is_zero() {
             failures.push(format!("gave up on {awaited} ENIs whose owners are still shutting down"));
@@ -66,7 +68,19 @@ pub(crate) async fn run(
         offramp.clock.sleep_until(offramp.clock.now() + POLL).await;
     };
 
+    let mut unchecked = None;
+    if wait && only.is_none() {
+        match offramp.ec2.security_groups(offramp.settings.vpc()?).await {
+            Ok(groups) => blockers.extend(groups.into_iter().filter_map(security_group_blocker)),
+            // Blockers do not change the status, so neither does a look for them that fails.
+            Err(error) => unchecked = Some(error),
+        }
+    }
+
     let report = Report::new(mode, latest.into_values().collect(), failures);
+    kept.extend(
+        report.entries.iter().filter(|entry| entry.is_leaked_but_kept).map(|entry| entry.eni.clone()),
+    );
     let mut value = json!(report);
     value["enis"] = json!(report.entries);
     if wait {
@@ -76,11 +90,21 @@ pub(crate) async fn run(
         show(&report);
         show_blockers(&blockers);
     });
+    if let Some(error) = unchecked {
+        note(format!("security groups were not checked: {error}"));
+    }
+    if !kept.is_empty() {
+        out.warn(format!(
+            "sweep will not delete {} leaked ENIs: delete them yourself, add their kind to --sweep-kinds, or tag them \
+             {KEEP_TAG}",
+            kept.len()
+        ));
+    }
     let is_finding = |entry: &Entry| match entry.effect {
         Some(effect) => matches!(effect, Effect::Refused | Effect::Deferred),
         None => entry.leaked && !apply,
     };
-    Ok(whole && !report.entries.iter().any(is_finding))
+    Ok(whole && kept.is_empty() && !report.entries.iter().any(is_finding))
 }
 
 /// When another pass would get further, if one would.
@@ -115,6 +139,10 @@ fn show(report: &Report) {
     table(["ENI", "DESCRIPTION", "ADDRESSES", "VERDICT", "REASON"], rows);
     line("");
     line(match report.mode {
+        // A zero would read as if those of no known owner were well.
+        _ if report.unowned_enis > 0 && report.entries.iter().all(|entry| !entry.leaked) => {
+            "No ENI is proved to have leaked, so sweep deletes none.".to_owned()
+        }
         Mode::Act => format!(
             "Freed {} addresses; leaked ENIs still hold {}.",
             report.addresses_freed, report.addresses_held
@@ -124,7 +152,14 @@ fn show(report: &Report) {
             report.addresses_held
         ),
     });
-    let others = Vec::from_iter(report.entries.iter().filter(|it| !it.leaked && it.verdict == Verdict::Keep));
+    if report.unowned_enis > 0 {
+        line(format!(
+            "{} unattached ENIs of no known owner hold {} addresses. They may have leaked, and only you can tell.",
+            report.unowned_enis, report.addresses_unowned
+        ));
+    }
+    let is_other = |entry: &&Entry| entry.verdict == Verdict::Keep && !entry.leaked && !entry.is_unowned;
+    let others = Vec::from_iter(report.entries.iter().filter(is_other));
     if !others.is_empty() {
         let addresses: u64 = others.iter().map(|it| it.addresses).sum();
         line(format!(
@@ -137,8 +172,11 @@ fn show(report: &Report) {
 fn show_blockers(blockers: &[Blocker]) {
     if !blockers.is_empty() {
         line("");
-        line("Sweep will not delete these, and they would block the deletion of their subnets:");
-        let rows = blockers.iter().map(|it| [it.eni.to_string(), it.description.clone(), it.reason.clone()]);
-        table(["ENI", "DESCRIPTION", "REASON"], rows);
+        line("Sweep will not delete these, and they would block the deletion of their subnets or the VPC:");
+        let rows = blockers.iter().map(|Blocker { eni, security_group, description, reason }| {
+            let id = eni.as_ref().map(EniId::to_string).or(security_group.clone());
+            [id.unwrap_or_default(), description.clone(), reason.clone()]
+        });
+        table(["ID", "DESCRIPTION", "REASON"], rows);
     }
 }

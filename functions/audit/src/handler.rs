@@ -4,18 +4,17 @@ use std::collections::{BTreeSet, HashMap};
 
 use jiff::Timestamp;
 use offramp_model::{
-    ec2::Eni,
+    ec2::{Eni, Instance},
     finding::{Finding, Severity},
     ids::InstanceId,
 };
 use offramp_shared::{
     Error, Offramp,
-    aws::AwsError,
     cluster::{Cluster, ClusterError},
     deadline::within,
     doctor::{self, Job},
     error::note,
-    events::Event,
+    events,
     lambda::last_answer_time,
     setup, telemetry,
 };
@@ -25,8 +24,11 @@ use tracing::info;
 
 use crate::{
     aws_node,
-    rules::{self, Cni, Inventory, Report},
+    rules::{self, Cni, Inventory, Origin, Report},
 };
+
+const TEMPLATE_TAG: &str = "aws:ec2launchtemplate:id";
+const GROUP_TAG: &str = "aws:autoscaling:groupName";
 
 #[derive(Debug, Serialize)]
 pub struct Audit {
@@ -38,7 +40,7 @@ pub struct Audit {
 
 /// Audits on any payload but the doctor's.
 pub async fn handle(offramp: &Offramp, payload: Value, deadline: Timestamp) -> Result<Value, Error> {
-    if matches!(Event::parse(payload), Ok(Event::Doctor)) {
+    if events::asks_for_the_doctor(payload)? {
         return doctor::handle(offramp, Job::Audit, deadline).await;
     }
     let now = offramp.clock.now();
@@ -77,8 +79,13 @@ pub async fn read(offramp: &Offramp, count_pods: bool) -> Result<(Inventory, Vec
     let mut inventory = Inventory::default();
     match offramp_sweep::survey(offramp).await {
         Ok(survey) => {
-            inventory.leaked =
-                survey.judgements.into_iter().filter(|(_, it)| it.leaked()).map(|(id, _)| id).collect();
+            for (id, judgement) in survey.judgements {
+                if judgement.leaked() {
+                    inventory.leaked.insert(id);
+                } else if judgement.is_unowned() {
+                    inventory.unowned.insert(id);
+                }
+            }
             inventory.enis = Some(survey.enis);
             failures.extend(survey.failures);
         }
@@ -91,9 +98,8 @@ pub async fn read(offramp: &Offramp, count_pods: bool) -> Result<(Inventory, Vec
         subnet.reservations = note(&mut failures, ec2.reservations(&subnet.id).await);
     }
     if let Some(cluster) = &offramp.cluster {
-        let enis = inventory.enis.as_deref().unwrap_or_default();
         inventory.cluster = match setup::require_cluster_in(cluster, vpc).await {
-            Ok(()) => read_cluster(offramp, cluster, enis, count_pods, &mut failures).await,
+            Ok(()) => read_cluster(offramp, cluster, count_pods, &mut failures).await,
             Err(Error::Cluster(ClusterError::Gone(_))) => {
                 note(&mut failures, setup::require_deleted(cluster, vpc, ec2).await);
                 None
@@ -107,6 +113,7 @@ pub async fn read(offramp: &Offramp, count_pods: bool) -> Result<(Inventory, Vec
             read.cni = read.cni.take().map(|cni| cni.discovering(cluster.name(), &tags));
         }
     }
+    inventory.origins = origins(offramp, &inventory, &mut failures).await;
     failures.dedup();
     Ok((inventory, failures))
 }
@@ -134,7 +141,6 @@ pub async fn cni(offramp: &Offramp, cluster: &Cluster) -> Result<Cni, Error> {
 async fn read_cluster(
     offramp: &Offramp,
     cluster: &Cluster,
-    enis: &[Eni],
     count_pods: bool,
     failures: &mut Vec<String>,
 ) -> Option<rules::Cluster> {
@@ -153,10 +159,6 @@ async fn read_cluster(
     let types = note(failures, offramp.ec2.instance_types(&Vec::from_iter(names)).await).unwrap_or_default();
     read.types = types.into_iter().map(|kind| (kind.name.clone(), kind)).collect();
 
-    let leaking =
-        enis.iter().filter(|eni| eni.outlives_its_instance()).filter_map(Eni::instance).cloned().collect();
-    read.launch_templates = note(failures, launch_templates(offramp, leaking).await).unwrap_or_default();
-
     if count_pods {
         let mut pods: HashMap<String, u32> = HashMap::new();
         let listed = cluster.each_pod(|pod| {
@@ -169,21 +171,31 @@ async fn read_cluster(
     Some(read)
 }
 
-/// Names by instance. A template that has been deleted goes by its id.
-async fn launch_templates(
-    offramp: &Offramp,
-    instances: Vec<InstanceId>,
-) -> Result<HashMap<InstanceId, String>, AwsError> {
-    let (mut names, mut by_instance) = (HashMap::<String, String>::new(), HashMap::new());
-    for mut instance in offramp.ec2.instances_by_id(&instances).await? {
-        let Some(id) = instance.tags.remove("aws:ec2launchtemplate:id") else { continue };
-        if !names.contains_key(&id) {
-            names.insert(
-                id.clone(),
-                offramp.ec2.launch_template_name(&id).await?.unwrap_or_else(|| id.clone()),
-            );
-        }
-        by_instance.insert(instance.id, names[&id].clone());
+/// Of the instances whose primary ENI will leak. It makes no call if there is none.
+async fn origins(
+    Offramp { ec2, scaling, .. }: &Offramp,
+    inventory: &Inventory,
+    failures: &mut Vec<String>,
+) -> HashMap<InstanceId, Origin> {
+    let leaking = inventory.enis.iter().flatten().filter(|eni| eni.outlives_its_instance());
+    let leaking = Vec::from_iter(leaking.filter_map(Eni::instance).cloned());
+    let instances = note(failures, ec2.instances_by_id(&leaking).await).unwrap_or_default();
+    let values_of = |tag| BTreeSet::from_iter(instances.iter().filter_map(|instance| instance.tags.get(tag)));
+
+    let (mut templates, mut hooked) = (HashMap::new(), BTreeSet::new());
+    for id in values_of(TEMPLATE_TAG) {
+        // One that has been deleted goes by its id.
+        let name = note(failures, ec2.launch_template_name(id).await).flatten();
+        templates.insert(id, name.unwrap_or_else(|| id.clone()));
     }
-    Ok(by_instance)
+    for group in values_of(GROUP_TAG) {
+        if note(failures, scaling.has_our_hook(group).await) == Some(true) {
+            hooked.insert(group);
+        }
+    }
+    let origin = |instance: &Instance| Origin {
+        launch_template: instance.tags.get(TEMPLATE_TAG).and_then(|id| templates.get(id)).cloned(),
+        is_hooked: instance.tags.get(GROUP_TAG).is_some_and(|group| hooked.contains(group)),
+    };
+    instances.iter().map(|instance| (instance.id.clone(), origin(instance))).collect()
 }

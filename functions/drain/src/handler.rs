@@ -1,11 +1,13 @@
 //! The drain function: store the departure, then work on all of them if nobody else is.
 
+use futures::FutureExt;
 use jiff::Timestamp;
 use offramp_engine::{
     action::Finished,
     rules::intake::{self, SpotOwner},
 };
 use offramp_model::{
+    deployment::RunFailure,
     drain::{Cause, Notice},
     ids::InstanceId,
     settings::Mode,
@@ -127,6 +129,7 @@ async fn tick(offramp: &Offramp, deadline: Timestamp) -> Result<Response, Error>
         clock.now(),
         &[
             ("ScheduledRuns", 1.0),
+            ("DrainsAtRisk", 0.0),
             ("DrainsForced", 0.0),
             ("DrainsPastHalfDeadline", 0.0),
             ("DrainsAtRisk", 0.0),
@@ -134,21 +137,35 @@ async fn tick(offramp: &Offramp, deadline: Timestamp) -> Result<Response, Error>
         ],
     );
     let closing = closing_time(clock.now(), deadline);
-    let (mut failures, mut upkeep_failures) = (Vec::new(), Vec::new());
-    let adopt_and_work = async {
+    let adoption = async {
+        let mut failures = Vec::new();
         let adopted = within(clock, closing, adopt(offramp, &mut failures)).await;
+        (adopted, failures)
+    }
+    .shared();
+    let adopt_and_work = async {
+        let (adopted, _) = adoption.clone().await;
         let finished = if adopted.is_empty() { Ok(Vec::new()) } else { lease::work(offramp, deadline).await };
         (adopted, finished)
     };
-    let upkeep = within(clock, closing, upkeep::run(offramp, &mut upkeep_failures));
-    let store_settings = within(clock, closing, store_settings(offramp));
-    let (resumed, (adopted, finished), (), stored) =
-        tokio::join!(biased; lease::work(offramp, deadline), adopt_and_work, upkeep, store_settings);
+    // It does not wait for the drains, which can take the whole invocation.
+    let chores = within(clock, closing, async {
+        let mut failures = Vec::new();
+        let unreached = upkeep::run(offramp, &mut failures).await;
+        failures.extend(adoption.clone().await.1);
+        let for_doctor =
+            unreached.into_iter().chain(failures.iter().map(|error| RunFailure::new(error, None)));
+        let stored = store_settings(offramp, for_doctor.collect()).await;
+        note(&mut failures, stored);
+        failures
+    });
+    let (resumed, (adopted, finished), chore_failures) =
+        tokio::join!(biased; lease::work(offramp, deadline), adopt_and_work, chores);
 
+    let mut failures = Vec::new();
     let finished =
         [resumed, finished].into_iter().filter_map(|it| note(&mut failures, it)).flatten().collect();
-    failures.extend(upkeep_failures);
-    note(&mut failures, stored);
+    failures.extend(chore_failures);
     failures.dedup();
     Error::if_any(failures)?;
     Ok(Response { ignored: None, adopted, finished })

@@ -7,7 +7,7 @@ use offramp_engine::rules::{
     upkeep::{self, Question},
 };
 use offramp_model::{
-    deployment::Deployment,
+    deployment::{Deployment, RunFailure},
     drain::{Hold, HoldState, Previous, Record},
     ids::InstanceId,
     marks::{self, Fate, MARKED_LABEL, Mark},
@@ -20,33 +20,42 @@ use offramp_shared::{
     Error, Offramp, VERSION,
     cluster::{Cluster, Workloads, unless_gone},
     error::note,
-    hooks,
 };
 use tracing::info;
 
-use crate::{inbox::Inbox, runner::counted, surges};
+use crate::{inbox::Inbox, protection, runner::counted, surges};
 
 const CALLED_OFF: &str = "undoing our label: its departure was called off";
 const MISSED: &str = "undoing our label: a load balancer that it could serve has no healthy target";
 /// Of the load balancers that each parked node has left, and of all such together.
 const MOST_READS: [usize; 2] = [20, 100];
 
-pub(super) async fn run(offramp: &Offramp, failures: &mut Vec<String>) {
-    let settings = &offramp.settings;
-    if settings.install_hooks {
-        hooks::install(offramp, failures).await;
+/// Gives what kept it from the cluster. That has an alarm of its own, so it is not among the `failures`.
+pub(super) async fn run(offramp: &Offramp, failures: &mut Vec<String>) -> Option<RunFailure> {
+    let Some(cluster) = &offramp.cluster else {
+        protection::keep(offramp, true, failures).await;
+        return None;
+    };
+    let selector = (!offramp.settings.exclude_cordoned).then_some(MARKED_LABEL);
+    let listed = unless_gone(cluster.nodes(selector).await);
+    let unreached = listed.as_ref().err().map(|error| RunFailure::new(&error.to_string(), Some(error.fix())));
+    let nodes = counted(offramp, listed).ok().flatten();
+    if let Some(nodes) = &nodes {
+        tidy(offramp, cluster, nodes, failures).await;
     }
-    let Some(cluster) = &offramp.cluster else { return };
-    let listed = cluster.nodes((!settings.exclude_cordoned).then_some(MARKED_LABEL)).await;
-    // An unreachable cluster has an alarm of its own.
-    let Ok(Some(nodes)) = counted(offramp, unless_gone(listed)) else { return };
+    protection::keep(offramp, nodes.is_some(), failures).await;
+    unreached
+}
 
-    let following = marks::exclude_cordoned(&nodes, settings.exclude_cordoned, offramp.clock.now());
+/// The marks on the `nodes`, and the holds that are spent.
+async fn tidy(offramp: &Offramp, cluster: &Cluster, nodes: &[Node], failures: &mut Vec<String>) {
+    let settings = &offramp.settings;
+    let following = marks::exclude_cordoned(nodes, settings.exclude_cordoned, offramp.clock.now());
     let (labels, mut following): (Vec<_>, Vec<_>) =
         following.into_iter().partition(|(_, wanted)| wanted.has(Mark::Exclude));
-    following.extend(note(failures, admitted(cluster, &nodes, labels).await).unwrap_or_default());
-    let outlived = note(failures, outlived(offramp, &nodes).await).unwrap_or_default();
-    let missed = note(failures, missed(offramp, cluster, &nodes).await).unwrap_or_default();
+    following.extend(note(failures, admitted(cluster, nodes, labels).await).unwrap_or_default());
+    let outlived = note(failures, outlived(offramp, nodes).await).unwrap_or_default();
+    let missed = note(failures, missed(offramp, cluster, nodes).await).unwrap_or_default();
     let changes = (following.into_iter().map(|(node, wanted)| (node, wanted, "following its cordon")))
         .chain(outlived)
         .chain(missed);
@@ -199,9 +208,9 @@ async fn forget_if_spent(
     Ok(())
 }
 
-/// Leaves the stack's settings in the table, for the command.
-pub async fn store_settings(offramp: &Offramp) -> Result<(), Error> {
+/// Leaves the stack's settings in the table for the command, with what failed in this run.
+pub async fn store_settings(offramp: &Offramp, failures: Vec<RunFailure>) -> Result<(), Error> {
     let variable = |name: &str| std::env::var(name).ok();
     let deployment = Deployment::new(&offramp.settings, variable, VERSION, offramp.clock.now());
-    Ok(offramp.store()?.settings().save(&deployment).await?)
+    Ok(offramp.store()?.settings().save(&deployment.with_failures(failures)).await?)
 }

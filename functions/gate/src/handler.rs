@@ -11,6 +11,7 @@ use offramp_gate_rules::{Ask, Leaving, MOST_BYTES, Memory, Pass, Review, Subject
 use offramp_model::{
     drain::{Hold, Record},
     ids::InstanceId,
+    observed::Observed,
     seconds,
     settings::{CLUSTER_NAME, Mode, SettingError, Settings},
 };
@@ -104,7 +105,7 @@ async fn recalled_or_read(offramp: &Offramp, recent: &Recent, node: &str) -> Res
         .inspect(|hold| recent.lock().keep(hold.clone(), now)))
 }
 
-/// The hold that is in force on the Node, which this stores if need be. In observe mode it stores none.
+/// The hold that is in force on the Node, which this stores if need be. In observe mode it stores only that it would have.
 async fn hold_on(offramp: &Offramp, recent: &Recent, name: &str, ask: Ask) -> Result<Option<Hold>, Error> {
     let (cluster, store, clock) = (cluster(offramp)?, offramp.store()?, &offramp.clock);
     let read_table = async |instance: &InstanceId| {
@@ -149,6 +150,8 @@ async fn hold_on(offramp: &Offramp, recent: &Recent, name: &str, ask: Ask) -> Re
         }
         if acts {
             info!(%instance, node = name, sign = hold.sign().name(), cap = %hold.cap(), "stored a hold");
+        } else if let Some(observed) = Observed::of_hold(&hold).filter(|_| likely.is_none()) {
+            store.observations().save(&observed).await?;
         }
         return Ok(Some(hold).filter(|it| it.is_in_force(clock.now())));
     }

@@ -39,5 +39,11 @@ impl<'a> Request<'a> {
 }
 
 pub(super) fn respond(status: StatusCode, body: &Value) -> Value {
-    json!({"statusCode": status.as_u16(), "headers": {"content-type": "application/json"}, "body": body.to_string()})
+    json!({
+        "statusCode": status.as_u16(),
+        "headers": {"content-type": "application/json"},
+        // Lambda can do without them, and `cargo lambda watch` cannot.
+        "cookies": [],
+        "body": body.to_string(),
+    })
 }

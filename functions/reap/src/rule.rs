@@ -43,7 +43,7 @@ pub fn successor<'a>(node: &Node, owner: &InstanceId, others: &'a [Instance]) ->
     let takes_over = |other: &&Instance| {
         other.id != *owner
             && other.state == InstanceState::Alive
-            && (other.address.is_some_and(|address| node.addresses.contains(&address))
+            && (other.addresses.iter().any(|address| node.addresses.contains(address))
                 || other.dns_name.as_ref() == Some(&node.name))
     };
     others.iter().find(takes_over).map(|other| &other.id)
@@ -127,7 +127,7 @@ mod tests {
 
     fn instance(number: u32, state: InstanceState) -> Instance {
         let id = format!("i-{number:08x}").parse().unwrap();
-        Instance { id, state, vpc: None, address: None, dns_name: None, tags: Default::default() }
+        Instance { id, state, vpc: None, addresses: Vec::new(), dns_name: None, tags: Default::default() }
     }
 
     fn node() -> Node {
@@ -155,7 +155,7 @@ mod tests {
 
     #[test]
     fn acts_only_on_a_dead_instances_own_node_that_no_live_one_has_taken() {
-        let at_address = |state| Instance { address: Some([10, 0, 0, 1].into()), ..instance(2, state) };
+        let at_address = |state| Instance { addresses: vec![[10, 0, 0, 1].into()], ..instance(2, state) };
         let namesake = Instance { dns_name: Some("node".into()), ..instance(2, Alive) };
         for (owner, others, expected) in [
             (instance(1, Alive), vec![], "Alive"),

@@ -14,7 +14,7 @@ use offramp_shared::{
     deadline::within,
     doctor::{self, Job},
     error::note,
-    events::Event,
+    events,
     lambda::{closing_time, last_answer_time},
     telemetry,
 };
@@ -61,6 +61,10 @@ pub struct Entry {
     pub leaked: bool,
     pub due: Option<Timestamp>,
     pub effect: Option<Effect>,
+    #[serde(skip)]
+    pub is_leaked_but_kept: bool,
+    #[serde(skip)]
+    pub is_unowned: bool,
 }
 
 #[derive(Debug, Serialize)]
@@ -71,6 +75,11 @@ pub struct Report {
     /// By the leaked ENIs that remain.
     pub addresses_held: u64,
     pub addresses_freed: u64,
+    /// Their kind is off, or they have an Elastic IP.
+    pub leaked_enis_kept: usize,
+    /// Unattached, and of no known owner.
+    pub unowned_enis: usize,
+    pub addresses_unowned: u64,
     pub failures: Vec<String>,
     #[serde(skip)]
     pub entries: Vec<Entry>,
@@ -78,7 +87,7 @@ pub struct Report {
 
 /// Sweeps on any payload but the doctor's.
 pub async fn handle(offramp: &Offramp, payload: Value, deadline: Timestamp) -> Result<Value, Error> {
-    if matches!(Event::parse(payload), Ok(Event::Doctor)) {
+    if events::asks_for_the_doctor(payload)? {
         return doctor::handle(offramp, Job::Sweep, deadline).await;
     }
     let now = offramp.clock.now();
@@ -86,15 +95,18 @@ pub async fn handle(offramp: &Offramp, payload: Value, deadline: Timestamp) -> R
     let sweep = run(offramp, offramp.settings.mode, None, closing_time(now, deadline));
     let report = within(&offramp.clock, last_answer_time(now, deadline), sweep).await?;
     let count = |effect| report.effects.get(&effect).copied().unwrap_or(0) as f64;
-    telemetry::metrics(
-        offramp.clock.now(),
-        &[
-            ("OrphansDeleted", count(Effect::Deleted)),
-            ("OrphansStuck", count(Effect::Refused)),
-            ("AddressesHeld", report.addresses_held as f64),
-            ("AddressesFreed", report.addresses_freed as f64),
-        ],
-    );
+    let mut metrics = vec![
+        ("OrphansDeleted", count(Effect::Deleted)),
+        ("OrphansStuck", count(Effect::Refused)),
+        ("AddressesHeld", report.addresses_held as f64),
+        ("AddressesFreed", report.addresses_freed as f64),
+        ("AddressesUnowned", report.addresses_unowned as f64),
+    ];
+    // After a failed read, a zero would clear the alarm on no evidence.
+    if report.failures.is_empty() || report.leaked_enis_kept > 0 {
+        metrics.push(("LeakedEnisKept", report.leaked_enis_kept as f64));
+    }
+    telemetry::metrics(offramp.clock.now(), &metrics);
     let response = json!(report);
     info!(%response, "swept");
     Error::if_any(report.failures).map(|()| response)
@@ -170,6 +182,8 @@ pub async fn run(
             leaked: judgement.leaked(),
             due: *due,
             effect: None,
+            is_leaked_but_kept: judgement.is_leaked_but_kept(),
+            is_unowned: judgement.is_unowned(),
         });
         if *verdict == Verdict::Delete {
             if mode == Mode::Observe {
@@ -211,7 +225,19 @@ impl Report {
                 _ => {}
             }
         }
-        Self { mode, verdicts, effects, addresses_held, addresses_freed, failures, entries }
+        let unowned = || entries.iter().filter(|entry| entry.is_unowned);
+        Self {
+            mode,
+            verdicts,
+            effects,
+            addresses_held,
+            addresses_freed,
+            leaked_enis_kept: entries.iter().filter(|entry| entry.is_leaked_but_kept).count(),
+            unowned_enis: unowned().count(),
+            addresses_unowned: unowned().map(|entry| entry.addresses).sum(),
+            failures,
+            entries,
+        }
     }
 }
 

@@ -11,6 +11,7 @@ use crate::{
     finding::Finding,
     seconds,
     settings::{self, Mode, Settings},
+    text::clip,
 };
 
 /// Each function, with the variable that tells drain of its mode and the parameter that sets it.
@@ -33,18 +34,37 @@ const PASSED_ON: [&str; 6] = [
 /// Four missed runs are no accident.
 const LONGEST_SILENCE: SignedDuration = seconds(300);
 
+/// One cause fails many calls, and the log has them all.
+const MOST_FAILURES: usize = 3;
+
+/// What failed in a scheduled run. An operator's own rights and routes cannot show it.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RunFailure {
+    error: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    fix: Option<String>,
+}
+
+impl RunFailure {
+    pub fn new(error: &str, fix: Option<String>) -> Self {
+        Self { error: clip(error), fix }
+    }
+}
+
 /// Settings are kept by their variables' names, so any release reads those that it knows.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Deployment {
     version: String,
     stored_at: Timestamp,
     variables: BTreeMap<String, String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    failures: Vec<RunFailure>,
 }
 
 impl Deployment {
     pub const FORMAT: u32 = 1;
     /// The names of the checks in [`Self::findings`].
-    pub const CHECKS: &[&str] = &["version", "observing", "drain-silent"];
+    pub const CHECKS: &[&str] = &["version", "observing", "drain-silent", "drain-failing"];
 
     /// `variable` reads drain's environment.
     pub fn new(
@@ -68,7 +88,12 @@ impl Deployment {
             MODES.map(|(_, name, _)| name).into_iter().chain(PASSED_ON).map(|name| (name, variable(name)));
         let variables =
             others.chain(own).filter_map(|(name, value)| Some((name.to_owned(), value?))).collect();
-        Self { version: version.to_owned(), stored_at: now, variables }
+        Self { version: version.to_owned(), stored_at: now, variables, failures: Vec::new() }
+    }
+
+    pub fn with_failures(self, mut failures: Vec<RunFailure>) -> Self {
+        failures.truncate(MOST_FAILURES);
+        Self { failures, ..self }
     }
 
     /// Plain JSON, which can be read in the console.
@@ -100,6 +125,10 @@ impl Deployment {
         self.mode(settings::GATE_MODE).map(|mode| if drain_observes { Mode::Observe } else { mode })
     }
 
+    pub fn drain_mode(&self) -> Mode {
+        self.mode(settings::MODE).unwrap_or(Mode::Act)
+    }
+
     /// `None` if they cannot be read.
     pub fn gate_caps(&self) -> Option<Caps> {
         let caps = [settings::GATE_MAX_HOLD_SECONDS, settings::GATE_AUTOSCALER_HOLD_SECONDS];
@@ -121,42 +150,47 @@ impl Deployment {
         now.duration_since(self.stored_at) > LONGEST_SILENCE
     }
 
-    /// Doctor's notes on a stack, for a command of this `version`.
+    /// What doctor finds in a stack, for a command of this `version`.
     pub fn findings(&self, stack: &str, version: &str, now: Timestamp) -> Vec<Finding> {
-        let note = |check, subject: &str, detail: String, fix: &str| {
-            Finding::problem(check, subject, detail, fix).note()
-        };
         let mut findings = Vec::new();
         if self.version != version {
             let detail = format!("it runs Offramp {}, and this command is {version}", self.version);
-            findings.push(note("version", stack, detail, "use the command and the stack of one release"));
+            let fix = "use the command and the stack of one release";
+            findings.push(Finding::problem("version", stack, detail, fix).note());
         }
         if self.is_silent(now) {
-            let detail = format!("drain should run every minute, and last did at {:.0}", self.stored_at);
-            findings.push(note(
-                "drain-silent",
-                stack,
-                detail,
-                &format!("check DrainMode, and {}", logs(stack)),
-            ));
+            findings.push(silent(stack, Some(self.stored_at)));
+        } else {
+            for RunFailure { error, fix } in &self.failures {
+                let detail = format!("in drain's run at {:.0}: {error}", self.stored_at);
+                let fix = fix.clone().unwrap_or_else(|| logs(stack));
+                findings.push(Finding::problem("drain-failing", stack, detail, fix));
+            }
         }
-        for (function, _, parameter) in
-            MODES.iter().filter(|(_, name, _)| self.mode(name) == Some(Mode::Observe))
-        {
-            let detail = "it only observes: it logs what it would do, and does none of it".into();
-            findings.push(note(
-                "observing",
-                function,
-                detail,
-                &format!("when its logs look right, set {parameter}=act"),
-            ));
+        for (function, variable, parameter) in MODES {
+            if self.mode(variable) == Some(Mode::Observe) {
+                let detail = "it only observes: it logs what it would do, and does none of it".into();
+                let fix = format!("when its logs look right, set {parameter}=act");
+                let finding = Finding::problem("observing", function, detail, fix);
+                // While drain observes, no node is protected.
+                findings.push(if variable == settings::MODE { finding } else { finding.note() });
+            }
         }
         if self.gate_mode() != self.mode(settings::GATE_MODE) {
             let detail = "GateMode is act, but the gate only observes until drain acts too".into();
-            findings.push(note("observing", "gate", detail, "set DrainMode=act"));
+            findings.push(Finding::problem("observing", "gate", detail, "set DrainMode=act").note());
         }
         findings
     }
+}
+
+/// For a stack whose drain has not run since `last_run`, or ever.
+pub fn silent(stack: &str, last_run: Option<Timestamp>) -> Finding {
+    let detail = match last_run {
+        Some(time) => format!("drain should run every minute, and last did at {time:.0}"),
+        None => "drain should run every minute, and has left no sign that it ever did".to_owned(),
+    };
+    Finding::problem("drain-silent", stack, detail, format!("check DrainMode, and {}", logs(stack)))
 }
 
 /// How to see what drain has been doing.
@@ -218,17 +252,18 @@ mod tests {
     }
 
     #[test]
-    fn notes_another_version_a_silent_drain_and_each_function_that_observes() {
-        let observing = ["observing drain", "observing gate"];
-        for (version, age, expected) in [
-            ("0.1.0", 300, observing.to_vec()),
-            ("0.2.0", 301, [&["version prod", "drain-silent prod"][..], &observing].concat()),
+    fn a_drain_that_observes_fails_or_is_silent_is_a_problem_and_the_rest_are_notes() {
+        let failing = stored().with_failures(vec![RunFailure::new("denied", None)]);
+        let failing = Deployment::decode(Deployment::FORMAT, &failing.encode()).unwrap();
+        let observing = ["Problem observing drain", "Note observing gate"];
+        for (deployment, version, age, expected) in [
+            (stored(), "0.1.0", 300, vec![]),
+            (failing.clone(), "0.1.0", 300, vec!["Problem drain-failing prod"]),
+            (failing, "0.2.0", 301, vec!["Note version prod", "Problem drain-silent prod"]),
         ] {
-            let found = stored().findings("prod", version, stored().stored_at + seconds(age));
-            assert_eq!(
-                Vec::from_iter(found.iter().map(|it| format!("{} {}", it.check, it.subject))),
-                expected
-            );
+            let found = deployment.findings("prod", version, deployment.stored_at + seconds(age));
+            let named = found.iter().map(|one| format!("{:?} {} {}", one.severity, one.check, one.subject));
+            assert_eq!(Vec::from_iter(named), [&expected[..], &observing].concat());
         }
     }
 }

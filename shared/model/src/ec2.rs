@@ -89,7 +89,8 @@ pub struct Instance {
     pub state: InstanceState,
     /// A terminated instance may show no VPC, address or name.
     pub vpc: Option<VpcId>,
-    pub address: Option<IpAddr>,
+    /// Its primary IPv4 address, and its IPv6 addresses.
+    pub addresses: Vec<IpAddr>,
     pub dns_name: Option<String>,
     pub tags: Tags,
 }
@@ -114,6 +115,30 @@ pub fn clusters(tags: &Tags) -> impl Iterator<Item = &str> {
         "eks:cluster-name" | "aws:eks:cluster-name" => Some(value.as_str()),
         key => key.strip_prefix("kubernetes.io/cluster/"),
     })
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct SecurityGroup {
+    pub id: String,
+    pub name: String,
+    pub tags: Tags,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct RouteTable {
+    pub subnets: Vec<SubnetId>,
+    /// It serves every subnet that has no table of its own.
+    pub is_main: bool,
+    pub way_out: Option<WayOut>,
+}
+
+/// Where a route to 0.0.0.0/0 leads.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum WayOut {
+    /// It serves only what has a public address.
+    InternetGateway,
+    /// A NAT gateway, or what stands for one: a transit gateway, a firewall or an instance.
+    Translated,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]

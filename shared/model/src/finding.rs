@@ -44,3 +44,13 @@ impl Finding {
         Self { severity: Severity::Note, ..self }
     }
 }
+
+/// One subject for all that share a cause.
+pub fn some_of(names: &[impl AsRef<str>]) -> String {
+    const MOST_NAMED: usize = 5;
+    let named = Vec::from_iter(names.iter().take(MOST_NAMED).map(AsRef::as_ref)).join(", ");
+    match names.len().saturating_sub(MOST_NAMED) {
+        0 => named,
+        more => format!("{named} and {more} more"),
+    }
+}

@@ -13,6 +13,7 @@ pub mod ids;
 pub mod marks;
 pub mod node;
 pub mod observed;
+pub mod protection;
 pub mod rate;
 pub mod routes;
 pub mod scaling;

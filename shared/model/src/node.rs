@@ -150,7 +150,6 @@ pub struct Pod {
     pub labels: Labels,
     pub tolerations: Vec<Toleration>,
     pub claims: Vec<String>,
-    pub has_pre_stop: bool,
     pub ready: bool,
     /// It has yet to start, so no budget counts it.
     pub pending: bool,

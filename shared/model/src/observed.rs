@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     drain::{
-        Notice, Plan,
+        Hold, Notice, Plan,
         stored::{self, Unreadable},
     },
     ids::InstanceId,
@@ -25,6 +25,9 @@ pub struct Observed {
     pub warnings: Vec<String>,
     /// What could not be read. If there is any, the rest is partial.
     pub failures: Vec<String>,
+    /// The gate would have held the node. It makes no plan, so the lists and the estimate are empty.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub by_gate: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -73,12 +76,34 @@ impl Observed {
             estimated_seconds: plan.estimated_seconds,
             warnings: plan.warnings.clone(),
             failures: plan.failures.clone(),
+            by_gate: false,
         })
     }
 
-    /// Sorts by time.
+    /// For a hold that the gate would have stored.
+    pub fn of_hold(hold: &Hold) -> Option<Self> {
+        let notice = hold.notice()?;
+        Some(Self {
+            instance: hold.instance().clone(),
+            node: Some(hold.node().to_owned()),
+            trigger: notice.trigger().to_string(),
+            at: notice.at,
+            balancers: Vec::new(),
+            pods: Vec::new(),
+            estimated_seconds: 0,
+            warnings: Vec::new(),
+            failures: Vec::new(),
+            by_gate: true,
+        })
+    }
+
+    /// Each of the gate's processes sees a node's evictions, so they all write to one key for the node and the day.
     pub fn key(&self) -> String {
-        format!("{:.3}#{}", self.at, self.instance)
+        if self.by_gate {
+            format!("{}#gate#{}", self.at.strftime("%F"), self.instance)
+        } else {
+            format!("{:.3}#{}", self.at, self.instance)
+        }
     }
 
     pub fn encode(&self) -> Vec<u8> {

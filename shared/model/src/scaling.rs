@@ -14,6 +14,8 @@ use crate::{
 
 /// Opts a group in to the hook that the value names.
 pub const HOOK_TAG: &str = "offramp/hook";
+/// As the value of [`HOOK_TAG`], opts a group out of every hook of ours.
+pub const NO_HOOK: &str = "none";
 /// Overrides the deadline for one group.
 pub const MAX_DRAIN_TAG: &str = "offramp/max-drain-seconds";
 /// The heartbeat timeout of the hook that we install.
@@ -30,9 +32,38 @@ pub struct Group {
 
 impl Group {
     pub fn wants_hook(&self, settings: &Settings) -> bool {
-        self.tags.get(HOOK_TAG).is_some_and(|hook| hook.trim() == settings.hook)
-            || ec2::clusters(&self.tags).any(|cluster| Some(cluster) == settings.cluster.as_deref())
+        let is_the_clusters = ec2::clusters(&self.tags).any(|name| Some(name) == settings.cluster.as_deref());
+        !self.opts_out() && (is_the_clusters || self.tagged_hook() == Some(&settings.hook))
     }
+
+    pub fn opts_out(&self) -> bool {
+        self.tagged_hook().is_some_and(|hook| hook.eq_ignore_ascii_case(NO_HOOK))
+    }
+
+    /// The value of its [`HOOK_TAG`], unless that is blank.
+    pub fn tagged_hook(&self) -> Option<&str> {
+        self.tags.get(HOOK_TAG).map(|hook| hook.trim()).filter(|hook| !hook.is_empty())
+    }
+}
+
+/// Why a group that was asked for by name cannot take the hook `ours`. `hook` is the one of that name that it has.
+pub fn obstacle_to_hook(
+    group: &Group,
+    operator: Option<&str>,
+    hook: Option<Hook>,
+    ours: &str,
+) -> Option<String> {
+    let name = &group.name;
+    if let Some(operator) = operator {
+        return Some(format!("{operator} operates {name}, and lets nobody else add a hook"));
+    }
+    if let Some(other) = group.tagged_hook().filter(|tagged| *tagged != ours) {
+        return Some(format!("{name} is tagged {HOOK_TAG}={other}: remove that tag first"));
+    }
+    if hook.is_some_and(|hook| !hook.on_terminate) {
+        return Some(format!("{name} has a launch hook named {ours}: give that hook another name first"));
+    }
+    None
 }
 
 /// The hook on a group that has our name.
@@ -106,6 +137,7 @@ pub struct ReadPlan {
     instances: Option<usize>,
     /// The groups whose hook was found sound, or written, in this round.
     hooked: BTreeSet<String>,
+    has_counted: bool,
 }
 
 impl ReadPlan {
@@ -129,6 +161,11 @@ impl ReadPlan {
 
     pub fn listed(&mut self, instances: usize) {
         self.instances = Some(instances);
+    }
+
+    /// Says whether it falls to this run to count the unprotected nodes, which one run of each round does.
+    pub fn take_count(&mut self) -> bool {
+        !std::mem::replace(&mut self.has_counted, true)
     }
 
     pub fn reads_hook_of(&self, group: &str) -> bool {
@@ -161,6 +198,43 @@ mod tests {
                 whole
             };
             assert_eq!(Vec::from_iter((0..7).filter(lists)), expected);
+        }
+    }
+
+    fn group(tags: &[(&str, &str)]) -> Group {
+        let tags = tags.iter().map(|(key, value)| ((*key).into(), (*value).into())).collect();
+        Group { name: "workers".into(), tags, instances: Vec::new() }
+    }
+
+    #[test]
+    fn a_group_wants_the_hook_if_it_is_the_clusters_or_tagged_for_it_unless_it_opts_out() {
+        let settings = Settings::read(|name| (name == crate::settings::CLUSTER_NAME).then(|| "prod".into()));
+        let (settings, in_cluster) = (settings.unwrap(), ("eks:cluster-name", "prod"));
+        for (tags, expected) in [
+            (&[in_cluster][..], true),
+            (&[(HOOK_TAG, " offramp")], true),
+            (&[(HOOK_TAG, "another")], false),
+            (&[in_cluster, (HOOK_TAG, " None ")], false),
+        ] {
+            assert_eq!(group(tags).wants_hook(&settings), expected, "{tags:?}");
+        }
+    }
+
+    #[test]
+    fn naming_a_group_overrides_nobodys_tag_or_hook() {
+        let launch =
+            Hook { on_terminate: false, heartbeat_seconds: 300, global_seconds: 300, abandons: false };
+        for (tag, operator, hook, expected) in [
+            ("", None, None, None),
+            ("offramp", None, Some(Hook { on_terminate: true, ..launch }), None),
+            ("none", None, None, Some("offramp/hook=none")),
+            ("another", None, None, Some("offramp/hook=another")),
+            ("", Some("eks.amazonaws.com"), None, Some("operates")),
+            ("", None, Some(launch), Some("launch hook")),
+        ] {
+            let obstacle = obstacle_to_hook(&group(&[(HOOK_TAG, tag)]), operator, hook, "offramp");
+            assert_eq!(obstacle.is_some(), expected.is_some(), "{obstacle:?}");
+            assert!(obstacle.unwrap_or_default().contains(expected.unwrap_or_default()));
         }
     }
 }

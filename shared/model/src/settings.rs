@@ -82,7 +82,7 @@ impl Settings {
         let source = Source(lookup);
         let sweep_kinds = source
             .get(SWEEP_KINDS, "a comma-separated list of cni, trunk, branch, primary and cilium", kinds)?
-            .unwrap_or_else(|| [Kind::Cni, Kind::Trunk, Kind::Branch].into());
+            .unwrap_or_else(|| [Kind::Cni, Kind::Trunk, Kind::Branch, Kind::Cilium].into());
         Ok(Self {
             vpc: source.get(VPC_ID, A_VPC_ID, |text| text.to_ascii_lowercase().parse().ok())?,
             table: source.name(TABLE, 3, 255, "_-.")?,
@@ -101,18 +101,23 @@ impl Settings {
             cluster: source.name(CLUSTER_NAME, 1, 100, "_-")?,
             mode: source.word(MODE, &[("act", Mode::Act), ("observe", Mode::Observe)])?.unwrap_or(Mode::Act),
             hook: source.name(HOOK_NAME, 1, 255, "_-/")?.unwrap_or_else(|| "offramp".to_owned()),
-            install_hooks: source.flag(INSTALL_HOOKS)?,
+            install_hooks: source.flag(INSTALL_HOOKS, true)?,
             max_drain: seconds(source.count(MAX_DRAIN_SECONDS, 1, 1800)?),
             nlb_settle: seconds(source.count(NLB_SETTLE_SECONDS, 0, 120)?),
             stop_delay: seconds(source.count(STOP_DELAY_SECONDS, 0, 15)?),
             last_target_wait: seconds(source.count(LAST_TARGET_WAIT_SECONDS, 0, 300)?),
-            exclude_cordoned: source.flag(EXCLUDE_CORDONED)?,
+            exclude_cordoned: source.flag(EXCLUDE_CORDONED, false)?,
             api_share_percent: source.count(API_SHARE_PERCENT, 1, 50)?,
             sweep_grace: seconds(source.count(SWEEP_GRACE_SECONDS, 0, 600)?),
             sweep_kinds,
 
             sweep_max_deletes: source.count(SWEEP_MAX_DELETES, 0, 200)?,
         })
+    }
+
+    /// For a stack that is yet to be deployed.
+    pub fn for_stack(self, name: &str, vpc: VpcId) -> Self {
+        Self { vpc: Some(vpc), table: Some(name.to_owned()), hook: name.to_owned(), ..self }
     }
 
     pub fn vpc(&self) -> Result<&VpcId, SettingError> {
@@ -189,8 +194,8 @@ impl<F: Fn(&str) -> Option<String>> Source<F> {
         self.get(name, Token::ALLOWED, Token::parse).map_err(hidden)
     }
 
-    fn flag(&self, name: &'static str) -> Result<bool, SettingError> {
-        Ok(self.word(name, &[("true", true), ("false", false)])?.unwrap_or(false))
+    fn flag(&self, name: &'static str, default: bool) -> Result<bool, SettingError> {
+        Ok(self.word(name, &[("true", true), ("false", false)])?.unwrap_or(default))
     }
 
     fn count(&self, name: &'static str, least: u32, default: u32) -> Result<u32, SettingError> {
@@ -233,7 +238,7 @@ mod tests {
     #[test]
     fn spaces_and_case_do_not_matter() {
         assert_eq!(with(MODE, " Observe ").unwrap().mode, Mode::Observe);
-        assert!(with(INSTALL_HOOKS, "TRUE").unwrap().install_hooks);
+        assert!(!with(INSTALL_HOOKS, "FALSE").unwrap().install_hooks);
         assert_eq!(with(SWEEP_KINDS, "CNI, primary").unwrap().sweep_kinds, [Kind::Cni, Kind::Primary].into());
         assert_eq!(with(SWEEP_GRACE_SECONDS, " 0").unwrap().sweep_grace, seconds(0));
     }

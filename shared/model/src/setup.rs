@@ -58,7 +58,7 @@ mod tests {
             id: "i-00000001".parse().unwrap(),
             state: InstanceState::Alive,
             vpc: None,
-            address: None,
+            addresses: Vec::new(),
             dns_name: None,
             tags: [("eks:cluster-name".into(), (*cluster).into())].into(),
         };

@@ -4,6 +4,8 @@ use std::{fmt, ops::RangeInclusive};
 
 use subtle::ConstantTimeEq;
 
+/// The ValidatingWebhookConfiguration that holds the URL.
+pub const GATE_WEBHOOK: &str = "offramp-gate";
 const LENGTHS: RangeInclusive<usize> = 32..=256;
 
 /// It cannot be printed, and is compared in constant time.
@@ -11,7 +13,7 @@ const LENGTHS: RangeInclusive<usize> = 32..=256;
 pub struct Token(String);
 
 impl Token {
-    pub(crate) const ALLOWED: &str = "32 to 256 letters, digits, hyphens or underscores";
+    pub const ALLOWED: &str = "32 to 256 letters, digits, hyphens or underscores";
 
     pub fn parse(text: &str) -> Option<Self> {
         Self::is_well_formed(text).then(|| Self(text.to_owned()))

@@ -15,8 +15,7 @@ pub use ec2::Ec2;
 pub use elb::Elb;
 pub use error::unless;
 pub use error::{AwsError, Fault};
-pub(crate) use scaling::Listed;
-pub use scaling::Scaling;
+pub use scaling::{Listed, Scaling};
 
 pub use self::{limiter::Limiter, request::Request};
 

@@ -11,18 +11,28 @@ use crate::{clock::sleep, deadline};
 const ATTEMPTS: u32 = 4;
 /// Doubles with each attempt, and is jittered.
 const FIRST_BACKOFF_MILLIS: i64 = 200;
+const MOST_DOUBLINGS: u32 = 4;
+/// Their backoffs come to about half a minute.
+const PATIENT_ATTEMPTS: u32 = 16;
 
 pub struct Request<'a> {
     action: &'static str,
     attempt: String,
     limit: Option<(&'a Limiter, Call, Urgency)>,
     repeatable: bool,
+    attempts_if_throttled: u32,
 }
 
 impl<'a> Request<'a> {
     /// `action` is the IAM action, and `attempt` completes "cannot ...".
     pub fn new(action: &'static str, attempt: impl Into<String>) -> Self {
-        Self { action, attempt: attempt.into(), limit: None, repeatable: true }
+        Self {
+            action,
+            attempt: attempt.into(),
+            limit: None,
+            repeatable: true,
+            attempts_if_throttled: ATTEMPTS,
+        }
     }
 
     pub fn limited(self, limiter: &'a Limiter, call: Call, urgency: Urgency) -> Self {
@@ -32,6 +42,11 @@ impl<'a> Request<'a> {
     /// Not to be sent again if it may have had its effect.
     pub fn at_most_once(self) -> Self {
         Self { repeatable: false, ..self }
+    }
+
+    /// Waits out throttling, for a long read on which nothing but a person waits.
+    pub fn patient(self) -> Self {
+        Self { attempts_if_throttled: PATIENT_ATTEMPTS, ..self }
     }
 
     pub async fn send<T, E, Sent>(&self, send: impl Fn() -> Sent) -> Result<T, AwsError>
@@ -61,11 +76,14 @@ impl<'a> Request<'a> {
             if let (Fault::Throttled, Some((limiter, call, _))) = (error.fault, self.limit) {
                 limiter.throttled(call);
             }
-            let worth_retrying =
-                error.fault == Fault::Throttled || (error.fault == Fault::Transient && self.repeatable);
-            let backoff = FIRST_BACKOFF_MILLIS << attempt;
+            let most_attempts = match error.fault {
+                Fault::Throttled => self.attempts_if_throttled,
+                Fault::Transient if self.repeatable => ATTEMPTS,
+                _ => 1,
+            };
+            let backoff = FIRST_BACKOFF_MILLIS << attempt.min(MOST_DOUBLINGS);
             attempt += 1;
-            if !worth_retrying || attempt == ATTEMPTS {
+            if attempt >= most_attempts {
                 return Err(error);
             }
             sleep(SignedDuration::from_millis(fastrand::i64(backoff / 2..=backoff))).await;

@@ -3,9 +3,9 @@
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use aws_config::SdkConfig;
-use aws_sdk_autoscaling::types::{AutoScalingGroup, AutoScalingInstanceDetails, Filter};
+use aws_sdk_autoscaling::types::{AutoScalingGroup, AutoScalingInstanceDetails, Filter, Tag};
 use offramp_model::{
-    drain::HookAction,
+    drain::{BalancerId, HookAction},
     ec2,
     ids::InstanceId,
     rate::{Budget, Call, Quota, Urgency},
@@ -35,6 +35,8 @@ pub struct Listed {
     pub members: Vec<Member>,
     /// Its `MaxSize` is 0.
     pub is_closed: bool,
+    /// The load balancers that Auto Scaling drains by itself, before any hook fires.
+    pub attached: Vec<BalancerId>,
 }
 
 impl Scaling {
@@ -140,7 +142,7 @@ impl Scaling {
         Ok(self.tagged_groups(Some(cluster)).await?.iter().any(|listed| !listed.is_closed && is_ours(listed)))
     }
 
-    pub(crate) async fn all_groups(&self) -> Result<Vec<Listed>, AwsError> {
+    pub async fn all_groups(&self) -> Result<Vec<Listed>, AwsError> {
         self.list(None, None).await
     }
 
@@ -207,6 +209,15 @@ impl Scaling {
         request.send(|| call.clone().send()).await.map(drop)
     }
 
+    /// Opts the group in to our hook. Its instances do not get the tag.
+    pub(crate) async fn tag_for_hook(&self, group: &str) -> Result<(), AwsError> {
+        let tag = Tag::builder().resource_type("auto-scaling-group").resource_id(group);
+        let tag = tag.key(HOOK_TAG).value(&self.hook).propagate_at_launch(false).build();
+        let call = self.client.create_or_update_tags().tags(tag);
+        let request = self.request("autoscaling:CreateOrUpdateTags", format!("tag {group}"));
+        request.send(|| call.clone().send()).await.map(drop)
+    }
+
     /// This releases the instances that wait in it.
     pub async fn delete_hook(&self, group: &str) -> Result<(), AwsError> {
         let call = self
@@ -241,5 +252,11 @@ fn group(it: &AutoScalingGroup) -> Option<Listed> {
         operator: it.operator().map(|operator| operator.principal().unwrap_or("another service").to_owned()),
         members,
         is_closed: it.max_size() == Some(0),
+        attached: it
+            .target_group_arns()
+            .iter()
+            .chain(it.load_balancer_names())
+            .map(|id| id.clone().into())
+            .collect(),
     })
 }

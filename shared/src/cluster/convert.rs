@@ -8,12 +8,11 @@ use k8s_openapi::{
 use offramp_model::{
     ids::InstanceId,
     node::{Node, Pod, PodId, PodKind, PodState, Taint, Toleration},
+    protection::{Replica, Workload},
     selector::Requirement,
     stop_delay::{self, ContainerSpec, Hook, StopDelays},
     surge::Release,
 };
-
-use crate::doctor::checks::PodSpec;
 
 /// The priority of `system-cluster-critical`. Users' classes stop at half of it.
 const CRITICAL_PRIORITY: i32 = 2_000_000_000;
@@ -124,10 +123,6 @@ pub fn pod(it: api::Pod) -> Pod {
         labels,
         tolerations: spec.tolerations.into_iter().flatten().map(toleration).collect(),
         claims: spec.volumes.into_iter().flatten().filter_map(claim).collect(),
-        has_pre_stop: spec
-            .containers
-            .iter()
-            .any(|it| it.lifecycle.as_ref().is_some_and(|it| it.pre_stop.is_some())),
         id: PodId { namespace: meta.namespace.unwrap_or_default(), name, uid: meta.uid.unwrap_or_default() },
     }
 }
@@ -164,15 +159,16 @@ fn host_ports(spec: &api::PodSpec) -> Vec<u16> {
     ports
 }
 
-pub(super) fn pod_spec(it: &api::Pod) -> PodSpec {
-    let Some(spec) = &it.spec else { return PodSpec::default() };
-    let mut gates = spec.readiness_gates.iter().flatten();
-    PodSpec {
-        containers: spec.containers.iter().map(|it| it.name.clone()).collect(),
-        stop_delays: stop_delays(it),
-        has_readiness_gate: gates.any(|it| it.condition_type.starts_with("target-health.")),
-        always_restarts: spec.restart_policy.as_deref().is_none_or(|it| it == "Always"),
-    }
+pub(super) fn replica(object: api::Pod) -> Replica {
+    let mut owners = object.metadata.owner_references.iter().flatten();
+    let controller = owners.find(|owner| owner.controller == Some(true)).cloned();
+    let mut gates = object.spec.iter().flat_map(|spec| spec.readiness_gates.iter().flatten());
+    let has_readiness_gate = gates.any(|gate| gate.condition_type.starts_with("target-health."));
+    let restart_policy = object.spec.as_ref().and_then(|spec| spec.restart_policy.as_deref());
+    let always_restarts = restart_policy.is_none_or(|policy| policy == "Always");
+    let pod = pod(object);
+    let workload = Workload::of(&pod, controller.as_ref().map(|owner| (&*owner.kind, &*owner.name)));
+    Replica { pod, workload, has_readiness_gate, always_restarts }
 }
 
 fn stop_delays(pod: &api::Pod) -> StopDelays {

@@ -34,6 +34,19 @@ impl ClusterError {
         Self::Unreachable { attempt: attempt.to_owned(), cause: cause.into() }
     }
 
+    /// What would let the caller in.
+    pub fn fix(&self) -> String {
+        match self {
+            Self::Gone(_) => "check the region, and ClusterName (OFFRAMP_CLUSTER_NAME, --cluster)".to_owned(),
+            Self::Aws(error) => format!("allow {}, and a route to EKS's API", error.action),
+            Self::Answered { code: 401, .. } => {
+                "give the role an access entry with its group in deploy/rbac.yaml".to_owned()
+            }
+            Self::Answered { code: 403, .. } => "run `offramp manifests | kubectl apply -f -`".to_owned(),
+            _ => "for a private or restricted endpoint, set SubnetIds and SecurityGroupIds".to_owned(),
+        }
+    }
+
     pub fn code(&self) -> Option<u16> {
         match self {
             Self::Answered { code, .. } => Some(*code),

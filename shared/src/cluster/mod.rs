@@ -16,9 +16,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use aws_config::SdkConfig;
 use k8s_openapi::api::{
+    admissionregistration::v1::ValidatingWebhookConfiguration,
     apps::v1::DaemonSet,
     authorization::v1::{ResourceAttributes, SelfSubjectAccessReview, SelfSubjectAccessReviewSpec},
-    core::v1::{self as api, PersistentVolumeClaim, Service},
+    core::v1::{self as api, PersistentVolumeClaim},
     storage::v1::VolumeAttachment,
 };
 use kube::{
@@ -30,14 +31,15 @@ use kube::{
 };
 use offramp_model::{
     ids::VpcId,
-    node::{Labels, Node, Pod},
+    node::{Node, Pod},
+    protection::Replica,
+    token::GATE_WEBHOOK,
 };
 
 use self::connection::no_answer;
 pub use self::{connection::Connection, error::unless_gone};
 pub use self::{error::ClusterError, surges::Surges, workloads::Workloads};
 use crate::Clock;
-use crate::doctor::checks::{PodSpec, Workload};
 
 /// Kubelets and controllers write to Nodes too, so a patch can lose a race or two.
 const PATCH_ATTEMPTS: u32 = 5;
@@ -185,49 +187,10 @@ impl Cluster {
             .and_then(|it| it.spec?.volume_name))
     }
 
-    /// The namespace and selector of each Service that a load balancer can reach through a node port.
-    pub async fn balanced_selectors(&self) -> Result<Vec<(String, Labels)>, ClusterError> {
-        let selector = |it: Service| {
-            let spec =
-                it.spec.filter(|spec| matches!(spec.type_.as_deref(), Some("LoadBalancer" | "NodePort")))?;
-            Some((it.metadata.namespace?, spec.selector.filter(|selector| !selector.is_empty())?))
-        };
-        let mut selectors = Vec::new();
+    /// Hands every pod to `each`, with its workload.
+    pub(crate) async fn each_replica(&self, mut each: impl FnMut(Replica)) -> Result<(), ClusterError> {
         self.connection
-            .list("list Services", Api::all, ListParams::default(), |it| selectors.extend(selector(it)))
-            .await?;
-        Ok(selectors)
-    }
-
-    /// The node ports that every node forwards to any of their Service's pods.
-    pub(crate) async fn forwarded_ports(&self) -> Result<BTreeSet<u16>, ClusterError> {
-        let mut ports = BTreeSet::new();
-        let each = |it: Service| {
-            let spec = it.spec.filter(|it| it.external_traffic_policy.as_deref() != Some("Local"));
-            let its = spec.and_then(|it| it.ports).unwrap_or_default();
-            ports.extend(its.iter().filter_map(|it| u16::try_from(it.node_port?).ok()));
-        };
-        self.connection.list("list Services", Api::all, ListParams::default(), each).await?;
-        Ok(ports)
-    }
-
-    /// Hands every pod to `each`, with its workload and its spec.
-    pub(crate) async fn each_pod_of_workload(
-        &self,
-        mut each: impl FnMut(&Pod, &Workload, &PodSpec),
-    ) -> Result<(), ClusterError> {
-        self.connection
-            .list("list pods", Api::all, ListParams::default(), |it: api::Pod| {
-                let controller = it
-                    .metadata
-                    .owner_references
-                    .iter()
-                    .flatten()
-                    .find(|owner| owner.controller == Some(true))
-                    .cloned();
-                let (spec, pod) = (convert::pod_spec(&it), convert::pod(it));
-                each(&pod, &Workload::of(&pod, controller.as_ref().map(|it| (&*it.kind, &*it.name))), &spec);
-            })
+            .list("list pods", Api::all, ListParams::default(), |pod| each(convert::replica(pod)))
             .await
     }
 
@@ -270,6 +233,18 @@ impl Cluster {
             .await?
             .status
             .is_some_and(|status| status.allowed))
+    }
+
+    /// The configuration holds the gate's token, and goes no further than this.
+    pub async fn has_gate_webhook(&self) -> Result<bool, ClusterError> {
+        let get = |client| async move {
+            Api::<ValidatingWebhookConfiguration>::all(client).get_opt(GATE_WEBHOOK).await
+        };
+        let found =
+            self.connection.call(&format!("read the webhook configuration {GATE_WEBHOOK}"), get).await?;
+        Ok(found
+            .and_then(|configuration| configuration.webhooks)
+            .is_some_and(|webhooks| !webhooks.is_empty()))
     }
 
     /// The spec of its pods. `None` in a cluster that does not run the VPC CNI.

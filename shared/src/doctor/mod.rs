@@ -1,10 +1,11 @@
 //! The doctor. It tests the rights and the network of whoever runs it, and looks for what would defeat a drain.
 
+mod balancers;
 pub mod checks;
-mod cover;
 mod probes;
 pub(crate) mod rights;
 mod set_up;
+mod workloads;
 
 use std::collections::HashSet;
 
@@ -12,6 +13,7 @@ use jiff::Timestamp;
 use offramp_model::{
     caps::Caps,
     finding::Finding,
+    protection::{Assessment, Guards},
     settings::{Mode, Settings},
     shell::with_flags,
 };
@@ -20,6 +22,7 @@ use probes::Probes;
 pub use rights::Job;
 use serde::Serialize;
 use serde_json::{Value, json};
+pub use set_up::foresee;
 
 use crate::{Error, Offramp, deadline::within, lambda::closing_time};
 
@@ -28,6 +31,9 @@ const MOST_FAILURES: usize = 20;
 
 #[derive(Debug, Serialize)]
 pub struct Examination {
+    /// The worst first. A function leaves them out of its answer, which must stay small.
+    #[serde(skip)]
+    pub workloads: Vec<Assessment>,
     pub findings: Vec<Finding>,
     /// Rights that were not denied, and not shown to be granted either.
     pub not_proved: Vec<NotProved>,
@@ -49,15 +55,15 @@ pub async fn handle(offramp: &Offramp, job: Job, deadline: Timestamp) -> Result<
 pub async fn examine_for(offramp: &Offramp, jobs: &[Job], closing: Timestamp) -> Result<Examination, Error> {
     let mut probes = Probes::new(offramp);
     within(&offramp.clock, closing, probes.all_for(jobs)).await?;
-    conclude(offramp, probes, jobs.contains(&Job::Drain), gate_of(&offramp.settings), closing).await
+    let guards = Guards { drain: offramp.settings.mode, gate: gate_of(&offramp.settings) };
+    conclude(offramp, probes, jobs.contains(&Job::Drain), guards, closing).await
 }
 
-/// Checks every job. A missing right is a problem only if a drain needs it. `gate` has the gate's caps, if it holds
-/// evictions.
-pub async fn examine_for_operator(offramp: &Offramp, gate: Option<Caps>) -> Result<Examination, Error> {
+/// Checks every job. A missing right is a problem only if a drain needs it.
+pub async fn examine_for_operator(offramp: &Offramp, guards: Guards) -> Result<Examination, Error> {
     let mut probes = Probes::new(offramp);
     probes.all_for_an_operator().await?;
-    conclude(offramp, probes, true, gate, Timestamp::MAX).await
+    conclude(offramp, probes, true, guards, Timestamp::MAX).await
 }
 
 /// The gate's caps, if these settings have it act.
@@ -69,17 +75,18 @@ async fn conclude(
     offramp: &Offramp,
     probes: Probes<'_>,
     with_set_up: bool,
-    gate: Option<Caps>,
+    guards: Guards,
     closing: Timestamp,
 ) -> Result<Examination, Error> {
-    let (mut findings, not_proved) = probes.finish();
-    let mut failures = Vec::new();
+    let (findings, not_proved) = probes.finish();
+    let mut found = Examination { workloads: Vec::new(), findings, not_proved, failures: Vec::new() };
     if with_set_up {
-        let checks = Box::pin(set_up::check(offramp, gate, &mut findings, &mut failures));
+        let checks = Box::pin(set_up::check(offramp, guards, &mut found));
         if offramp.clock.before(closing, checks).await.transpose()?.is_none() {
-            failures.push("ran out of time before every load balancer and pod was read".into());
+            found.failures.push("ran out of time before every load balancer and pod was read".into());
         }
     }
+    let Examination { workloads, findings, not_proved, mut failures } = found;
     // A check that failed for want of a right or a route is already a finding.
     let cause = |text: &str| text.split_once(": ").map_or(text, |(_, cause)| cause).to_owned();
     let mut told: HashSet<String> = findings.iter().map(|finding| cause(&finding.detail)).collect();
@@ -87,7 +94,7 @@ async fn conclude(
         |failure: &str| findings.iter().any(|it| it.check == "iam" && failure.contains(&it.subject));
     failures.retain(|failure| !is_denial(failure) && told.insert(cause(failure)));
     failures.truncate(MOST_FAILURES);
-    Ok(Examination { findings: checks::condense(findings), not_proved, failures })
+    Ok(Examination { workloads, findings: checks::condense(findings), not_proved, failures })
 }
 
 /// The rights and routes that any drain needs, one by hand included.

@@ -21,7 +21,6 @@ use super::rights::{Job, Scoped, TO_DRAIN};
 use crate::{
     Error, Offramp,
     aws::{AwsError, Fault},
-    cluster::ClusterError,
     deadline::within,
     doctor::checks,
 };
@@ -64,10 +63,15 @@ impl<'a> Probes<'a> {
                     self.tags().await?;
                     self.holds().await;
                     self.hooks().await;
+                    self.installing().await;
                 }
                 Job::Sweep => self.sweep().await?,
                 Job::Reap => self.instances().await,
-                Job::Audit => self.audit().await?,
+                Job::Audit => {
+                    self.audit().await?;
+                    self.on_nothing("autoscaling:DescribeLifecycleHooks", self.offramp.scaling.hook(NOTHING))
+                        .await;
+                }
             }
         }
         self.cluster_in_vpc(&permissions(jobs)).await
@@ -80,6 +84,7 @@ impl<'a> Probes<'a> {
         self.hooks().await;
         self.cluster_in_vpc(&needed).await?;
         self.optional = true;
+        self.installing().await;
         self.holds().await;
         self.tags().await?;
         self.sweep().await?;
@@ -187,12 +192,16 @@ impl<'a> Probes<'a> {
     }
 
     async fn hooks(&mut self) {
-        let Offramp { scaling, settings, .. } = self.offramp;
+        let scaling = &self.offramp.scaling;
         let (instance, action) = (nobody(), HookAction { group: NOTHING.into(), token: None });
         self.prove(scaling.member(&instance)).await;
         self.on_nothing("autoscaling:RecordLifecycleActionHeartbeat", scaling.heartbeat(&instance, &action))
             .await;
         self.on_nothing("autoscaling:CompleteLifecycleAction", scaling.complete(&instance, &action)).await;
+    }
+
+    async fn installing(&mut self) {
+        let Offramp { scaling, settings, .. } = self.offramp;
         if settings.install_hooks {
             self.on_nothing("autoscaling:PutLifecycleHook", scaling.put_hook(NOTHING)).await;
         }
@@ -273,7 +282,7 @@ impl<'a> Probes<'a> {
                         "cluster-access",
                         cluster.name(),
                         error.to_string(),
-                        way_in(&error),
+                        error.fix(),
                     ));
                 }
             }
@@ -342,17 +351,4 @@ fn permissions(jobs: &[Job]) -> Vec<Scoped> {
 
 fn nobody() -> InstanceId {
     "i-00000000000000000".parse().expect("a well-formed id")
-}
-
-fn way_in(error: &ClusterError) -> String {
-    match error {
-        ClusterError::Gone(_) => {
-            "check the region, and ClusterName (OFFRAMP_CLUSTER_NAME, --cluster)".to_owned()
-        }
-        ClusterError::Aws(error) => format!("allow {}, and a route to EKS's API", error.action),
-        _ if error.code() == Some(401) => {
-            "give the role an access entry with its group in deploy/rbac.yaml".to_owned()
-        }
-        _ => "for a private or restricted endpoint, set SubnetIds and SecurityGroupIds".to_owned(),
-    }
 }

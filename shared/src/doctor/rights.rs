@@ -1,5 +1,7 @@
 //! What each function asks of the cluster.
 
+use offramp_model::token::GATE_WEBHOOK;
+
 use crate::cluster::Permission;
 
 /// What no drain can do without.
@@ -25,6 +27,9 @@ const TO_DRAIN_WELL: [Permission; 6] = [
     ("list", "gateway.networking.k8s.io", "httproutes"),
     ("list", "elbv2.k8s.aws", "targetgroupbindings"),
 ];
+/// Granted for the gate's configuration alone.
+const TO_SEE_THE_WEBHOOK: Permission =
+    ("get", "admissionregistration.k8s.io", "validatingwebhookconfigurations");
 const TO_REAP: [Permission; 6] = [
     ("get", "", "nodes"),
     ("list", "", "nodes"),
@@ -54,13 +59,15 @@ impl Job {
     pub(super) fn scoped_permissions(self) -> impl Iterator<Item = Scoped> {
         let cni = (self == Self::Audit)
             .then_some((("get", "apps", "daemonsets"), Some(("kube-system", "aws-node"))));
-        self.permissions().into_iter().map(|permission| (permission, None)).chain(cni)
+        let scoped =
+            |permission| (permission, (permission == TO_SEE_THE_WEBHOOK).then_some(("", GATE_WEBHOOK)));
+        self.permissions().into_iter().map(scoped).chain(cni)
     }
 
     /// Exactly what its ClusterRole in `deploy/rbac.yaml` grants.
     pub fn permissions(self) -> Vec<Permission> {
         match self {
-            Self::Drain => [&TO_DRAIN[..], &TO_DRAIN_WELL].concat(),
+            Self::Drain => [&TO_DRAIN[..], &TO_DRAIN_WELL, &[TO_SEE_THE_WEBHOOK]].concat(),
             Self::Sweep => Vec::new(),
             Self::Reap => TO_REAP.into(),
             Self::Audit => TO_AUDIT.into(),

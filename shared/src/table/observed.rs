@@ -22,6 +22,8 @@ impl Observations<'_> {
 
     /// Newest first.
     pub async fn all(self) -> Result<Readable<Observed>, AwsError> {
-        self.0.read_all(PK, |item| open(item, Observed::decode)).await
+        let mut all = self.0.read_all(PK, |item| open(item, Observed::decode)).await?;
+        all.items.sort_by_key(|observed| std::cmp::Reverse(observed.at));
+        Ok(all)
     }
 }

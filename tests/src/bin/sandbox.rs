@@ -4,7 +4,7 @@ use std::path::Path;
 
 use offramp_model::seconds;
 use offramp_tests::{
-    kubernetes::Kubernetes,
+    kubernetes::{Kubernetes, sample_workloads},
     process::{repository, tool},
     sim::{Hook, Kind, STACK},
     sleep,
@@ -25,7 +25,9 @@ async fn main() -> std::io::Result<()> {
         _ = interrupted.recv() => return Ok(()),
     };
     // As drain's first run would, so that `--stack` is enough.
-    offramp_drain::store_settings(&stack.offramp("drain")).await.map_err(std::io::Error::other)?;
+    offramp_drain::store_settings(&stack.offramp("drain"), Vec::new())
+        .await
+        .map_err(std::io::Error::other)?;
     let file = repository().join(ENV_FILE);
     let exports: String =
         stack.env("operator").iter().map(|(name, value)| format!("export {name}={value}\n")).collect();
@@ -41,7 +43,7 @@ async fn main() -> std::io::Result<()> {
         stack.endpoint()
     );
     println!(
-        "  . ./{ENV_FILE}\n  offramp errors\n  offramp plan {staying}\n  offramp subnets\n  kubectl get pods -o wide\n"
+        "  . ./{ENV_FILE}\n  offramp errors\n  offramp doctor\n  offramp plan {staying}\n  offramp subnets\n  kubectl get pods -o wide\n"
     );
     println!("The last two weeks are made up: scale-ins cause errors in web, and batch-runner causes none.");
     println!("{leaving} waits in our hook, for events/terminate.json. Ctrl-C stops everything.");
@@ -86,6 +88,7 @@ async fn populate(stack: &Stack) -> (Kubernetes, String, String) {
     cluster.add_pod("coredns", &node, json!({"priorityClassName": "system-cluster-critical"})).await;
     cluster.add_pod("db", &third_node, json!({})).await;
     cluster.add_budget("db", "db", 1).await;
+    sample_workloads::add(stack, &cluster, &[(staying.clone(), node), (third.clone(), third_node)]).await;
 
     let mut world = stack.world();
     for (name, kind, delay, port) in

@@ -5,4 +5,4 @@ mod fortnight;
 mod trials;
 
 pub use fortnight::Fortnight;
-pub use trials::{Tally, Trial};
+pub use trials::{Tally, Trial, cost_of_judging};

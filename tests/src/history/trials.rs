@@ -9,6 +9,7 @@ use offramp_cli_rules::{
 };
 
 use super::{Fortnight, fortnight::between};
+use crate::process::cpu_seconds;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Trial {
@@ -49,8 +50,7 @@ impl Trial {
         // At any hour of the week.
         let end = "2026-12-01T00:00:00Z".parse::<Timestamp>().expect("a time") + hours(seed * 5 % 168);
         let mut weeks = Fortnight::ending(end, seed * 8 + self as u64);
-        let window = Window::new(Some(When::At(weeks.start())), Some(When::At(end)), end).expect("a window");
-        let period = Period::new(window, end + hours(1)).expect("a period");
+        let period = period(&weeks, end);
 
         let (guilty, innocents, balancers) = match self {
             Self::Innocent => (0, 1, 1),
@@ -67,14 +67,7 @@ impl Trial {
             let own = weeks.departures(count - shared.len());
             all.extend(shared.chain(own).map(|at| (format!("innocent-{index}"), at)));
         }
-        let departures = all.into_iter().enumerate().map(|(index, (group, at))| {
-            Departure::new(
-                Source::Group(group),
-                format!("i-{index:08x}").parse().expect("an id"),
-                weeks.time(at),
-            )
-        });
-        let sources = Sources::new(departures.collect(), period);
+        let sources = sources(all, &weeks, period);
         let judged = if self == Self::GuiltyAmongMany { 100 } else { balancers };
         let (comparison, mut named) = (Comparison::new(&sources, period, judged), Vec::new());
         for _ in 0..balancers {
@@ -83,16 +76,57 @@ impl Trial {
                 Self::BarelyGuilty => 5.0,
                 _ => between(weeks.rng(), 5.0..20.0),
             };
-            let mut counts = ErrorCounts::new(period);
-            let by_minute = weeks.errors(least, &guilty, 1.0).into_iter().enumerate();
-            for (minute, errors) in by_minute.filter(|(_, errors)| *errors > 0) {
-                counts.add(weeks.time(minute as f64), errors.into());
-            }
+            let counts = counts(weeks.errors(least, &guilty, 1.0), &weeks, period);
             let found = comparison.judge(&counts).into_iter().filter(|it| it.verdict == Verdict::Follows);
             named.extend(found.map(|it| it.source.to_string()));
         }
         named
     }
+}
+
+/// The CPU seconds that it takes to judge so many load balancers, for so many sources with `departures` each. The
+/// first source is guilty.
+pub fn cost_of_judging(balancers: usize, source_count: usize, departures: usize) -> f64 {
+    let end = "2026-12-01T00:00:00Z".parse::<Timestamp>().expect("a time");
+    let mut weeks = Fortnight::ending(end, 0);
+    let period = period(&weeks, end);
+    let times = Vec::from_iter((0..source_count).map(|_| weeks.departures(departures)));
+    let all = times
+        .iter()
+        .enumerate()
+        .flat_map(|(index, own)| own.iter().map(move |at| (format!("pool-{index}"), *at)));
+    let sources = sources(all.collect(), &weeks, period);
+    let errors =
+        Vec::from_iter((0..balancers).map(|_| counts(weeks.errors(10.0, &times[0], 1.0), &weeks, period)));
+
+    let cpu = || cpu_seconds().expect("Linux's counters");
+    let before = cpu();
+    let comparison = Comparison::new(&sources, period, balancers);
+    for counts in &errors {
+        std::hint::black_box(comparison.judge(counts));
+    }
+    cpu() - before
+}
+
+fn period(weeks: &Fortnight, end: Timestamp) -> Period {
+    let window = Window::new(Some(When::At(weeks.start())), Some(When::At(end)), end).expect("a window");
+    Period::new(window, end + hours(1)).expect("a period")
+}
+
+/// From each departure's Auto Scaling group and minute.
+fn sources(all: Vec<(String, f64)>, weeks: &Fortnight, period: Period) -> Sources {
+    let departures = all.into_iter().enumerate().map(|(index, (group, at))| {
+        Departure::new(Source::Group(group), format!("i-{index:08x}").parse().expect("an id"), weeks.time(at))
+    });
+    Sources::new(departures.collect(), period)
+}
+
+fn counts(by_minute: Vec<u32>, weeks: &Fortnight, period: Period) -> ErrorCounts {
+    let mut counts = ErrorCounts::new(period);
+    for (minute, errors) in by_minute.into_iter().enumerate().filter(|(_, errors)| *errors > 0) {
+        counts.add(weeks.time(minute as f64), errors.into());
+    }
+    counts
 }
 
 fn hours(count: u64) -> SignedDuration {

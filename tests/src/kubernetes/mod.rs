@@ -5,6 +5,7 @@
 pub mod controller;
 mod objects;
 pub mod paused;
+pub mod sample_workloads;
 mod stand_ins;
 
 use std::{fs::File, path::Path, sync::Arc};

@@ -32,7 +32,7 @@ fn size(item: &Item) -> usize {
 impl World {
     pub(super) fn dynamodb(&mut self, request: &Request) -> Answer {
         let body = &request.json;
-        if body["TableName"] != STACK {
+        if body["TableName"] != STACK || self.has_no_stack {
             return refuse("ResourceNotFoundException", "Requested resource not found");
         }
         let written = key(body.get("Item").unwrap_or(&body["Key"]));

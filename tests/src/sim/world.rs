@@ -72,6 +72,8 @@ pub struct World {
     pub groups: BTreeMap<String, Group>,
     pub balancers: BTreeMap<String, Balancer>,
     pub table: BTreeMap<(String, String), Item>,
+    /// No stack has been deployed, so there is no table.
+    pub has_no_stack: bool,
     /// Takes the records of the table's stream that Lambda's filter lets through.
     pub stream: Option<UnboundedSender<Value>>,
     pub cluster: Option<EksCluster>,

@@ -47,13 +47,13 @@ async fn plan_changes_nothing_and_restore_undoes_a_drain() {
     assert_eq!(state().await, before);
 
     // By hand, the deadline overrides no budget.
-    let blocked = stack.cli(&format!("drain {instance} {ALL} --max-drain-seconds 8")).await;
+    let blocked = stack.cli(&format!("drain {instance} {ALL} --force --max-drain-seconds 8")).await;
     assert!(blocked.code == 1 && cluster.is_live("db").await, "{blocked:#?}");
     assert_has(blocked.out, "the budget default/strict forbids it");
     cluster
         .send("DELETE", "/apis/policy/v1/namespaces/default/poddisruptionbudgets/strict", json!(null))
         .await;
-    let drained = stack.cli(&format!("drain {instance} {ALL}")).await;
+    let drained = stack.cli(&format!("drain {instance} {ALL} --force")).await;
     assert_eq!(drained.code, 0, "{drained:#?}");
     assert_has(drained.err, "left every load balancer");
     stack.invoke("drain", scheduled()).await.unwrap();
@@ -83,7 +83,8 @@ fn still_in_web(stack: &Stack) -> usize {
 async fn of_three_drains_at_once_the_last_waits_and_then_goes_on_with_a_warning() {
     let (stack, nodes) = serving::<3>(1).await;
     let drain = |node: &String| {
-        start_line(&stack, &format!("drain {node} {NO_CLUSTER} --last-target-wait-seconds 8 --json"))
+        let flags = "--last-target-wait-seconds 8 --keep-last=false --strict=false --json";
+        start_line(&stack, &format!("drain {node} {NO_CLUSTER} {flags}"))
     };
     // So that none sees another leave: only the table can tell them of each other.
     nodes.iter().for_each(|node| stack.world().fail("DeregisterTargets", node, Fault::Throttled));
@@ -108,12 +109,17 @@ async fn of_three_drains_at_once_the_last_waits_and_then_goes_on_with_a_warning(
 }
 
 #[tokio::test]
-async fn of_three_drains_at_once_with_keep_last_the_last_stays() {
+async fn of_three_drains_at_once_the_last_stays() {
     let (stack, nodes) = serving::<3>(1).await;
     let drain = |node: &String| {
-        start_line(&stack, &format!("drain {node} {NO_CLUSTER} --last-target-wait-seconds 3s --keep-last"))
+        start_line(&stack, &format!("drain {node} {NO_CLUSTER} --last-target-wait-seconds 3s"))
     };
-    let mut all = futures::future::join_all(nodes.each_ref().map(drain).map(finish)).await;
+    // So that none is refused for having seen the others leave.
+    nodes.iter().for_each(|node| stack.world().fail("DeregisterTargets", node, Fault::Throttled));
+    let drains = nodes.each_ref().map(drain).map(finish);
+    until("each has begun", async || nodes.iter().all(|node| !stack.stored_record(node).is_null())).await;
+    stack.world().heal();
+    let mut all = futures::future::join_all(drains).await;
     all.sort_by_key(|it| it.code);
     assert_eq!(
         (all.iter().map(|it| it.code).collect(), still_in_web(&stack)),
@@ -147,7 +153,7 @@ async fn a_selector_drains_all_but_a_last_healthy_target_and_restores_them() {
     assert_one_error(&stack.cli("drain -l pool=( --stack offramp").await, 1, "--selector is");
     assert_one_error(&stack.cli("drain --selector= --stack offramp").await, 2, "it is empty");
 
-    let drained = stack.cli("drain -l pool=old --stack offramp --json").await;
+    let drained = stack.cli("drain -l pool=old --stack offramp --force --json").await;
     assert_eq!(
         (drained.code, each(&drained.json(), "reason")),
         (1, vec![json!("finished"), json!("kept_last_target")])
@@ -161,7 +167,7 @@ async fn a_selector_drains_all_but_a_last_healthy_target_and_restores_them() {
         .for_each(|it| assert_has(&drained.err, it));
 
     let restored = stack.cli("restore -l pool=old --stack offramp --json").await;
-    assert_eq!((restored.code, each(&restored.json(), "instance").len(), still_in_web(&stack)), (0, 2, 2));
+    assert_eq!((restored.code, each(&restored.json(), "instance").len(), still_in_web(&stack)), (0, 1, 2));
     assert_eq!(stack.cli("restore -l pool=old --stack offramp --json").await.json(), json!([]));
 }
 
@@ -215,7 +221,10 @@ async fn a_drain_with_no_volumes_has_no_warning_and_one_out_of_time_says_that_it
 #[tokio::test]
 async fn a_drain_and_doctor_need_no_right_that_the_first_release_did_not() {
     let (stack, [node, _]) = serving(0).await;
-    ["GetItem", "DescribeTags"].into_iter().for_each(|it| stack.world().fail(it, "", Fault::Denied));
+    stack.invoke("drain", scheduled()).await.unwrap();
+    ["GetItem", "DescribeTags", "PutLifecycleHook"]
+        .into_iter()
+        .for_each(|it| stack.world().fail(it, "", Fault::Denied));
     for command in ["doctor", &format!("drain {node}"), &format!("restore {node}")] {
         let printed = stack.cli(&format!("{command} {NO_CLUSTER}")).await;
         assert_eq!(printed.code, 0, "{printed:#?}");
@@ -231,7 +240,7 @@ async fn kubectl_describe_node_shows_each_step() {
     for (index, (_, node)) in nodes.iter().enumerate() {
         cluster.add_pod(&format!("web-{index}"), node, json!({})).await;
     }
-    assert_eq!(stack.cli(&format!("drain {} {ALL}", nodes[0].0)).await.code, 0);
+    assert_eq!(stack.cli(&format!("drain {} {ALL} --force", nodes[0].0)).await.code, 0);
     let event = stack.world().scale_in(&nodes[1].0).remove(0);
     stack.invoke("drain", event).await.unwrap();
     for (instance, node) in &nodes[..2] {

@@ -18,9 +18,14 @@ fn healthy(stack: &Stack) -> usize {
 #[tokio::test]
 async fn with_no_pace_plan_and_drain_warn_that_most_of_a_load_balancer_would_leave() {
     let (stack, nodes, words) = nine_of_ten().await;
+    let words = format!("{words} --keep-last=false");
     let warning = "9 of the 10 healthy targets of web would leave together";
     assert_eq!(
-        stack.cli(&format!("plan {} {NO_CLUSTER}", nodes[..5].join(" "))).await.err.find("together"),
+        stack
+            .cli(&format!("plan {} {NO_CLUSTER} --keep-last=false", nodes[..5].join(" ")))
+            .await
+            .err
+            .find("together"),
         None
     );
     assert_has(stack.cli(&format!("plan {words}")).await.err, warning);

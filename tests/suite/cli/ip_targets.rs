@@ -15,7 +15,7 @@ async fn serving() -> (Stack, Kubernetes, String) {
 }
 
 #[tokio::test]
-async fn plan_and_status_name_the_pod_and_its_target_group_and_drain_exits_0_for_the_risk() {
+async fn plan_and_status_name_the_pod_and_its_target_group_and_a_lenient_drain_exits_0_for_the_risk() {
     let (stack, _cluster, instance) = serving().await;
     let plan = stack.cli(&format!("plan {instance} {ALL}")).await.out;
     assert_has(Vec::from_iter(plan.split_whitespace()).join(" "), "shop default/web 0 s 15 s too short");
@@ -24,7 +24,7 @@ async fn plan_and_status_name_the_pod_and_its_target_group_and_drain_exits_0_for
     let fields = ["pod", "balancer", "delay_seconds", "needs_seconds"].map(|field| each(&targets, field));
     assert_eq!(json!(fields), json!([["default/web"], ["shop"], [0], [15]]));
 
-    let drained = stack.cli(&format!("drain {instance} {ALL} --json")).await;
+    let drained = stack.cli(&format!("drain {instance} {ALL} --force --strict=false --json")).await;
     assert_eq!((drained.code, &drained.json()["reason"]), (0, &json!("traffic_at_risk")), "{drained:#?}");
     let status = stack.cli(&format!("status {instance} --stack offramp --balancer shop")).await;
     assert_has(status.out, "pod default/web is an ip target of shop");
@@ -33,7 +33,7 @@ async fn plan_and_status_name_the_pod_and_its_target_group_and_drain_exits_0_for
 #[tokio::test]
 async fn a_strict_drain_exits_1_for_the_risk() {
     let (stack, _cluster, instance) = serving().await;
-    let drained = stack.cli(&format!("drain {instance} {ALL} --strict")).await;
+    let drained = stack.cli(&format!("drain {instance} {ALL} --force --strict")).await;
     assert!(drained.code == 1 && !drained.out.contains("left as it stands"), "{drained:#?}");
     assert_has(drained.out, "default/web");
 }

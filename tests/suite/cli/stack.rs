@@ -19,6 +19,7 @@ async fn a_stack_gives_its_vpc_cluster_and_deadline_but_never_its_mode() {
             Printed::run(&env, &format!("plan {instance} --stack {STACK} --json {flags}")).await.json();
         assert_eq!(json!([plan["node"], plan["deadline_seconds"]]), expected, "{flags}");
     }
+    stack.set("MODE", "act").invoke("drain", scheduled()).await.unwrap();
     stack.world().workers().hooks.clear();
     stack.world().workers().tags.insert("eks:cluster-name".into(), "prod".into());
     cluster.set_cni(&[]).await;
@@ -84,6 +85,7 @@ async fn doctor_compares_versions_and_notes_each_function_that_only_observes() {
 async fn doctor_passes_an_operator_who_has_only_a_drains_rights_and_its_fixes_can_be_pasted() {
     let stack = Stack::of_binaries().await;
     stack.world().leak();
+    stack.invoke("drain", scheduled()).await.unwrap();
     for operation in ["CreateTags", "DescribeSubnets", "DescribeTags"] {
         stack.world().fail(operation, "", Fault::Denied);
     }

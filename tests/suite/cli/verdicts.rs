@@ -28,9 +28,9 @@ async fn karpenters_nodes_are_covered_only_while_the_gate_really_holds() {
     let uninstalled = doctor(stack).await;
     it.install_webhook().await;
     let covered = doctor(stack).await;
-    assert_prints(&covered, 0, &["No problem found."]);
+    assert_prints(&covered, 0, &["note[not-checked] web", "No problem found in what was checked."]);
     assert!(!covered.out.contains("CUSTOMER_ROUTED"));
-    assert_prints(&uninstalled, 1, &["problem[node-uncovered]", "problem[unprotected]", "CUSTOMER_ROUTED"]);
+    assert_prints(&uninstalled, 1, &["problem[node-uncovered]", "CUSTOMER_ROUTED"]);
     stack.set("MODE", "observe");
     assert_prints(&doctor(stack).await, 1, &["problem[node-uncovered]", "only observes until drain acts"]);
 }
@@ -81,10 +81,18 @@ async fn sweep_reports_ciliums_leaks_deletes_them_only_as_that_kind_and_says_wha
     stack.world().add_eni("another CNI's");
     let sweep =
         async |flags: &str| stack.cli(&format!("sweep --vpc {VPC} --sweep-grace-seconds 0 {flags}")).await;
-    assert_prints(&sweep("").await, 1, &["Leaked ENIs hold 30 addresses", "leaves out 2 addresses on 2"]);
     assert_prints(
-        &sweep("--apply --wait").await,
-        0,
+        &sweep("").await,
+        1,
+        &[
+            "Leaked ENIs hold 30 addresses",
+            "leaves out 1 addresses on 1",
+            "1 unattached ENIs of no known owner",
+        ],
+    );
+    assert_prints(
+        &sweep("--apply --wait --sweep-kinds cni").await,
+        1,
         &["Freed 0 addresses", "the kind cilium is not enabled"],
     );
     assert_prints(&sweep("--apply --wait --sweep-kinds cilium").await, 0, &["Freed 30 addresses"]);

@@ -165,7 +165,8 @@ async fn installs_our_hook_only_where_it_belongs() {
         (group.tags, group.hooks) =
             ([(key.into(), value.into())].into(), hook.map(|it| (STACK.into(), it)).into_iter().collect());
     }
-    stack.invoke("drain", scheduled()).await.unwrap();
+    offramp_tests::kubernetes::paused::ApiServer::serve(&stack);
+    stack.set("INSTALL_HOOKS", false).invoke("drain", scheduled()).await.unwrap();
     assert_eq!(stack.world().writes(), [""; 0]);
     stack.set("INSTALL_HOOKS", true).invoke("drain", scheduled()).await.unwrap();
     for (name, .., expected) in cases {

@@ -33,7 +33,7 @@ async fn plan_drain_status_and_restore() {
     let (stack, _cluster, [first, second]) = two_nodes().await;
     assert_golden("plan", printed(&stack, &format!("plan {first}")).await);
     assert_golden("plan-paced", printed(&stack, &format!("plan {first} {second} --max-unavailable 1")).await);
-    assert_golden("drain", printed(&stack, &format!("drain {first}")).await);
+    assert_golden("drain", printed(&stack, &format!("drain {first} --force")).await);
     assert_golden("status", printed(&stack, "status").await);
     assert_golden("restore", printed(&stack, &format!("restore {first}")).await);
 }

@@ -160,6 +160,49 @@ fn a_schedule_that_stops_alarms_until_it_runs_again() {
 }
 
 #[test]
+fn a_risk_alarms_at_once_and_lost_protection_or_a_kept_leak_only_if_it_lasts() {
+    for (function, metric, every, brief, alarm) in [
+        ("drain", "DrainsAtRisk", MINUTE, true, "traffic-at-risk"),
+        ("drain", "UnprotectedNodes", 5 * MINUTE, false, "unprotected"),
+        ("sweep", "LeakedEnisKept", 5 * MINUTE, false, "leaked-enis"),
+    ] {
+        let raised_for = |minutes: u32| {
+            history(|own, start| {
+                let mut run = Run::new(1, false);
+                if own == function && start.is_multiple_of(every) {
+                    run.metrics
+                        .insert(metric.into(), (HOUR..HOUR + minutes * MINUTE).contains(&start).into());
+                }
+                Some(run)
+            })
+        };
+        assert_eq!(ever_on(&raised_for(1)).contains(&alarm), brief, "{alarm}");
+        let lasting = raised_for(60);
+        assert_eq!((at(&lasting, HOUR + 35 * MINUTE), at(&lasting, 3 * HOUR)), (vec![alarm], vec![]));
+    }
+}
+
+#[tokio::test]
+async fn the_bill_counts_every_alarm_and_every_metric_of_an_idle_stack() {
+    let (stack, cluster) = stack_with_cluster().await;
+    cluster.set_cni(&[]).await;
+    let mut metrics = 0;
+    for function in FUNCTIONS {
+        let earlier = stack.log().len();
+        stack.invoke(function, scheduled()).await.unwrap();
+        let log = stack.log().split_off(earlier);
+        let declared =
+            log.iter().filter_map(|line| line["_aws"]["CloudWatchMetrics"][0]["Metrics"].as_array());
+        metrics += BTreeSet::from_iter(declared.flatten().map(|metric| metric["Name"].to_string())).len();
+    }
+    let [alarms, with_gate] = [&[][..], &GATE_ON].map(|given| Deployed::with(given).of_type(ALARM).count());
+    let page = std::fs::read_to_string(repository().join("docs/performance.md")).unwrap();
+    for cell in [format!("| {metrics} idle,"), format!("| {alarms}, or {with_gate} with the gate |")] {
+        assert!(page.contains(&cell), "{cell}");
+    }
+}
+
+#[test]
 fn a_new_stack_is_quiet_until_its_first_runs() {
     assert_eq!(ever_on(&history(|_, start| (start > 0).then(|| Run::new(1, false)))), [""; 0]);
 }

@@ -45,6 +45,30 @@ impl Deployed {
         Self { resources: made("Resources", ""), outputs: made("Outputs", "/Value"), ..stack }
     }
 
+    /// What CloudFormation would refuse in its parameters.
+    pub(super) fn refusals(&self) -> Vec<String> {
+        let mut refusals = Vec::new();
+        for (name, value) in &self.parameters {
+            let parameter = &self.template["Parameters"][name];
+            let matches =
+                |pattern| regex_lite::Regex::new(pattern).unwrap().is_match(value.as_str().unwrap());
+            if !parameter["AllowedPattern"].as_str().is_none_or(matches)
+                || !parameter["AllowedValues"].as_array().is_none_or(|allowed| allowed.contains(value))
+            {
+                refusals.push(name.clone());
+            }
+        }
+        for (name, rule) in self.template["Rules"].as_object().unwrap() {
+            let fails = |assertion: &Value| self.resolve(&assertion["Assert"]) != true;
+            if self.resolve(&rule["RuleCondition"]) == true
+                && rule["Assertions"].as_array().unwrap().iter().any(fails)
+            {
+                refusals.push(name.clone());
+            }
+        }
+        refusals
+    }
+
     pub(super) fn properties(&self, id: &str) -> &Value {
         &self.resources[id]["Properties"]
     }
@@ -127,12 +151,14 @@ impl Deployed {
             Value::Array(items) => {
                 items.iter().map(|it| self.resolve(it)).filter(|it| !it.is_null()).collect()
             }
-            Value::Object(fields) => match fields.iter().find(|(key, _)| key.starts_with('!')) {
-                Some((function, argument)) => self.call(function, argument),
-                None => (fields.iter().map(|(key, it)| (key.clone(), self.resolve(it))))
-                    .filter(|(_, it)| !it.is_null())
-                    .collect(),
-            },
+            Value::Object(fields) => {
+                match fields.iter().find(|(key, _)| key.starts_with('!') || key.starts_with("Fn::")) {
+                    Some((function, argument)) => self.call(function, argument),
+                    None => (fields.iter().map(|(key, it)| (key.clone(), self.resolve(it))))
+                        .filter(|(_, it)| !it.is_null())
+                        .collect(),
+                }
+            }
             plain => plain.clone(),
         }
     }
@@ -145,7 +171,8 @@ impl Deployed {
             "!If" => nth(if self.holds(&argument[0]) { 1 } else { 2 }),
             "!Condition" => json!(self.holds(argument)),
             "!Equals" => json!(nth(0) == nth(1)),
-            "!Not" => json!(nth(0) == false),
+            "!Not" | "Fn::Not" => json!(nth(0) == false),
+            "Fn::Contains" => json!(nth(0).as_array().unwrap().contains(&nth(1))),
             "!And" => json!(self.resolve(argument).as_array().unwrap().iter().all(|it| it == true)),
             "!Or" => json!(self.resolve(argument).as_array().unwrap().iter().any(|it| it == true)),
             "!Split" => text(nth(1)).split(&text(nth(0))).collect(),

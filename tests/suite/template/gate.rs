@@ -139,7 +139,7 @@ fn the_gate_is_refused_in_each_region_where_its_url_would_not_be_made() {
     };
     let rule = &TEMPLATE["Rules"]["GateNeedsFunctionUrls"];
     assert_eq!(regions(rule), regions(&TEMPLATE["Conditions"]["GateHasUrl"]));
-    assert!(regions(rule).contains(&"us-gov-west-1".into()));
+    assert_eq!(regions(rule), offramp_cli_rules::setup::REGIONS_WITH_NO_URLS);
     assert_eq!(rule["RuleCondition"], TEMPLATE["Conditions"]["GateOn"]);
 }
 

@@ -274,7 +274,7 @@ async fn the_gate_writes_only_holds_and_reads_only_notices_besides() {
     };
     let mut allowed = vec![first("eks:DescribeCluster").await.by("gate")];
     for action in ["PutItem", "GetItem", "Query"] {
-        allowed.push(call(action, json!(["hold"])));
+        allowed.extend(["hold", "observation"].map(|key| call(action, json!([key]))));
     }
     allowed.extend([call("GetItem", json!(["notice"])), call("Query", json!(["notice"]))]);
     let denied = vec![

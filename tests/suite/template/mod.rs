@@ -5,6 +5,7 @@ mod deployed;
 mod gate;
 mod iam;
 mod read_only;
+mod setup;
 mod upgrade;
 
 use std::{collections::BTreeSet, path::Path};
@@ -90,7 +91,24 @@ fn parameters_default_to_the_settings_defaults_and_their_patterns_take_them() {
         });
         assert_eq!(settings.as_ref(), Ok(&defaults), "{function}");
     }
-    assert_eq!(parameters["ReapMode"]["Default"], "observe");
+}
+
+#[test]
+fn reap_acts_when_drain_does_unless_it_is_told_otherwise() {
+    for (parameters, expected) in [
+        (&[][..], "act"),
+        (&[("DrainMode", "observe")], "observe"),
+        (&[("DrainMode", "off")], "observe"),
+        (&[("ReapMode", "observe")], "observe"),
+        (&[("DrainMode", "off"), ("ReapMode", "act")], "act"),
+    ] {
+        let stack = Deployed::with(parameters);
+        let variable =
+            |function, name: &str| stack.properties(function)["Environment"]["Variables"][name].clone();
+        let modes =
+            [variable("ReapFunction", "OFFRAMP_MODE"), variable("DrainFunction", "OFFRAMP_REAP_MODE")];
+        assert_eq!(modes, [expected; 2], "{parameters:?}");
+    }
 }
 
 #[test]
@@ -148,7 +166,7 @@ fn drain_is_told_every_functions_mode() {
         let variables = &stack.properties("DrainFunction")["Environment"]["Variables"];
         json!(["SWEEP", "REAP", "AUDIT"].map(|it| &variables[format!("OFFRAMP_{it}_MODE")]))
     };
-    assert_eq!(modes(Deployed::with(&[("SweepMode", "off")])), json!(["off", "observe", "act"]));
+    assert_eq!(modes(Deployed::with(&[("SweepMode", "off")])), json!(["off", "act", "act"]));
     assert_eq!(modes(Deployed::with(&[("ClusterName", "")])), json!(["act", "off", "act"]));
 }
 

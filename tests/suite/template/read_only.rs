@@ -1,4 +1,4 @@
-//! The policy that the README gives for `offramp errors`, against the calls that the command makes.
+//! The policy that the docs give for `offramp errors`, against the calls that the command makes.
 
 use std::collections::BTreeSet;
 
@@ -12,9 +12,9 @@ use serde_json::{Value, json};
 use super::iam::simulate;
 
 #[tokio::test]
-async fn the_readmes_policy_allows_every_call_of_errors_and_no_other() {
-    let readme = std::fs::read_to_string(repository().join("README.md")).unwrap();
-    let block = readme.split("```json").nth(1).and_then(|rest| rest.split("```").next()).unwrap();
+async fn the_documented_policy_allows_every_call_of_errors_and_no_other() {
+    let page = std::fs::read_to_string(repository().join("docs/security.md")).unwrap();
+    let block = page.split("```json").nth(1).and_then(|rest| rest.split("```").next()).unwrap();
     let policy: Value = serde_json::from_str(block).unwrap();
 
     let stack = Stack::of_binaries().await;

@@ -5,7 +5,14 @@ use serde_json::Value;
 
 use super::{deployed::Deployed, gate::GATE_ON};
 
-const RELEASED: [&str; 2] = ["tests/fixtures/template-0.1.0.yaml", "tests/fixtures/template-0.2.0.yaml"];
+const RELEASED: [&str; 3] = [
+    "tests/fixtures/template-0.1.0.yaml",
+    "tests/fixtures/template-0.2.0.yaml",
+    "tests/fixtures/template-0.3.0.yaml",
+];
+
+/// The changelog gives each of these, with the way back.
+const NEW_DEFAULTS: [&str; 4] = ["GateReservedConcurrency", "InstallHooks", "ReapMode", "SweepKinds"];
 
 /// The properties of our kinds of resource that CloudFormation cannot change in place.
 const REPLACING: [&str; 20] = [
@@ -40,24 +47,24 @@ fn updates() -> impl Iterator<Item = (Deployed, Deployed)> {
         &[("SubnetIds", "subnet-0a,subnet-0b"), ("SecurityGroupIds", "sg-0a")],
     ];
     let each = RELEASED.into_iter().flat_map(move |release| choices.map(|it| (release, it)));
-    each.chain([(RELEASED[1], &GATE_ON[..])])
+    each.chain([(RELEASED[1], &GATE_ON[..]), (RELEASED[2], &GATE_ON[..])])
         .map(|(release, it)| (Deployed::of(&template::read(release), it), Deployed::with(it)))
 }
 
 #[test]
 fn every_released_parameter_takes_what_it_took_and_no_new_one_is_required() {
-    // Patterns that have gained a choice, which is all that may differ.
-    let narrowed = |it: &Value| it.to_string().replace("|cilium", "").replace("|none", "");
+    // Those that have gained a choice, which is all that may differ.
+    let narrowed =
+        |it: &Value| it.to_string().replace("|cilium", "").replace("|none", "").replace(r#""auto","#, "");
+    let changelog =
+        std::fs::read_to_string(offramp_tests::process::repository().join("CHANGELOG.md")).unwrap();
+    assert!(NEW_DEFAULTS.iter().all(|name| changelog.contains(&format!("| `{name}` |"))));
     for released in RELEASED.map(template::read) {
         for (name, before) in released["Parameters"].as_object().unwrap() {
             for field in ["Type", "Default", "AllowedPattern", "AllowedValues"] {
-                // Raised, as the upgrade notes say.
-                if (name.as_str(), field) != ("GateReservedConcurrency", "Default") {
-                    assert_eq!(
-                        narrowed(&TEMPLATE["Parameters"][name][field]),
-                        before[field].to_string(),
-                        "{field} of {name}"
-                    );
+                if field != "Default" || !NEW_DEFAULTS.contains(&name.as_str()) {
+                    let now = &TEMPLATE["Parameters"][name][field];
+                    assert_eq!(narrowed(now), narrowed(&before[field]), "{field} of {name}");
                 }
             }
         }

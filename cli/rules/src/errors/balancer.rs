@@ -78,28 +78,32 @@ impl LoadBalancer {
 pub struct ErrorCounts {
     period: Period,
     by_minute: Vec<u32>,
-    has_traffic: bool,
+    /// For each minute, whether there was traffic or an error.
+    is_live: Vec<bool>,
 }
 
 impl ErrorCounts {
     pub fn new(period: Period) -> Self {
-        Self { period, by_minute: vec![0; period.minutes()], has_traffic: false }
+        Self { period, by_minute: vec![0; period.minutes()], is_live: vec![false; period.minutes()] }
     }
 
     pub fn add(&mut self, time: Timestamp, errors: f64) {
         if let Some(minute) = self.period.minute_of(time) {
             self.by_minute[minute] = self.by_minute[minute].saturating_add(errors.round() as u32);
-            self.add_traffic(errors);
+            self.is_live[minute] |= errors > 0.0;
         }
     }
 
-    pub fn add_traffic(&mut self, amount: f64) {
-        self.has_traffic |= amount > 0.0;
+    /// Takes the traffic of so many `minutes` from `start`.
+    pub fn add_traffic(&mut self, start: Timestamp, minutes: usize, amount: f64) {
+        if let Some(first) = self.period.minute_of(start).filter(|_| amount > 0.0) {
+            self.is_live[first..self.period.minutes().min(first + minutes)].fill(true);
+        }
     }
 
     /// Without any sign of life, an absence of errors says nothing.
-    pub(super) fn has_traffic(&self) -> bool {
-        self.has_traffic
+    pub(super) fn is_live(&self, minutes: Range<usize>) -> bool {
+        self.is_live[minutes].contains(&true)
     }
 
     pub(super) fn by_minute(&self) -> &[u32] {

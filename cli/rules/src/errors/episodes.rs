@@ -4,20 +4,46 @@ use std::ops::Range;
 
 use super::{Departure, Period, period::DAY};
 
-/// Whoever drains a node stops its pods just before the moment that AWS remembers.
-const BEFORE: usize = 1;
-/// A health check takes about this long to find that a target is dead.
-const AFTER: usize = 2;
+/// Where, around the moment that AWS remembers, a departure's errors are looked for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Look {
+    /// From the minute before, as whoever drains a node stops its pods first, to two after, by when a health check
+    /// has found that a target is dead.
+    AtTheEnd,
+    /// The five minutes before those. EKS waits a minute after its drain, a spot handler evicts at the warning, and
+    /// a slow pod holds up the termination long after the others have stopped.
+    Earlier,
+}
+
+impl Look {
+    pub(super) const BOTH: [Self; 2] = [Self::AtTheEnd, Self::Earlier];
+
+    fn minutes(self, departure: usize, period: Period) -> Range<usize> {
+        match self {
+            Self::AtTheEnd => departure.saturating_sub(1)..period.minutes().min(departure + 3),
+            Self::Earlier => departure.saturating_sub(6)..departure.saturating_sub(1),
+        }
+    }
+}
 
 /// For each minute of the period, whether it is near a departure.
 #[derive(Debug, Clone)]
 pub(super) struct Near(Vec<bool>);
 
 impl Near {
-    pub(super) fn new<'a>(departures: impl IntoIterator<Item = &'a Departure>, period: Period) -> Self {
+    pub(super) fn new(departures: &[Departure], look: Look, period: Period) -> Self {
         let mut near = vec![false; period.minutes()];
-        for minute in departures.into_iter().flat_map(|it| it.minutes(period)) {
-            near[minute.saturating_sub(BEFORE)..period.minutes().min(minute + AFTER + 1)].fill(true);
+        for minute in departures.iter().flat_map(|departure| departure.minutes(period)) {
+            near[look.minutes(minute, period)].fill(true);
+        }
+        Self(near)
+    }
+
+    /// The minutes of any of these.
+    pub(super) fn of_episodes<'a>(episodes: impl IntoIterator<Item = &'a Episode>, period: Period) -> Self {
+        let mut near = vec![false; period.minutes()];
+        for episode in episodes {
+            near[episode.minutes()].fill(true);
         }
         Self(near)
     }
@@ -87,10 +113,10 @@ impl Episode {
 
 #[cfg(test)]
 mod tests {
-    use super::{super::cases::*, Episode, Near};
+    use super::{super::cases::*, Episode, Look, Near};
 
     fn episodes(minutes: &[usize]) -> Vec<Episode> {
-        Near::new(&leaving("web", minutes), days(14)).episodes(days(14))
+        Near::new(&leaving("web", minutes), Look::AtTheEnd, days(14)).episodes(days(14))
     }
 
     #[test]

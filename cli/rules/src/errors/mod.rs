@@ -59,7 +59,7 @@ mod cases {
 
     pub(super) fn counts(period: Period, errors: impl Fn(usize) -> usize) -> ErrorCounts {
         let mut counts = ErrorCounts::new(period);
-        counts.add_traffic(1.0);
+        counts.add_traffic(period.start(), period.minutes(), 1.0);
         (0..period.minutes()).for_each(|minute| counts.add(at(minute), errors(minute) as f64));
         counts
     }

@@ -5,14 +5,14 @@ use std::fmt;
 use serde::Serialize;
 
 use super::{
-    Departure, ErrorCounts, Period, Source, Sources,
+    ErrorCounts, Period, Source, Sources,
     balancer::Totals,
-    episodes::{Episode, Near},
+    episodes::{Episode, Look, Near},
     period::DAY,
-    score::chance,
+    score::Chance,
 };
 
-/// The probability that a run names any innocent source. Every pair that is judged takes an equal share of it.
+/// The probability that a run names any innocent source. Every look that is judged takes an equal share of it.
 const FALSE_ALARM: f64 = 0.01;
 /// Errors that chance gives more rarely than this are not called unrelated, even if they convict nobody.
 const SUSPICIOUS: f64 = 0.02;
@@ -59,7 +59,7 @@ impl fmt::Display for Doubt {
             Self::TooManyDepartures => "too many departures to find quiet days",
             Self::TooFewDays => "too few days; try a longer --since",
             Self::SharedMinutes => "it leaves together with another source",
-            Self::NoTraffic => "CloudWatch shows no traffic",
+            Self::NoTraffic => "CloudWatch shows no traffic when they left",
             Self::Unreadable => "a read failed",
         })
     }
@@ -92,8 +92,15 @@ pub fn excess_per_departure(findings: &[Finding<'_>]) -> [Option<f64>; 2] {
 
 struct Suspect<'a> {
     source: &'a Source,
-    departures: &'a [Departure],
-    episodes: Vec<Episode>,
+    departures: usize,
+    /// The episodes of each of [`Look::BOTH`].
+    looks: [Vec<Episode>; 2],
+}
+
+/// One load balancer's figures.
+struct Evidence<'a> {
+    counts: &'a ErrorCounts,
+    totals: Totals,
 }
 
 /// An account's departures, ready to be laid over each load balancer's errors.
@@ -109,62 +116,86 @@ impl<'a> Comparison<'a> {
     pub fn new(sources: &'a Sources, period: Period, balancers: usize) -> Self {
         let suspects = Vec::from_iter(sources.iter().map(|(source, departures)| Suspect {
             source,
-            departures,
-            episodes: Near::new(departures, period).episodes(period),
+            departures: departures.len(),
+            looks: Look::BOTH.map(|look| Near::new(departures, look, period).episodes(period)),
         }));
-        let nameable =
-            suspects.iter().filter(|it| comparable(&it.episodes).count() >= ENOUGH_TO_NAME).count();
+        let looks = suspects.iter().flat_map(|suspect| &suspect.looks);
+        let nameable = looks.filter(|episodes| comparable(episodes).count() >= ENOUGH_TO_NAME).count();
         Self { period, suspects, threshold: FALSE_ALARM / (balancers * nameable).max(1) as f64 }
     }
 
     /// Each with its number of departures.
     pub fn sources(&self) -> impl Iterator<Item = (&'a Source, usize)> {
-        self.suspects.iter().map(|it| (it.source, it.departures.len()))
+        self.suspects.iter().map(|suspect| (suspect.source, suspect.departures))
     }
 
     /// One for each source, in their order.
     pub fn judge(&self, counts: &ErrorCounts) -> Vec<Finding<'a>> {
-        let errors = counts.totals();
-        let alone =
-            Vec::from_iter(self.suspects.iter().map(|it| self.weigh(&it.episodes, &errors, self.threshold)));
-        let finding = |(index, suspect): (usize, &Suspect<'a>)| {
-            let verdict = match alone[index] {
-                _ if !counts.has_traffic() => Verdict::CannotTell(Doubt::NoTraffic),
-                Verdict::Follows => self.confirm(index, &alone, &errors),
+        let evidence = Evidence { counts, totals: counts.totals() };
+        let weigh = |episodes: &Vec<Episode>| self.weigh(episodes, &evidence, self.threshold);
+        let alone = Vec::from_iter(self.suspects.iter().map(|suspect| suspect.looks.each_ref().map(weigh)));
+
+        let mut findings = Vec::new();
+        for (index, Suspect { source, departures, looks }) in self.suspects.iter().enumerate() {
+            let verdicts = [0, 1].map(|look| match alone[index][look] {
+                Verdict::Follows => self.confirm(&looks[look], &self.rivals_of(index, &alone), &evidence),
                 other => other,
+            });
+            // Either look convicts, and it takes both to clear.
+            let (verdict, episodes) = match verdicts {
+                [Verdict::Follows, _] => (Verdict::Follows, &looks[0]),
+                [_, Verdict::Follows] => (Verdict::Follows, &looks[1]),
+                [Verdict::Unrelated, verdict] | [verdict, _] => (verdict, &looks[0]),
             };
-            Finding {
-                source: suspect.source,
-                departures: suspect.departures.len(),
-                errors_near: suspect.episodes.iter().filter_map(|it| errors.within(it.minutes())).sum(),
-                errors_expected: suspect.episodes.iter().map(|it| expected(it, &errors)).sum(),
+            findings.push(Finding {
+                source,
+                departures: *departures,
+                errors_near: episodes
+                    .iter()
+                    .filter_map(|episode| evidence.totals.within(episode.minutes()))
+                    .sum(),
+                errors_expected: episodes.iter().map(|episode| expected(episode, &evidence.totals)).sum(),
                 verdict,
-            }
-        };
-        self.suspects.iter().enumerate().map(finding).collect()
-    }
-
-    fn weigh(&self, episodes: &[Episode], errors: &Totals, threshold: f64) -> Verdict {
-        let (count, chance) = (comparable(episodes).count(), chance(comparable(episodes), errors));
-        let crowded = episodes.iter().filter(|it| it.is_crowded()).count();
-        match count {
-            ENOUGH_TO_NAME.. if chance <= threshold => Verdict::Follows,
-            ENOUGH_TO_CLEAR.. if chance > SUSPICIOUS => Verdict::Unrelated,
-            _ if self.period.minutes() < SHORTEST_PERIOD => Verdict::CannotTell(Doubt::TooFewDays),
-            _ if crowded > count => Verdict::CannotTell(Doubt::TooManyDepartures),
-            _ => Verdict::CannotTell(Doubt::TooFewDepartures),
+            });
         }
+        findings
     }
 
-    /// A source is named only if errors also follow it where no other that may be guilty is near.
-    fn confirm(&self, index: usize, alone: &[Verdict], errors: &Totals) -> Verdict {
-        let rivals = (self.suspects.iter().zip(alone).enumerate())
-            .filter(|(other, (_, verdict))| *other != index && **verdict != Verdict::Unrelated)
-            .flat_map(|(_, (rival, _))| rival.departures);
-        let rivals = Near::new(rivals, self.period);
-        let apart =
-            Vec::from_iter(self.suspects[index].episodes.iter().filter_map(|it| it.apart_from(&rivals)));
-        match self.weigh(&apart, errors, FALSE_ALARM) {
+    fn weigh(&self, episodes: &[Episode], evidence: &Evidence<'_>, threshold: f64) -> Verdict {
+        let (count, chance) =
+            (comparable(episodes).count(), Chance::new(comparable(episodes), &evidence.totals));
+        // A departure while nothing was asked of the load balancer could have cut nothing, so it clears nobody.
+        let live = comparable(episodes).filter(|episode| evidence.counts.is_live(episode.minutes())).count();
+        if count >= ENOUGH_TO_NAME && chance.is_at_most(threshold) {
+            return Verdict::Follows;
+        }
+        if live >= ENOUGH_TO_CLEAR && !chance.is_at_most(SUSPICIOUS) {
+            return Verdict::Unrelated;
+        }
+        let was_idle = count >= ENOUGH_TO_CLEAR && live < ENOUGH_TO_CLEAR;
+        Verdict::CannotTell(if was_idle || !evidence.counts.is_live(0..self.period.minutes()) {
+            Doubt::NoTraffic
+        } else if self.period.minutes() < SHORTEST_PERIOD {
+            Doubt::TooFewDays
+        } else if episodes.iter().filter(|episode| episode.is_crowded()).count() > count {
+            Doubt::TooManyDepartures
+        } else {
+            Doubt::TooFewDepartures
+        })
+    }
+
+    /// The minutes in which another source than this one may be guilty.
+    fn rivals_of(&self, index: usize, alone: &[[Verdict; 2]]) -> Near {
+        let others = self.suspects.iter().zip(alone).enumerate().filter(|(other, _)| *other != index);
+        let looks = others.flat_map(|(_, (rival, verdicts))| rival.looks.iter().zip(verdicts));
+        let uncleared = looks.filter(|(_, verdict)| **verdict != Verdict::Unrelated);
+        Near::of_episodes(uncleared.flat_map(|(episodes, _)| episodes), self.period)
+    }
+
+    /// A source is named only if errors also follow it where no rival is near.
+    fn confirm(&self, episodes: &[Episode], rivals: &Near, evidence: &Evidence<'_>) -> Verdict {
+        let apart = Vec::from_iter(episodes.iter().filter_map(|episode| episode.apart_from(rivals)));
+        match self.weigh(&apart, evidence, FALSE_ALARM) {
             Verdict::CannotTell(_) => Verdict::CannotTell(Doubt::SharedMinutes),
             verdict => verdict,
         }
@@ -186,8 +217,9 @@ fn expected(episode: &Episode, errors: &Totals) -> f64 {
 #[cfg(test)]
 mod tests {
     use super::{
+        super::Departure,
         super::cases::*,
-        Comparison, Departure,
+        Comparison,
         Doubt::*,
         ErrorCounts, Sources,
         Verdict::{self, *},
@@ -276,5 +308,24 @@ mod tests {
             (Sources::new(leaving("web", &minutes), days(14)), counts(days(14), spikes(&minutes)));
         let among = |balancers| Comparison::new(&sources, days(14), balancers).judge(&errors)[0].verdict;
         assert_eq!([1, 1000].map(among), [Follows, CannotTell(TooFewDepartures)]);
+    }
+
+    #[test]
+    fn errors_follow_a_drain_that_ends_up_to_six_minutes_before_the_termination() {
+        for (before, expected) in [(2, Follows), (6, Follows), (7, Unrelated)] {
+            let departures = leaving("web", &scattered(20, before));
+            assert_eq!(verdicts(&[departures], spikes(&scattered(20, 0))), [expected], "{before}");
+        }
+    }
+
+    #[test]
+    fn departures_while_there_was_no_traffic_clear_nobody() {
+        let minutes = scattered(20, 0);
+        let sources = Sources::new(leaving("web", &minutes), days(14));
+        for (with_traffic, expected) in [(9, CannotTell(NoTraffic)), (10, Unrelated)] {
+            let mut counts = ErrorCounts::new(days(14));
+            minutes[..with_traffic].iter().for_each(|minute| counts.add_traffic(at(minute - 5), 10, 1.0));
+            assert_eq!(Comparison::new(&sources, days(14), 1).judge(&counts)[0].verdict, expected);
+        }
     }
 }

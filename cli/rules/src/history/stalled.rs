@@ -83,7 +83,8 @@ mod tests {
         settings::Settings,
     };
 
-    use super::{super::cases::*, *};
+    use super::*;
+    use crate::cases::*;
 
     #[test]
     fn names_the_likely_cause_unless_a_drain_runs_or_has_just_ended() {

@@ -20,11 +20,14 @@ spec:
       expression: object.spec.restartPolicy == 'Always'
     - name: is-no-mirror
       expression: "!('kubernetes.io/config.mirror' in object.metadata.?annotations.orValue({}))"
+    # Argo Rollouts, or whoever switches between two versions, pins a Service by one of these hashes, and moves it
+    # only once the next version's pods run.
     - name: is-selected
       expression: >-
-        has(params.spec.selector) && size(params.spec.selector) > 0 && has(object.metadata.labels)
-        && params.spec.selector.all(key, key in object.metadata.labels
-        && object.metadata.labels[key] == params.spec.selector[key])
+        has(params.spec.selector) && has(object.metadata.labels)
+        && params.spec.selector.exists(key, !(key in ['rollouts-pod-template-hash', 'pod-template-hash']))
+        && params.spec.selector.all(key, key in ['rollouts-pod-template-hash', 'pod-template-hash']
+        || key in object.metadata.labels && object.metadata.labels[key] == params.spec.selector[key])
   variables:
     - name: label
       expression: namespaceObject.metadata.labels['offramp/stop-delay']
@@ -35,11 +38,9 @@ spec:
     # The places of the containers that have no preStop. A native sidecar needs none: it is stopped after these.
     - name: bare
       expression: object.spec.containers.transformList(index, it, !it.?lifecycle.?preStop.hasValue(), index)
+    # For a container that a webhook adds it is raised once more, which costs nothing: a grace period is only a limit.
     - name: grace
-      expression: >-
-        object.spec.containers.exists(it, it.?lifecycle.?preStop.?sleep.?seconds.orValue(0) == variables.seconds)
-          ? object.spec.terminationGracePeriodSeconds
-          : object.spec.terminationGracePeriodSeconds + variables.seconds
+      expression: object.spec.terminationGracePeriodSeconds + variables.seconds
   mutations:
     # An ApplyConfiguration would fail on any pod that repeats a variable or a port.
     - patchType: JSONPatch

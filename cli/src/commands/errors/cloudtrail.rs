@@ -41,6 +41,7 @@ impl CloudTrail {
             .end_time(DateTime::from_secs(period.end().as_second()));
         Request::new("cloudtrail:LookupEvents", "read CloudTrail's terminations")
             .limited(&self.limiter, Call::Read, Urgency::Ordinary)
+            .patient()
             .batches(
                 TRAIL_EVENTS.map(named).into(),
                 |name, token| call.clone().lookup_attributes(name).set_next_token(token).send(),

@@ -17,8 +17,8 @@ use offramp_shared::{
 };
 
 const MINUTE: i32 = 60;
-/// Traffic only has to show that there was some.
-const DAY: i32 = 24 * 60 * MINUTE;
+/// Traffic only has to show that there was some as an instance left.
+const TRAFFIC_MINUTES: u8 = 5;
 const TRAFFIC: &str = "traffic";
 
 pub(super) struct CloudWatch {
@@ -39,14 +39,16 @@ impl CloudWatch {
     ) -> Result<ErrorCounts, AwsError> {
         let metrics = balancer.metrics();
         let errors = metrics.errors.iter().map(|name| query(&metrics, &name.to_lowercase(), name, MINUTE));
-        let queries = Vec::from_iter(errors.chain([query(&metrics, TRAFFIC, metrics.traffic, DAY)]));
+        let traffic = query(&metrics, TRAFFIC, metrics.traffic, i32::from(TRAFFIC_MINUTES) * MINUTE);
+        let queries = Vec::from_iter(errors.chain([traffic]));
         let mut statuses = BTreeMap::from_iter(queries.iter().map(|it| (it.id.clone(), None)));
         let call = (self.client.get_metric_data().set_metric_data_queries(Some(queries)))
             .start_time(DateTime::from_secs(period.start().as_second()))
             .end_time(DateTime::from_secs(period.end().as_second()));
         let request =
             Request::new("cloudwatch:GetMetricData", format!("read the metrics of {}", balancer.name))
-                .limited(&self.limiter, Call::Read, Urgency::Ordinary);
+                .limited(&self.limiter, Call::Read, Urgency::Ordinary)
+                .patient();
         let results = request.pages(
             |token| call.clone().set_next_token(token).send(),
             |page| page.next_token(),
@@ -55,12 +57,18 @@ impl CloudWatch {
         let mut counts = ErrorCounts::new(period);
         for result in results.await? {
             for (time, value) in result.timestamps().iter().zip(result.values()) {
-                match Timestamp::from_second(time.secs()) {
-                    Ok(time) if result.id() != Some(TRAFFIC) => counts.add(time, *value),
-                    _ => counts.add_traffic(*value),
+                let Ok(time) = Timestamp::from_second(time.secs()) else { continue };
+                if result.id() == Some(TRAFFIC) {
+                    counts.add_traffic(time, TRAFFIC_MINUTES.into(), *value);
+                } else {
+                    counts.add(time, *value);
                 }
             }
-            statuses.insert(result.id, result.status_code);
+            // A later page completes one that was partial, and never one that failed.
+            let status = statuses.entry(result.id).or_default();
+            if matches!(status, None | Some(StatusCode::PartialData | StatusCode::Complete)) {
+                *status = result.status_code;
+            }
         }
         // A call can succeed while a query in it fails, and what that left out would read as no errors.
         match statuses.into_values().find(|status| *status != Some(StatusCode::Complete)) {

@@ -30,7 +30,7 @@ pub(crate) struct History {
 }
 
 fn read<'a>(action: &'static str, attempt: &str, limiter: &'a Limiter) -> Request<'a> {
-    Request::new(action, attempt).limited(limiter, Call::Read, Urgency::Ordinary)
+    Request::new(action, attempt).limited(limiter, Call::Read, Urgency::Ordinary).patient()
 }
 
 impl History {

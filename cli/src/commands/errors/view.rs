@@ -122,8 +122,9 @@ fn next_steps(it: &Judged<'_>, session: &Session) {
     }
     let next = |text: &str| labelled(NOTE, "next:", text);
     if it.balancer.may_have(TargetType::Instance) {
+        let status = format!("to see what those departures warned of: {}", session.suggest("status"));
         let steps = guilty.iter().map(|source| match source {
-            Source::Offramp(_) => "`offramp status` shows what those departures warned of",
+            Source::Offramp(_) => status.as_str(),
             Source::Caller(_) => "for instance targets, Offramp's gate holds Karpenter's evictions",
             _ => "for instance targets, Offramp's lifecycle hook moves traffic first",
         });

@@ -3,18 +3,18 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use offramp_model::{
-    ec2::{Eni, EniStatus, InstanceType, KEEP_TAG, Subnet},
+    ec2::{Eni, EniStatus, InstanceType, Subnet},
     finding::Finding,
     ids::{EniId, InstanceId, SubnetId},
     node::Node,
 };
-use offramp_sweep::rule::{OWNERLESS_TRUNK, is_ownerless_trunk};
 use serde::Serialize;
 
 use super::{
     Capacity, Cni, Networking, SubnetReport,
     capacity::ADDRESSES_PER_PREFIX,
     cni::ROLE_TAG,
+    leaks::{self, Origin},
     unjudged::{self, COMPUTE_TYPE_LABEL},
 };
 
@@ -28,6 +28,10 @@ pub struct Inventory {
     pub subnets: Option<Vec<Subnet>>,
     pub enis: Option<Vec<Eni>>,
     pub leaked: HashSet<EniId>,
+    /// Unattached, and of no known owner.
+    pub unowned: HashSet<EniId>,
+    /// Of the instances whose primary ENI will leak.
+    pub origins: HashMap<InstanceId, Origin>,
     pub cluster: Option<Cluster>,
 }
 
@@ -55,7 +59,6 @@ pub struct Cluster {
     pub types: HashMap<String, InstanceType>,
     /// Pods with an address of their own, by Node name.
     pub pods: Option<HashMap<String, u32>>,
-    pub launch_templates: HashMap<InstanceId, String>,
 }
 
 /// Whether a zone's pods would fit if prefix delegation were turned on today.
@@ -106,7 +109,6 @@ pub fn audit(inventory: &Inventory) -> Report {
         {
             let Some(instance) = &node.instance else { continue };
             let enis = by_instance.get(instance).map_or(&[][..], Vec::as_slice);
-            report.findings.extend(leaking_primary(node, enis, cluster.launch_templates.get(instance)));
             if cluster.cni.as_ref().is_some_and(|cni| !cni.runs_on(node)) {
                 continue;
             }
@@ -144,19 +146,10 @@ pub fn audit(inventory: &Inventory) -> Report {
         let has_alternative = choices.iter().all(|choice| !choice.is_disjoint(&roomy));
         report.findings.extend(shortage(subnet, needs_prefixes, has_alternative));
     }
-    report.findings.extend(inventory.enis.iter().flatten().filter_map(ownerless_trunk));
+    report.findings.extend(leaks::findings(inventory));
     report.findings.sort();
     report.findings.dedup();
     report
-}
-
-fn leaking_primary(node: &Node, enis: &[&Eni], template: Option<&String>) -> Option<Finding> {
-    let eni = enis.iter().find(|eni| eni.outlives_its_instance())?;
-    let source =
-        template.map_or("whatever launches it".to_owned(), |name| format!("the launch template {name}"));
-    let detail = format!("its primary ENI {} has DeleteOnTermination=false, and will leak", eni.id);
-    let fix = format!("set DeleteOnTermination: true on the network interface in {source}");
-    Some(Finding::problem("primary-eni-will-leak", &node.name, detail, fix))
 }
 
 fn capacity(node: &Node, enis: &[&Eni], cluster: &Cluster) -> Option<Finding> {
@@ -183,6 +176,15 @@ fn capacity(node: &Node, enis: &[&Eni], cluster: &Cluster) -> Option<Finding> {
         let fix = format!("upgrade the VPC CNI, or set kubelet's maxPods: {with_a_slot}");
         return Some(Finding::problem("trunk-slot", name, detail, fix).note());
     }
+    let without_prefixes = of(kind, Networking { prefixes: false, ..cni.networking }, takes_trunk).max_pods;
+    if advertised <= without_prefixes && without_prefixes < recommended {
+        let detail = format!(
+            "prefix delegation gives it addresses for {max_pods} pods, and it advertises {advertised}, which it \
+             could without"
+        );
+        let fix = max_pods_fix(recommended, cni.networking, excluded, takes_trunk);
+        return Some(Finding::problem("prefixes-unused", name, detail, fix).note());
+    }
     // By type, since this is AWS's default and a whole fleet would repeat it.
     let detail = format!(
         "has addresses for the {advertised} pods that it advertises; AWS recommends at most {recommended}"
@@ -201,16 +203,6 @@ fn max_pods_fix(pods: u32, networking: Networking, excluded: bool, takes_trunk: 
         "{fix}; or for every type, Karpenter's `RESERVED_ENIS={reserved}` or nodeadm's \
          `maxPodsExpression: \"(default_enis - {reserved}) * (ips_per_eni - 1) + 2\"`"
     )
-}
-
-fn ownerless_trunk(eni: &Eni) -> Option<Finding> {
-    let id = &Some(eni).filter(|eni| is_ownerless_trunk(eni) && eni.tag(KEEP_TAG).is_none())?.id;
-    let detail = format!("it is unattached, and sweep keeps it: {OWNERLESS_TRUNK}");
-    let fix = format!(
-        "if it stays unattached, run `aws ec2 delete-network-interface --network-interface-id {id}`; \
-         sweep then takes its branches"
-    );
-    Some(Finding::problem("trunk-without-owner", id, detail, fix).note())
 }
 
 fn own_subnet<'a>(enis: &[&'a Eni]) -> Option<&'a SubnetId> {

@@ -3,6 +3,7 @@
 mod capacity;
 mod cni;
 mod finding;
+mod leaks;
 mod placement;
 mod subnet;
 mod unjudged;
@@ -10,5 +11,6 @@ mod unjudged;
 pub use capacity::{Capacity, Networking};
 pub use cni::Cni;
 pub use finding::{Cluster, Inventory, Report, ZoneFit, audit};
+pub use leaks::Origin;
 pub use placement::Placement;
 pub use subnet::{Block, Blocking, SubnetReport};

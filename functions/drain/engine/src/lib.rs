@@ -10,6 +10,7 @@ mod blocker;
 pub mod board;
 #[cfg(test)]
 mod cases;
+pub mod consent;
 mod departure;
 pub mod fleet;
 mod inbox;
@@ -22,6 +23,7 @@ pub mod rules;
 mod schedule;
 #[cfg(test)]
 mod stories;
+pub mod unprotected;
 mod wait;
 #[cfg(test)]
 mod world;

@@ -2,8 +2,7 @@
 
 use offramp_model::{
     drain::{
-        BalancerId, Before, Listing, Membership,  PodProgress, Reason, Record, Sightings, Stage,
-        Step, Warning,
+        BalancerId, Before, Listing, Membership, PodProgress, Reason, Record, Sightings, Stage, Step, Warning,
     },
     surge::Surged,
     verdict::Risk,

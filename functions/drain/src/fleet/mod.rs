@@ -26,7 +26,7 @@ use offramp_shared::{Error, Offramp, clock::sleep};
 pub use survey::{Fleet, Pool, exodus};
 use tokio::sync::Notify;
 
-use crate::{by_hand, inbox::Inbox, runner::Runner};
+use crate::{by_hand, consent, inbox::Inbox, runner::Runner};
 
 /// Between counts of the healthy targets while a node waits for one, and between tries after a failure.
 const RECOUNT: SignedDuration = seconds(5);
@@ -186,8 +186,10 @@ impl Usher<'_> {
         let (pool, inbox) = (Pool::read(offramp, instances).await?, Inbox::read(offramp.store()?).await?);
         self.fates.extend(pool.absent().iter().map(|(id, why)| (id.clone(), Fate::Absent(*why))));
         let (store, mut announced) = (offramp.store()?, Vec::new());
-        for notice in join_all(pool.present().iter().map(|instance| by_hand::notice(offramp, instance))).await
-        {
+        let refusals = consent::refusals(offramp, pool.present(), self.fleet.consent()).await?;
+        self.fates.extend(refusals.into_iter().map(|(id, why)| (id, Fate::Refused(why))));
+        let allowed = pool.present().iter().filter(|id| !self.fates.contains_key(id));
+        for notice in join_all(allowed.map(|id| by_hand::notice(offramp, id))).await {
             let notice = notice?;
             match by_hand::refuse_if_leaving(&inbox, &notice.instance) {
                 Ok(()) => announced.push((store.turns().take(&notice.instance).await?, notice)),

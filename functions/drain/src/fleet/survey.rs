@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use futures::{StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
 use offramp_engine::{
+    consent::Consent,
     fleet::{self, Absence, Census, Pace, Rota},
     rules::restore,
 };
@@ -73,6 +74,7 @@ impl Pool {
 #[derive(Debug)]
 pub struct Fleet {
     pace: Pace,
+    consent: Consent,
     /// Those that an earlier run left half done come first, as they are out of service already.
     to_drain: Vec<InstanceId>,
     drained: BTreeMap<InstanceId, Record>,
@@ -105,7 +107,16 @@ impl Fleet {
         to_drain.sort_by_key(|it| !unfinished.contains(it));
         let holding: BTreeSet<BalancerId> = start.holding(&to_drain);
         watched.retain(|it| it.targets == TargetType::Ip || holding.contains(&it.id));
-        Ok(Self { pace, to_drain, drained, start, watched })
+        Ok(Self { pace, consent: Consent::TO_ALL, to_drain, drained, start, watched })
+    }
+
+    /// A node whose pods need more than this when its turn comes is left untouched.
+    pub fn with_consent(self, consent: Consent) -> Self {
+        Self { consent, ..self }
+    }
+
+    pub(super) fn consent(&self) -> Consent {
+        self.consent
     }
 
     pub fn to_drain(&self) -> &[InstanceId] {

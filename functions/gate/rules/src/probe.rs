@@ -8,7 +8,7 @@ use offramp_model::{finding::Finding, settings::Mode, text::clip};
 
 pub const POD: &str = "offramp-doctor-probe";
 /// The name of the ValidatingWebhookConfiguration.
-pub const WEBHOOK: &str = "offramp-gate";
+pub const WEBHOOK: &str = offramp_model::token::GATE_WEBHOOK;
 /// The names of doctor's checks of the gate.
 pub const CHECKS: &[&str] = &[REACHED, ACCESS];
 

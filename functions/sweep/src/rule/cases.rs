@@ -133,11 +133,12 @@ fn the_outlook_looks_past_a_shutdown() {
 }
 
 #[test]
-fn an_eni_of_ciliums_is_reported_by_default_and_deleted_only_as_its_own_kind() {
+fn an_eni_of_ciliums_is_deleted_by_default_and_only_as_its_own_kind() {
     let cilium = |owner: &str, tags| eni(&format!("Cilium-CNI ({owner})"), tags);
     let marked = &[(MARK_TAG, A_GRACE_AGO)][..];
     for (eni, kinds, verdict, leaked) in [
-        (cilium(DEAD, marked), "", Keep, true),
+        (cilium(DEAD, marked), "", Delete, true),
+        (cilium(DEAD, marked), "cni", Keep, true),
         (cilium(DEAD, marked), "cni, Cilium", Delete, true),
         (cilium(DEAD, &[("io.cilium/cilium-managed", "true")]), "cilium", Mark, true),
         (cni(DEAD, marked), "cilium", Keep, true),

@@ -19,7 +19,7 @@ use offramp_model::{
     eni_kind::Kind,
 };
 use serde::Serialize;
-pub use teardown::{Blocker, Outlook, outlook};
+pub use teardown::{Blocker, Outlook, outlook, security_group_blocker};
 
 use offramp_model::{
     ec2::{Eni, EniStatus, InstanceState},
@@ -167,12 +167,17 @@ impl<'a> Evidence<'a> {
     }
 }
 
-fn veto(eni: &Eni, kind: Kind, settings: &Settings) -> Option<Reason> {
+/// A tag by which somebody claims the ENI.
+fn exemption(eni: &Eni) -> Option<Reason> {
     let exempts = |key: &&String| {
         matches!(key.as_str(), KEEP_TAG | NO_MANAGE_TAG) || key.starts_with("aws:cloudformation:")
     };
-    if let Some(key) = eni.tags.keys().find(exempts) {
-        return Some(Reason::Exempt(key.clone()));
+    eni.tags.keys().find(exempts).cloned().map(Reason::Exempt)
+}
+
+fn veto(eni: &Eni, kind: Kind, settings: &Settings) -> Option<Reason> {
+    if let Some(reason) = exemption(eni) {
+        return Some(reason);
     }
     if eni.elastic_ip {
         return Some(Reason::ElasticIp);
@@ -204,9 +209,11 @@ pub enum Reason {
     NoOwnerNamed,
     #[error("its description and its tag name different instances")]
     OwnersDisagree,
+    #[error("{OWNERLESS_TRUNK}")]
+    OwnerlessTrunk,
     #[error("it has the tag {0}")]
     Exempt(String),
-    #[error("it has an Elastic IP")]
+    #[error("its owner is dead, but it has an Elastic IP")]
     ElasticIp,
     #[error("its owner is dead, but the kind {} is not enabled{}", .0, cause(*.0))]
     KindOff(Kind),
@@ -235,9 +242,20 @@ pub struct Judgement {
 }
 
 impl Judgement {
-    /// Whether the ENI outlived its owner, be its kind enabled or not.
+    /// Whether the ENI outlived its owner, and no tag claims it.
     pub fn leaked(&self) -> bool {
-        matches!(self.reason, Reason::Orphan { .. } | Reason::KindOff(_))
+        matches!(self.reason, Reason::Orphan { .. }) || self.is_leaked_but_kept()
+    }
+
+    /// Whether it has leaked, and only a person will delete it.
+    pub fn is_leaked_but_kept(&self) -> bool {
+        matches!(self.reason, Reason::KindOff(_) | Reason::ElasticIp)
+    }
+
+    /// Whether it is unattached, and nothing says whose it is. It may have leaked.
+    pub fn is_unowned(&self) -> bool {
+        use Reason::{NoOwnerNamed, NotTheCnis, OwnerlessTrunk, OwnersDisagree};
+        matches!(self.reason, NotTheCnis | NoOwnerNamed | OwnersDisagree | OwnerlessTrunk)
     }
 }
 
@@ -254,10 +272,10 @@ pub fn judge(eni: &Eni, evidence: &Evidence, settings: &Settings, now: Timestamp
     let owner = match (eni.status, owner(eni)) {
         (EniStatus::InUse, _) => return alive(Reason::InUse),
         (EniStatus::Other, _) => return keep(Reason::InUse),
-        (EniStatus::Available, Err(_)) if is_ownerless_trunk(eni) => {
-            return keep(Reason::Owner(OWNERLESS_TRUNK.into()));
+        (EniStatus::Available, Err(reason)) => {
+            let reason = if is_ownerless_trunk(eni) { Reason::OwnerlessTrunk } else { reason };
+            return keep(exemption(eni).unwrap_or(reason));
         }
-        (EniStatus::Available, Err(reason)) => return keep(reason),
         (EniStatus::Available, Ok(owner)) => owner,
     };
     let reason = match (evidence.of_owner(&owner, settings), veto(eni, owner.kind, settings)) {

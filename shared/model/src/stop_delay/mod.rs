@@ -92,6 +92,8 @@ pub struct Container {
     pub name: String,
     /// What its preStop alone shows.
     pub pre_stop: Option<StopDelay>,
+    /// That preStop is a native `sleep`.
+    pub sleeps_natively: bool,
     /// A native sidecar, which is stopped only once the other containers have ended.
     pub sidecar: bool,
     pub program: Option<Program>,
@@ -113,11 +115,17 @@ impl Container {
         Self {
             name: spec.name.to_owned(),
             pre_stop: spec.pre_stop.as_ref().map(Hook::delay),
+            sleeps_natively: matches!(spec.pre_stop, Some(Hook::Sleep(_))),
             sidecar: spec.sidecar,
             program,
             ports: spec.ports.iter().map(|(port, name)| (*port, (*name).to_owned())).collect(),
             by_setting,
         }
+    }
+
+    /// Whether the pod shows its program's own setting, or that setting's absence.
+    pub fn shows_setting(&self) -> bool {
+        !self.by_setting.is_empty()
     }
 
     fn is_mesh_proxy(&self) -> bool {
@@ -180,6 +188,12 @@ impl StopDelays {
             .iter()
             .filter(is_passed)
             .map(move |container| (container, self.delay(container, port)))
+    }
+
+    /// The container's index in its workload's manifest, which has no mesh's proxy: an injector adds that.
+    pub fn place_in_manifest(&self, container: &Container) -> usize {
+        let before = self.containers.iter().take_while(|other| other.name != container.name);
+        before.filter(|other| !other.is_mesh_proxy()).count()
     }
 
     /// The number of the port that a container declares by this name.

@@ -2,7 +2,8 @@
 
 use aws_sdk_ec2::types::{self, InstanceTypeInfo, NetworkInterface, SubnetCidrReservation, Tag};
 use offramp_model::ec2::{
-    Attachment, Eni, EniStatus, Instance, InstanceState, InstanceType, Reservation, Subnet, Tags,
+    Attachment, Eni, EniStatus, Instance, InstanceState, InstanceType, Reservation, RouteTable,
+    SecurityGroup, Subnet, Tags, WayOut,
 };
 
 use crate::aws::count;
@@ -55,6 +56,9 @@ pub(super) fn eni(it: &NetworkInterface) -> Option<Eni> {
 }
 
 pub(super) fn instance(it: &types::Instance) -> Option<Instance> {
+    let v6 = it.network_interfaces().iter().flat_map(|eni| eni.ipv6_addresses());
+    let addresses =
+        it.private_ip_address().into_iter().chain(v6.filter_map(|address| address.ipv6_address()));
     Some(Instance {
         id: it.instance_id()?.parse().ok()?,
         state: match it.state().and_then(|state| state.name()).map(|name| name.as_str()) {
@@ -63,7 +67,7 @@ pub(super) fn instance(it: &types::Instance) -> Option<Instance> {
             _ => InstanceState::Alive,
         },
         vpc: it.vpc_id().and_then(|id| id.parse().ok()),
-        address: it.private_ip_address().and_then(|address| address.parse().ok()),
+        addresses: addresses.filter_map(|address| address.parse().ok()).collect(),
         dns_name: it.private_dns_name().map(str::to_owned),
         tags: tags(it.tags()),
     })
@@ -77,6 +81,34 @@ pub(super) fn subnet(it: &types::Subnet) -> Option<Subnet> {
         available: count(it.available_ip_address_count()),
         reservations: None,
     })
+}
+
+pub(super) fn security_group(group: &types::SecurityGroup) -> Option<SecurityGroup> {
+    Some(SecurityGroup {
+        id: group.group_id()?.to_owned(),
+        name: group.group_name().unwrap_or_default().to_owned(),
+        tags: tags(group.tags()),
+    })
+}
+
+pub(super) fn route_table(table: &types::RouteTable) -> RouteTable {
+    let is_default = |route: &&types::Route| {
+        route.destination_cidr_block() == Some("0.0.0.0/0")
+            && route.state() == Some(&types::RouteState::Active)
+    };
+    let way_out = table.routes().iter().find(is_default).map(|route| match route.gateway_id() {
+        Some(gateway) if gateway.starts_with("igw-") => WayOut::InternetGateway,
+        _ => WayOut::Translated,
+    });
+    let associations = table.associations();
+    RouteTable {
+        subnets: associations
+            .iter()
+            .filter_map(|association| association.subnet_id()?.parse().ok())
+            .collect(),
+        is_main: associations.iter().any(|association| association.main() == Some(true)),
+        way_out,
+    }
 }
 
 pub(super) fn reservation(it: &SubnetCidrReservation) -> Option<Reservation> {

@@ -5,25 +5,25 @@
 
 mod convert;
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, net::IpAddr};
 
 use aws_config::SdkConfig;
 use aws_sdk_ec2::types::{Filter, Tag};
 use offramp_model::{
-    ec2::{Eni, Instance, InstanceType, MARK_TAG, Reservation, Subnet, Tags},
+    ec2::{Eni, Instance, InstanceType, MARK_TAG, Reservation, RouteTable, SecurityGroup, Subnet, Tags},
     ids::{EniId, InstanceId, SubnetId, VpcId},
     node::Node,
     rate::{Budget, Call, Quota, Urgency},
 };
 use tokio::sync::OnceCell;
 
-use self::convert::{eni, instance, instance_type, reservation, subnet, tags};
+use self::convert::{eni, instance, instance_type, reservation, route_table, security_group, subnet, tags};
 use super::{AwsError, Fault, Request, SLOW, configure, limiter::Limiter, unless};
 use crate::{Clock, Error};
 
 const PAGE: i32 = 1000;
-/// The largest page of instance types.
-const TYPES_PAGE: i32 = 100;
+/// The largest page of instance types, and of route tables.
+const SMALL_PAGE: i32 = 100;
 
 pub struct Ec2 {
     client: aws_sdk_ec2::Client,
@@ -89,19 +89,22 @@ impl Ec2 {
 
     /// A filter on a VPC that does not exist matches nothing, which would look like success.
     pub async fn require_vpc(&self, vpc: &VpcId) -> Result<(), Error> {
+        self.vpc_owner(vpc).await.map(drop)
+    }
+
+    /// The account that owns it. Fails if it does not exist.
+    pub async fn vpc_owner(&self, vpc: &VpcId) -> Result<Option<String>, Error> {
         let request = self.describe("ec2:DescribeVpcs", format!("look up {vpc}"));
         let call = self.client.describe_vpcs().filters(filter("vpc-id", &[vpc])).max_results(PAGE);
         let send = |token| call.clone().set_next_token(token).send();
-        if request
-            .pages(send, |page| page.next_token(), |page| page.vpcs.unwrap_or_default())
-            .await?
-            .is_empty()
-        {
-            return Err(Error::Refused(format!(
+        let mut found =
+            request.pages(send, |page| page.next_token(), |page| page.vpcs.unwrap_or_default()).await?;
+        match found.pop() {
+            Some(found) => Ok(found.owner_id),
+            None => Err(Error::Refused(format!(
                 "the VPC {vpc} does not exist in this account and region: check VpcId (OFFRAMP_VPC_ID)"
-            )));
+            ))),
         }
-        Ok(())
     }
 
     pub async fn enis_in(&self, vpc: &VpcId) -> Result<Vec<Eni>, AwsError> {
@@ -138,14 +141,16 @@ impl Ec2 {
         self.instances("instance-id", ids).await
     }
 
-    pub(crate) async fn instances_in(&self, vpc: &VpcId) -> Result<Vec<Instance>, AwsError> {
+    pub async fn instances_in(&self, vpc: &VpcId) -> Result<Vec<Instance>, AwsError> {
         self.instances("vpc-id", &[vpc]).await
     }
 
     /// The instances in the VPC that have the Node's name or one of its addresses.
     pub async fn instances_at(&self, node: &Node, vpc: &VpcId) -> Result<Vec<Instance>, AwsError> {
-        let addresses: Vec<_> = node.addresses.iter().filter(|address| address.is_ipv4()).collect();
-        let mut found = self.instances("private-ip-address", &addresses).await?;
+        let (v4, v6): (Vec<IpAddr>, Vec<IpAddr>) =
+            node.addresses.iter().partition(|address| address.is_ipv4());
+        let mut found = self.instances("private-ip-address", &v4).await?;
+        found.extend(self.instances("network-interface.ipv6-addresses.ipv6-address", &v6).await?);
         let name = Some(&node.name).filter(|name| !name.is_empty());
         found.extend(self.instances("private-dns-name", name.as_slice()).await?);
         found.retain(|instance| instance.vpc.as_ref().is_none_or(|its| its == vpc));
@@ -229,6 +234,30 @@ impl Ec2 {
         Ok((all.iter().filter_map(subnet).collect(), tagged.collect()))
     }
 
+    pub async fn security_groups(&self, vpc: &VpcId) -> Result<Vec<SecurityGroup>, AwsError> {
+        let request =
+            self.describe("ec2:DescribeSecurityGroups", format!("list the security groups of {vpc}"));
+        let call = self.client.describe_security_groups().filters(filter("vpc-id", &[vpc])).max_results(PAGE);
+        let groups = request.pages(
+            |token| call.clone().set_next_token(token).send(),
+            |page| page.next_token(),
+            |page| page.security_groups().iter().filter_map(security_group).collect(),
+        );
+        groups.await
+    }
+
+    pub async fn route_tables(&self, vpc: &VpcId) -> Result<Vec<RouteTable>, AwsError> {
+        let request = self.describe("ec2:DescribeRouteTables", format!("list the route tables of {vpc}"));
+        let call =
+            self.client.describe_route_tables().filters(filter("vpc-id", &[vpc])).max_results(SMALL_PAGE);
+        let tables = request.pages(
+            |token| call.clone().set_next_token(token).send(),
+            |page| page.next_token(),
+            |page| page.route_tables().iter().map(route_table).collect(),
+        );
+        tables.await
+    }
+
     pub async fn reservations(&self, subnet: &SubnetId) -> Result<Vec<Reservation>, AwsError> {
         let request = self.describe("ec2:GetSubnetCidrReservations", "read subnet reservations");
         let call = self.client.get_subnet_cidr_reservations().subnet_id(subnet.as_str()).max_results(PAGE);
@@ -244,7 +273,7 @@ impl Ec2 {
     /// A name that EC2 does not know is left out.
     pub async fn instance_types(&self, names: &[String]) -> Result<Vec<InstanceType>, AwsError> {
         let request = self.describe("ec2:DescribeInstanceTypes", "read instance types");
-        let call = self.client.describe_instance_types().max_results(TYPES_PAGE);
+        let call = self.client.describe_instance_types().max_results(SMALL_PAGE);
         let types = request.batches(
             batched("instance-type", names),
             |filter, token| call.clone().filters(filter).set_next_token(token).send(),

@@ -7,11 +7,13 @@ use std::collections::BTreeSet;
 use jiff::SignedDuration;
 use offramp_model::{
     caps::Caps,
-    drain::Balancer,
+    drain::{Balancer, TargetType},
     ec2,
-    finding::Finding,
+    finding::{Finding, some_of},
     ids::InstanceId,
     node::{Node, Pod, Sign},
+    protection::{Autoscaler, Estate, Tool},
+    routes::Entry,
     scaling::{Group, HOOK_TAG},
     seconds,
     settings::Settings,
@@ -19,54 +21,51 @@ use offramp_model::{
 
 use super::INSTALL;
 
-const KARPENTER_LABEL: &str = "karpenter.sh/nodepool";
-const COMPUTE_TYPE_LABEL: &str = "eks.amazonaws.com/compute-type";
 /// EKS puts it on every managed node group, whether or not Cluster Autoscaler runs.
 const AUTOSCALER_TAG: &str = "k8s.io/cluster-autoscaler/enabled";
 /// For drain to find a node's load balancers, and for a tool that drains to try again.
 const SLACK: SignedDuration = seconds(60);
-const MOST_NAMED: usize = 5;
 
-/// `hooked` are the instances of Auto Scaling groups that have our hook.
-pub fn nodes(nodes: &[Node], hooked: &BTreeSet<InstanceId>, gate: Option<Caps>) -> Vec<Finding> {
-    let (mut findings, mut elsewhere, mut auto_mode) = (Vec::new(), Vec::new(), Vec::new());
-    for node in nodes {
-        let is_auto = node.labels.get(COMPUTE_TYPE_LABEL).is_some_and(|it| it == "auto");
-        match (super::node(node, hooked), node.labels.contains_key(KARPENTER_LABEL), gate) {
-            _ if node.instance.is_none() => elsewhere.push(node.name.as_str()),
-            (None, ..) => {}
-            (Some(_), _, Some(_)) if is_auto => auto_mode.push(node.name.as_str()),
-            (Some(_), true, Some(_)) => {}
-            (Some(finding), true, None) => findings.push(Finding {
-                detail: "Karpenter ends it with no lifecycle hook, and the gate holds nothing, so it leaves undrained".into(),
-                fix: "turn the gate on, with GateMode=act and DrainMode=act; or give its pods a preStop delay".into(),
-                ..finding
-            }),
-            (Some(finding), false, _) => findings.push(finding),
+/// For the Nodes that nothing holds. `told` are the instances that have our hook, or a finding that they lack it.
+/// Karpenter's and EKS Auto Mode's need no hook: their workloads say whether they need the gate.
+pub fn nodes(nodes: &[Node], told: &BTreeSet<&InstanceId>) -> Vec<Finding> {
+    let (mut uncovered, mut elsewhere) = (Vec::new(), Vec::new());
+    for node in nodes.iter().filter(|node| Tool::owning(node).is_none()) {
+        match &node.instance {
+            None => elsewhere.push(node.name.as_str()),
+            Some(instance) if !told.contains(instance) => uncovered.push(node.name.as_str()),
+            Some(_) => {}
         }
     }
-    let delay = "give their pods a preStop delay";
-    findings.extend(left_out(
-        &elsewhere,
-        "Nodes that are no EC2 instance, which Offramp does not drain",
-        delay,
-    ));
-    findings.extend(left_out(&auto_mode, "EKS Auto Mode's Nodes, for which the gate is unconfirmed", delay));
+    let mut findings = Vec::new();
+    if !uncovered.is_empty() {
+        let detail = "no hook of ours holds these nodes, so they leave undrained".to_owned();
+        let fix =
+            format!("if they are in an Auto Scaling group, {INSTALL}; if not, drain each before it ends");
+        findings.push(Finding::problem("node-uncovered", some_of(&uncovered), detail, fix));
+    }
+    let what = "Nodes that are no EC2 instance, which Offramp does not drain";
+    findings.extend(left_out(&elsewhere, what, "give their pods a preStop delay"));
     findings
 }
 
 /// `hooked` have our hook. `others` are in the VPC, and neither have it nor are meant to.
-pub fn groups(hooked: &[&Group], others: &[&str], gate: Option<Caps>, settings: &Settings) -> Vec<Finding> {
+pub fn groups(
+    hooked: &[&Group],
+    others: &[&str],
+    nodes: &[Node],
+    gate: Option<Caps>,
+    settings: &Settings,
+) -> Vec<Finding> {
+    let needs_no_hook = nodes.iter().any(|node| Tool::owning(node).is_some());
     let tag = format!("tag one {HOOK_TAG}={}, then {INSTALL}", settings.hook);
     let ecs = Vec::from_iter(hooked.iter().filter(|it| ec2::is_of_ecs(&it.tags)).map(|it| it.name.as_str()));
-    let unprotected = (hooked.is_empty() && gate.is_none()).then(|| {
+    let unprotected = (hooked.is_empty() && gate.is_none() && !needs_no_hook).then(|| {
         let detail = format!(
             "nothing is protected: no Auto Scaling group has the hook {}, and the gate holds nothing",
             settings.hook
         );
-        let fix = format!(
-            "{INSTALL}, or deploy with GateMode=act; for a stack that only sweeps, pass --ignore unprotected"
-        );
+        let fix = format!("{INSTALL}; for a stack that only sweeps, pass --ignore unprotected");
         match settings.table() {
             Ok(stack) => Finding::problem("unprotected", stack, detail, fix),
             Err(_) => Finding::not_checked(
@@ -88,45 +87,51 @@ pub fn groups(hooked: &[&Group], others: &[&str], gate: Option<Caps>, settings: 
 }
 
 fn left_out(names: &[&str], what: &str, fix: &str) -> Option<Finding> {
-    let (named, rest) = names.split_at(names.len().min(MOST_NAMED));
-    let more = if rest.is_empty() { String::new() } else { format!(" and {} more", rest.len()) };
-    let subject = format!("{}{more}", named.join(", "));
-    (!names.is_empty()).then(|| Finding::not_checked(&subject, format!("doctor did not look at {what}"), fix))
+    let detail = format!("doctor did not look at {what}");
+    (!names.is_empty()).then(|| Finding::not_checked(&some_of(names), detail, fix))
 }
 
-/// What shows that Cluster Autoscaler removes this cluster's nodes.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Autoscaler {
-    Absent,
-    /// It may run outside the cluster, or not at all.
-    Tagged,
-    Running,
+pub fn by_tags(groups: &[&Group]) -> Autoscaler {
+    let is_tagged = groups.iter().any(|group| group.tags.contains_key(AUTOSCALER_TAG));
+    if is_tagged { Autoscaler::Tagged } else { Autoscaler::Absent }
 }
 
-impl Autoscaler {
-    pub fn by_tags(groups: &[&Group]) -> Self {
-        if groups.iter().any(|it| it.tags.contains_key(AUTOSCALER_TAG)) { Self::Tagged } else { Self::Absent }
+pub fn is_autoscaler(pod: &Pod) -> bool {
+    pod.id.name.contains("cluster-autoscaler")
+}
+
+/// The load balancers that the cluster's nodes take longer to leave than the gate holds them.
+pub fn caps(estate: &Estate<'_>) -> Vec<Finding> {
+    let Some(caps) = estate.guards.gate else { return Vec::new() };
+    let ours = BTreeSet::from_iter(estate.nodes.iter().filter_map(|node| node.instance.as_ref()));
+    let forwarding = estate.services.all().iter().filter(|service| service.forwards);
+    let forwarded = BTreeSet::from_iter(forwarding.flat_map(|service| &service.node_ports));
+    let mut findings = Vec::new();
+    for reading in estate.balancers.iter().filter(|reading| reading.balancer.targets == TargetType::Instance)
+    {
+        let mut entries = Vec::new();
+        for sighting in &reading.targets {
+            if sighting.instance.as_ref().is_some_and(|instance| ours.contains(instance)) {
+                entries.extend(Entry::of(&sighting.target, &reading.balancer.ports));
+            }
+        }
+        if !entries.is_empty() {
+            let tied = entries.iter().filter_map(|entry| entry.port).any(|port| !forwarded.contains(&port));
+            findings.extend(cap(
+                &reading.balancer,
+                reading.wait(estate.settings),
+                tied,
+                estate.autoscaler,
+                caps,
+            ));
+        }
     }
-
-    pub fn by_pod(pod: &Pod) -> Self {
-        if pod.id.name.contains("cluster-autoscaler") { Self::Running } else { Self::Absent }
-    }
-}
-
-/// How long a node needs to leave the load balancer, if some hold of the gate's would end first.
-pub fn wait_past_a_cap(
-    balancer: &Balancer,
-    delay: u32,
-    caps: Caps,
-    settings: &Settings,
-) -> Option<SignedDuration> {
-    let wait = if balancer.settles { seconds(delay).max(settings.nlb_settle) } else { seconds(delay) };
-    (wait >= caps.of(Sign::Autoscaler)).then_some(wait)
+    findings
 }
 
 /// For a load balancer that the cluster's nodes are in. `tied`: a node's targets may be the only way to its pods.
 /// Any other pod is still reached through the other nodes, and our hook waits for the node itself.
-pub fn cap(
+fn cap(
     balancer: &Balancer,
     wait: SignedDuration,
     tied: bool,
@@ -160,8 +165,6 @@ pub fn cap(
 
 #[cfg(test)]
 mod tests {
-    use offramp_model::drain::TargetType;
-
     use super::*;
 
     fn settings() -> Settings {
@@ -173,28 +176,25 @@ mod tests {
     }
 
     #[test]
-    fn the_gate_covers_karpenters_nodes_and_no_other() {
-        let (karpenter, acts) = ((KARPENTER_LABEL, "default"), Some(settings().gate_caps()));
-        for (labels, gate, expected) in [
-            (&[karpenter][..], acts, ""),
-            (&[karpenter], None, "Problem node-uncovered"),
-            (&[], acts, "Problem node-uncovered"),
-            (&[karpenter, (COMPUTE_TYPE_LABEL, "auto")], acts, "Note not-checked"),
-        ] {
-            let labels = labels.iter().map(|(key, value)| ((*key).into(), (*value).into())).collect();
-            let node = Node { instance: "i-00000001".parse().ok(), labels, ..Node::default() };
-            assert_eq!(checks(&nodes(&[node], &BTreeSet::new(), gate)), expected);
-        }
-        assert_eq!(checks(&nodes(&[Node::default()], &BTreeSet::new(), acts)), "Note not-checked");
+    fn nodes_that_nothing_holds_share_one_finding_and_karpenters_have_none() {
+        let node = |label: &str| Node {
+            instance: "i-00000001".parse().ok(),
+            labels: [(label.into(), "default".into())].into(),
+            ..Node::default()
+        };
+        let found = |all: &[Node]| checks(&nodes(all, &BTreeSet::new()));
+        assert_eq!(found(&vec![node("team"); 500]), "Problem node-uncovered");
+        assert_eq!(found(&[node("karpenter.sh/nodepool")]), "");
+        assert_eq!(found(&[Node::default()]), "Note not-checked");
     }
 
     #[test]
     fn a_cap_is_named_only_where_it_would_cut_a_wait_that_matters() {
         use Autoscaler::*;
-        let (settings, caps) = (settings(), settings().gate_caps());
-        for (delay, settles, tied, autoscaler, expected) in [
+        let caps = settings().gate_caps();
+        for (wait, settles, tied, autoscaler, expected) in [
             (300, false, true, Running, "Problem autoscaler-cap"),
-            (5, true, true, Running, "Problem autoscaler-cap"),
+            (120, true, true, Running, "Problem autoscaler-cap"),
             (300, false, true, Tagged, "Note autoscaler-cap"),
             (300, false, true, Absent, ""),
             (300, false, false, Running, ""),
@@ -209,9 +209,8 @@ mod tests {
                 attached: true,
                 in_other_vpc: false,
             };
-            let found = wait_past_a_cap(&balancer, delay, caps, &settings)
-                .map(|wait| cap(&balancer, wait, tied, autoscaler, caps));
-            assert_eq!(checks(&found.unwrap_or_default()), expected, "{delay} {tied} {autoscaler:?}");
+            let found = cap(&balancer, seconds(wait), tied, autoscaler, caps);
+            assert_eq!(checks(&found), expected, "{wait} {tied} {autoscaler:?}");
         }
     }
 }

@@ -1,21 +1,14 @@
 //! The checks of `offramp doctor` that judge a set-up, each with its fix.
 
 pub mod cover;
-mod stop_delay;
-mod workloads;
+mod grace;
 
-use std::collections::BTreeSet;
-
+pub use grace::LongGraces;
 use jiff::SignedDuration;
-pub use stop_delay::{IpTarget, PodSpec, ip_target};
-pub use workloads::{PodSurvey, Workload};
-
 use offramp_model::{
-    drain::{Api, Balancer},
     ec2,
     finding::Finding,
-    ids::InstanceId,
-    node::{Node, Pod},
+    protection::Reading,
     scaling::{Group, HOOK_TAG, Hook, MAX_DRAIN_TAG, SHORTEST_SAFE_TIMEOUT},
     seconds,
     settings::{Settings, whole_number},
@@ -45,6 +38,11 @@ pub const CHECKS: &[&str] = &[
     "classic-draining-off",
     "no-prestop-delay",
     "unknown-prestop-delay",
+    "lone-replica",
+    "budget-never-allows",
+    "never-evicted",
+    "needs-gate",
+    "unmanaged-target-group",
     "no-readiness-gate",
     "long-grace",
 ];
@@ -158,41 +156,24 @@ pub fn deadline(group: &Group, settings: &Settings) -> SignedDuration {
     group.tags.get(MAX_DRAIN_TAG).and_then(|tag| whole_number(tag, 1)).map_or(settings.max_drain, seconds)
 }
 
-/// `covered` are the instances of groups that have our hook.
-pub fn node(node: &Node, covered: &BTreeSet<InstanceId>) -> Option<Finding> {
-    let instance = node.instance.as_ref().filter(|instance| !covered.contains(instance))?;
-    let detail = format!("no hook of ours holds {instance}, so it leaves undrained");
-    let fix = format!("if it is in an Auto Scaling group, {INSTALL}; if not, give its pods a preStop delay");
-    Some(Finding::problem("node-uncovered", &node.name, detail, fix))
+pub fn shortest_deadline(groups: &[&Group], settings: &Settings) -> SignedDuration {
+    groups.iter().map(|group| deadline(group, settings)).min().unwrap_or(settings.max_drain)
 }
 
 /// `deadline` is the shortest that any of its instances would get.
-pub fn balancer(
-    balancer: &Balancer,
-    delay: u32,
-    deadline: SignedDuration,
-    settings: &Settings,
-) -> Option<Finding> {
-    let id = &balancer.id;
-    if id.api() == Api::Classic && delay == 0 {
+pub fn balancer(reading: &Reading, deadline: SignedDuration, settings: &Settings) -> Option<Finding> {
+    let id = &reading.balancer.id;
+    if reading.cuts_requests() {
         let detail = "connection draining is off, so deregistering cuts the requests in flight".to_owned();
         let fix = "turn it on; for a Service, set the annotation \
                    service.beta.kubernetes.io/aws-load-balancer-connection-draining-enabled: \"true\"";
         return Some(Finding::problem("classic-draining-off", id, detail, fix));
     }
-    let wait = if balancer.settles { seconds(delay).max(settings.nlb_settle) } else { seconds(delay) };
+    let wait = reading.wait(settings);
     let detail =
         format!("leaving it takes {} s, and the deadline is {} s", wait.as_secs(), deadline.as_secs());
     let fix = format!("lower its delay, or raise MaxDrainSeconds or the group's {MAX_DRAIN_TAG} tag");
     (wait >= deadline).then(|| Finding::problem("delay-above-deadline", id, detail, fix))
-}
-
-/// For a pod that a load balancer sends traffic to.
-pub fn balanced_pod(pod: &Pod) -> Option<Finding> {
-    let detail =
-        "it is load-balanced and has no preStop delay, so it stops while traffic still comes".to_owned();
-    let fix = "add `lifecycle: {preStop: {sleep: {seconds: 20}}}`, and a grace period longer than that";
-    (!pod.has_pre_stop).then(|| Finding::problem("no-prestop-delay", &pod.id, detail, fix))
 }
 
 #[cfg(test)]

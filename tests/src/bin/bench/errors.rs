@@ -1,7 +1,7 @@
 //! How often `offramp errors` is right, and what it takes on a large account.
 
 use offramp_tests::{
-    history::Trial,
+    history::{Trial, cost_of_judging},
     sim::{Kind, VPC},
     stack::Stack,
 };
@@ -41,6 +41,30 @@ pub(crate) fn rates() -> bool {
         let cells = [grouped(seeds as f64), cell(guilty, least_guilty), cell(innocent, most_innocent)];
         println!("| {name} | {} |", cells.join(" | "));
         if guilty < least_guilty.unwrap_or(0.0) || innocent > most_innocent.unwrap_or(0.0) {
+            missed.push(name.to_owned());
+        }
+    }
+    conclude(&missed)
+}
+
+/// Ten times as much of any one thing must cost about ten times the CPU.
+pub(crate) fn growth() -> bool {
+    const MOST_TIMES: f64 = 13.0;
+    header(
+        "How errors grows",
+        &["Ten times the", "Load balancers", "Sources", "Departures of each", "CPU time"],
+    );
+    let (usual, mut missed) = (cost_of_judging(100, 5, 50), Vec::new());
+    println!("| | 100 | 5 | 50 | {usual:.2} s |");
+    for (name, balancers, sources, departures) in
+        [("Load balancers", 1000, 5, 50), ("Sources", 100, 50, 50), ("Departures", 100, 5, 500)]
+    {
+        let times = cost_of_judging(balancers, sources, departures) / usual;
+        println!(
+            "| {name} | {} | {sources} | {departures} | {times:.1} times as much |",
+            grouped(balancers as f64)
+        );
+        if times > MOST_TIMES {
             missed.push(name.to_owned());
         }
     }

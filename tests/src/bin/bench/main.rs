@@ -3,6 +3,7 @@
 //! A case whose memory is reported runs in a process of its own, started with the case's name.
 
 mod binaries;
+mod doctor;
 mod drain;
 mod errors;
 mod fleet;
@@ -27,7 +28,7 @@ usage: bench [PART]
 
 With no part, it runs these:
   traffic | judge [SEEDS] | labels [SEEDS] | drain [TABLE[/ROW]] | turns | fleet | overload | gate | floods | seeds [STORM [SEEDS]]
-  sweep | binaries | reap | status | errors [rates | run]
+  sweep | binaries | reap | status | doctor | errors [rates | growth | run]
 
 For the traffic's storm:
   judge [SEEDS]     print its tables, and fail if a count is above the ratchet's
@@ -79,8 +80,10 @@ fn run(arguments: &[&str]) -> Option<bool> {
         ["floods"] => gate::floods(),
         ["reap"] => in_real_time(reap::table()),
         ["status"] => in_real_time(status::table()),
-        ["errors"] => errors::rates() & in_real_time(errors::large_account()),
+        ["doctor"] => in_real_time(doctor::table()),
+        ["errors"] => errors::rates() & errors::growth() & in_real_time(errors::large_account()),
         ["errors", "rates"] => errors::rates(),
+        ["errors", "growth"] => errors::growth(),
         ["errors", "run"] => in_real_time(errors::large_account()),
         ["seeds"] => seeds::table(),
         ["seeds", storm] => seeds::one(storm, None)?,
@@ -114,7 +117,9 @@ fn everything() -> bool {
         & in_real_time(binaries::table())
         & in_real_time(reap::table())
         & in_real_time(status::table())
+        & in_real_time(doctor::table())
         & errors::rates()
+        & errors::growth()
         & in_real_time(errors::large_account())
 }
 

@@ -186,6 +186,7 @@ pub(super) fn route(state: &mut State, world: &mut World, request: &Request) -> 
             let webhook = json!({"name": "evictions.gate.offramp", "failurePolicy": "Ignore"});
             Answer::new(200, json!({"metadata": {"name": name}, "webhooks": [webhook]}))
         }
+        ("GET", "/version", "") => Answer::new(200, json!({"major": "1", "minor": "34+"})),
         ("POST", "events", "") => {
             state.events.push(request.body.clone());
             state.event_times.push(now);

@@ -96,7 +96,9 @@ impl Exposed {
     fn new(best: Health, since: Timestamp) -> Self {
         let reliance = if best == Health::Healthy { Reliance::Serving } else { Reliance::Unknown };
         Self {
-            healthy: None, best, is_healthy: best == Health::Healthy,
+            healthy: None,
+            best,
+            is_healthy: best == Health::Healthy,
             reliance,
             since,
             replaced: None,
@@ -336,13 +338,17 @@ impl Case<'_> {
     /// goes on sending to a healthy target long after it is deregistered, so there its health checks must fail first.
     fn leads_nowhere(&self, exposed: &Exposed) -> bool {
         let (ties, record) = (&self.leaver.ties, self.leaver.record());
-        if !ties.is_current() || !ties.leads_to_a_pod(self.id()) || (self.balancer.settles() && exposed.is_healthy) {
+        if !ties.is_current()
+            || !ties.leads_to_a_pod(self.id())
+            || (self.balancer.settles() && exposed.is_healthy)
+        {
             return false;
         }
         let may_serve = |pod: &&Pod| {
             let stopped_at = record.pods.get(&pod.id.uid).and_then(|entry| entry.stopped_at);
             let delay = pod.stop_delays.least(None).seconds().map_or(pod.grace(), seconds);
-            ties.of(pod).is_some_and(|ids| ids.contains(self.id())) && stopped_at.is_none_or(|stopped| self.cx.now < stopped + delay)
+            ties.of(pod).is_some_and(|ids| ids.contains(self.id()))
+                && stopped_at.is_none_or(|stopped| self.cx.now < stopped + delay)
         };
         !self.leaver.pods.residents().iter().any(may_serve)
     }
@@ -442,10 +448,15 @@ impl Case<'_> {
         if !healthy.is_dark() {
             // Until an NLB has settled, the pod still answers its zone's requests.
             let membership = &self.leaver.record().balancers[self.id()];
-            let has_settled = self.cx.now >= membership.since + membership.settle(self.cx.settings.nlb_settle);
+            let has_settled =
+                self.cx.now >= membership.since + membership.settle(self.cx.settings.nlb_settle);
             let is_zone_dark = healthy.in_zone.is_some_and(|zone| zone.count() == 0) && !healthy.has_unplaced;
             let is_futile = is_zone_dark && has_settled && self.balancer.known_to_cross() == Some(false);
-            return if is_futile && self.tied_pods().next().is_some() { LastTargetAction::Abandon } else { LastTargetAction::Leave };
+            return if is_futile && self.tied_pods().next().is_some() {
+                LastTargetAction::Abandon
+            } else {
+                LastTargetAction::Leave
+            };
         }
         if !self.knows_ties() && self.is_patient {
             return LastTargetAction::Undecided;

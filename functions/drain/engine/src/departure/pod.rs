@@ -203,7 +203,9 @@ impl WatchedPod {
         let is_first = self.goes_first || self.cue == Cue::Early;
         let others_are_ahead = if is_first { around.ordinary_go_first } else { around.ordinary_remain };
         let is_critical = self.pod.kind == PodKind::Workload && self.pod.critical;
-        let turn = if (matches!(self.cue, Cue::Kept(_)) && !self.is_exempt(around)) || (is_critical && others_are_ahead) {
+        let turn = if (matches!(self.cue, Cue::Kept(_)) && !self.is_exempt(around))
+            || (is_critical && others_are_ahead)
+        {
             PodTurn::Later
         } else if is_first {
             PodTurn::First

@@ -93,7 +93,14 @@ mod tests {
         let tags =
             clusters.iter().map(|name| (format!("kubernetes.io/cluster/{name}"), "owned".into())).collect();
         let state = InstanceState::Alive;
-        Some(Instance { id: instance(1), state, vpc: vpc.parse().ok(), address: None, dns_name: None, tags })
+        Some(Instance {
+            id: instance(1),
+            state,
+            vpc: vpc.parse().ok(),
+            addresses: Vec::new(),
+            dns_name: None,
+            tags,
+        })
     }
 
     #[test]

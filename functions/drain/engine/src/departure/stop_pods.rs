@@ -23,8 +23,6 @@ use crate::{
     wait::{Progress, wait_on_any},
 };
 
-
-
 pub(super) fn calls(leaver: &mut Leaver, throttle: &mut Throttle, cx: &Context<'_>) -> Vec<Action> {
     cues::update(leaver, cx);
     if !leaver.policy().empties_the_node() {
@@ -81,10 +79,7 @@ fn evict_workloads(
             .get(leaver.pods.all()[index].uid())
             .is_some_and(PodEntry::needs_a_stop_delay);
         let may_wait = has_time || !leaver.policy().doomed;
-        if has_pools
-            && may_wait
-            && is_kept_by_a_pool(index, &going, leaver, cx)
-        {
+        if has_pools && may_wait && is_kept_by_a_pool(index, &going, leaver, cx) {
             continue;
         }
         if let Some(call) = ask(index, action, has_time, leaver, throttle, cx) {

@@ -98,7 +98,7 @@ mod tests {
             id: node(1),
             state,
             vpc: None,
-            address: None,
+            addresses: Vec::new(),
             dns_name: None,
             tags: [].into(),
         };

@@ -29,7 +29,6 @@ pub(crate) enum Standing {
     Admitted,
     /// A label or a taint has its controller take it out.
     Labelled,
-    
 }
 
 /// What one departure tells the others.

@@ -37,7 +37,11 @@ fn a_crash_at_any_moment_costs_only_time() {
 fn a_last_healthy_target_stays_until_its_pods_replacement_serves() {
     let mut world = World::new(&["a", "b"]).service("web", 30).pod("web", "a").pod("web", "a").pod("db", "a");
     world.scale_in("a").wait(25);
-    assert!(world.stopped("web-a").is_some() && world.stopped("web-a+").is_none() && world.stopped("db-a").is_none());
+    assert!(
+        world.stopped("web-a").is_some()
+            && world.stopped("web-a+").is_none()
+            && world.stopped("db-a").is_none()
+    );
     assert!(world.groups["web"].has("a"));
     assert_between(world.rest().stopped("db-a"), 60..75);
     assert_eq!(world.dark("web"), 0);

@@ -349,7 +349,7 @@ impl World {
                     state: state(&id),
                     id,
                     vpc: vpc.cloned(),
-                    address: None,
+                    addresses: Vec::new(),
                     dns_name: None,
                     tags: self.instance_tags.clone(),
                 };

@@ -77,7 +77,8 @@ mod tests {
     fn waits_for_the_search_for_a_third_of_the_drain_and_a_hold_never_guesses() {
         let scene = Scene::new(&["web"]);
         for (notice, second, is_resolved) in [
-            (spot(0), 2, false), (spot(0), 3, true),
+            (spot(0), 2, false),
+            (spot(0), 3, true),
             (hook("a", 0), 599, false),
             (hook("a", 0), 600, true),
             (hold(Sign::Deletion, 0), 140, true),

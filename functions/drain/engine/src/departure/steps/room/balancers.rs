@@ -138,29 +138,45 @@ fn waiting(leaver: &Leaver, cx: &Context<'_>) -> Waiting {
 
 /// The pods that the node's target in that load balancer leads to, and that still serve.
 fn serving<'a>(id: &'a BalancerId, leaver: &'a Leaver) -> impl Iterator<Item = &'a Pod> {
-    leaver.ties.live(&leaver.pods).filter(|(pod, ids)| pod.ready && pod.is_evictable() && ids.contains(id)).map(|(pod, _)| pod)
+    leaver
+        .ties
+        .live(&leaver.pods)
+        .filter(|(pod, ids)| pod.ready && pod.is_evictable() && ids.contains(id))
+        .map(|(pod, _)| pod)
 }
 
 /// Whether one pod can go for a replacement, or just has, while another goes on serving.
 fn has_a_spare(id: &BalancerId, leaver: &Leaver, cx: &Context<'_>) -> bool {
     let has_just_gone = |pod: &PodEntry| {
-        pod.goes_first_for.as_deref() == Some(id.name()) && pod.stopped_at.is_some_and(|stopped| cx.now < stopped + patience::CLUSTER)
+        pod.goes_first_for.as_deref() == Some(id.name())
+            && pod.stopped_at.is_some_and(|stopped| cx.now < stopped + patience::CLUSTER)
     };
     let count = serving(id, leaver).count();
-    (count > 1 && serving(id, leaver).any(|pod| may_pick(pod, leaver, cx))) || (count > 0 && leaver.record().pods.values().any(has_just_gone))
+    (count > 1 && serving(id, leaver).any(|pod| may_pick(pod, leaver, cx)))
+        || (count > 0 && leaver.record().pods.values().any(has_just_gone))
 }
 
 /// Under a hold, we evict only a tied pod, and only one that the other tool is waiting to evict.
 fn may_pick(pod: &Pod, leaver: &Leaver, cx: &Context<'_>) -> bool {
-    let is_the_tools = || leaver.ties.of(pod).is_some() && leaver.policy().will_stop(pod) && !pod.is_not_to_be_disrupted(cx.now) && !pod.uncontrolled;
+    let is_the_tools = || {
+        leaver.ties.of(pod).is_some()
+            && leaver.policy().will_stop(pod)
+            && !pod.is_not_to_be_disrupted(cx.now)
+            && !pod.uncontrolled
+    };
     // Only a workload's pod gets a replacement elsewhere.
-    pod.is_evictable() && (leaver.policy().empties_the_node() || (leaver.record().is_hold_only() && is_the_tools()))
+    pod.is_evictable()
+        && (leaver.policy().empties_the_node() || (leaver.record().is_hold_only() && is_the_tools()))
 }
 
 /// Whether the hold still keeps a pod for a load balancer that has something else serving.
 fn protects_another_pod(leaver: &Leaver) -> bool {
-    let is_abandoned = |id: &BalancerId| leaver.last_targets.actions().any(|case| case == (id, LastTargetAction::Abandon));
-    leaver.ties.live(&leaver.pods).any(|(pod, ids)| pod.ready && pod.is_evictable() && !ids.iter().any(is_abandoned))
+    let is_abandoned =
+        |id: &BalancerId| leaver.last_targets.actions().any(|case| case == (id, LastTargetAction::Abandon));
+    leaver
+        .ties
+        .live(&leaver.pods)
+        .any(|(pod, ids)| pod.ready && pod.is_evictable() && !ids.iter().any(is_abandoned))
 }
 
 /// Some load balancers get another target only once a pod behind them has been replaced.
@@ -172,11 +188,15 @@ fn evict_first(leaver: &mut Leaver, cx: &Context<'_>) {
     let mut picks = Vec::new();
     for (id, action) in leaver.last_targets.actions() {
         let is_explained = leaver.record().explained.contains(id);
-        let is_short = action == LastTargetAction::EvictToGetReplacement && leaver.last_targets.holds(id) && leaver.journal.supply() < Supply::GroupClosed;
+        let is_short = action == LastTargetAction::EvictToGetReplacement
+            && leaver.last_targets.holds(id)
+            && leaver.journal.supply() < Supply::GroupClosed;
         if action == LastTargetAction::Abandon && (!is_explained || leaver.ties.leads_to_a_pod(id)) {
             picks.push((id.clone(), None));
         } else if is_short && !is_explained && has_a_spare(id, leaver, cx) {
-            let one = serving(id, leaver).filter(|pod| may_pick(pod, leaver, cx)).min_by_key(|pod| pod.uncontrolled);
+            let one = serving(id, leaver)
+                .filter(|pod| may_pick(pod, leaver, cx))
+                .min_by_key(|pod| pod.uncontrolled);
             picks.push((id.clone(), one.map(|pod| pod.id.clone())));
         } else if is_short && !is_explained && may_stop_the_last {
             picks.push((id.clone(), None));
