@@ -79,7 +79,7 @@ impl Pacing {
 
 #[derive(Debug, Args)]
 pub(crate) struct Strictness {
-    /// Exit with 1 for anything but a clean drain. With false, it is enough that every step is taken
+    /// Exit with 1 for anything but a clean drain, or a plan that foresees one. With false, it is enough that every step is taken
     #[arg(long, value_name = "BOOL", default_value_t = true, action = ArgAction::Set, ignore_case = true)]
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     pub strict: bool,
@@ -170,6 +170,8 @@ pub(crate) enum Command {
         nodes: Nodes,
         #[command(flatten)]
         pacing: Pacing,
+        #[command(flatten)]
+        strictness: Strictness,
         #[command(flatten)]
         settings: DrainSettings,
     },
@@ -291,7 +293,7 @@ pub(crate) enum Command {
         #[command(flatten)]
         settings: DrainSettings,
     },
-    /// Print what to apply to the cluster: the functions' RBAC, the gate's webhook, and the stop-delay policy
+    /// Print what to apply to the cluster: the functions' RBAC, the gate's webhook, and our admission policies
     ///
     /// With --stack it adds the webhook of that stack's gate, whose token it takes from OFFRAMP_GATE_TOKEN.
     #[command(after_help = "Examples:\n  offramp manifests | kubectl apply -f -\n  \
@@ -305,6 +307,10 @@ pub(crate) enum Command {
         /// VERSION is of its API: v1, the default, from Kubernetes 1.36
         #[arg(long, value_name = "VERSION", num_args = 0..=1, default_missing_value = "v1", ignore_case = true)]
         stop_delay_policy: Option<PolicyVersion>,
+        /// Add the right to start a lone pod's replacement first, in namespaces labelled offramp/surge=true, and the
+        /// policy that narrows that right
+        #[arg(long)]
+        surge: bool,
     },
     /// Print a shell's completion script
     #[command(after_help = "Example:\n  source <(offramp completions bash)")]

@@ -76,7 +76,9 @@ async fn run(cli: Cli) -> Result<bool, Failure> {
     }
     let session @ Session { offramp, out, .. } = &Session::open(&cli).await?;
     Ok(match cli.command {
-        Command::Plan { nodes, pacing, .. } => plan::run(session, &nodes, pacing.pace(&nodes)).await?,
+        Command::Plan { nodes, pacing, strictness: Strictness { strict }, .. } => {
+            plan::run(session, &nodes, pacing.pace(&nodes), strict).await?
+        }
         Command::Drain { nodes, pacing, permits, strictness: Strictness { strict }, .. } => {
             let records = drain::run(session, &nodes, &pacing, &permits).await?;
             records
@@ -115,8 +117,8 @@ async fn plain_text(cli: &Cli) -> Result<Option<String>, Failure> {
         Command::Manifests { .. } if cli.global.json => {
             Err(Failure::Usage("manifests prints YAML: leave out --json".into()))
         }
-        Command::Manifests { gate_url, stop_delay_policy } => {
-            manifests::run(cli, gate_url.as_deref(), *stop_delay_policy).await.map(Some)
+        Command::Manifests { gate_url, stop_delay_policy, surge } => {
+            manifests::run(cli, gate_url.as_deref(), *stop_delay_policy, *surge).await.map(Some)
         }
         _ => Ok(None),
     }

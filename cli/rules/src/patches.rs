@@ -146,6 +146,7 @@ mod tests {
             verdict: Verdict::AtRisk,
             grounds: Vec::new(),
             needs_gate: false,
+            could_surge: false,
             shortfall: Some(shortfall),
         }
     }

@@ -19,6 +19,7 @@ pub(crate) async fn run(
     cli: &Cli,
     gate_url: Option<&str>,
     policy: Option<PolicyVersion>,
+    surge: bool,
 ) -> Result<String, Failure> {
     let mut text = match gate_url {
         Some(url) => {
@@ -30,6 +31,9 @@ pub(crate) async fn run(
         }
     };
     text.extend(policy.map(|version| manifests::stop_delay_policy(version.name())));
+    if surge {
+        text.push_str(&manifests::surge());
+    }
     Ok(text)
 }
 

@@ -22,7 +22,7 @@ use crate::{
     session::Session,
 };
 
-pub(crate) async fn run(session: &Session, nodes: &Nodes, pace: Pace) -> Result<bool, Error> {
+pub(crate) async fn run(session: &Session, nodes: &Nodes, pace: Pace, strict: bool) -> Result<bool, Error> {
     let pool = session.pool(nodes).await?;
     let (fleet, previews) = (fleet(session, &pool, pace).await?, read(session, pool.present()).await?);
     let turns = fleet.as_ref().map(|fleet| Forecast::new(session, fleet, &previews));
@@ -44,10 +44,12 @@ pub(crate) async fn run(session: &Session, nodes: &Nodes, pace: Pace) -> Result<
     warn_of_exodus(session, pool.present(), pace, Timestamp::MAX).await;
     session.out.pause();
     session.note_if_no_cluster();
-    let is_sound = |Plan { estimated_seconds, deadline_seconds, pods, .. }: &Plan| {
-        estimated_seconds <= deadline_seconds && pods.iter().all(|pod| pod.blocking_budgets.is_empty())
+    let is_sound = |plan: &Plan| {
+        plan.estimated_seconds <= plan.deadline_seconds
+            && plan.pods.iter().all(|pod| pod.blocking_budgets.is_empty())
+            && (plan.risks.is_empty() || !strict)
     };
-    Ok(whole && previews.iter().all(|it| is_sound(it)) && turns.iter().all(Forecast::drains_all))
+    Ok(whole && previews.iter().all(is_sound) && turns.iter().all(Forecast::drains_all))
 }
 
 /// `None` if the nodes go at no pace.
@@ -135,7 +137,12 @@ fn show(plan: &Plan) {
             "a PodDisruptionBudget that does not yield holds the drain until near its deadline",
         );
     }
-    plan.warnings.iter().chain(cautions).for_each(|warning| labelled(NOTE, "warning:", warning));
+    for risk in &plan.risks {
+        labelled(BAD, "at risk:", risk);
+    }
+    for warning in plan.warnings.iter().chain(cautions).filter(|warning| !plan.risks.contains(warning)) {
+        labelled(NOTE, "warning:", warning);
+    }
 }
 
 fn balancer_row(balancer: &PlannedBalancer) -> [String; 4] {

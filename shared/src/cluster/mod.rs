@@ -18,7 +18,10 @@ use aws_config::SdkConfig;
 use k8s_openapi::api::{
     admissionregistration::v1::ValidatingWebhookConfiguration,
     apps::v1::DaemonSet,
-    authorization::v1::{ResourceAttributes, SelfSubjectAccessReview, SelfSubjectAccessReviewSpec},
+    authorization::v1::{
+        ResourceAttributes, SelfSubjectAccessReview, SelfSubjectAccessReviewSpec, SubjectAccessReview,
+        SubjectAccessReviewSpec,
+    },
     core::v1::{self as api, PersistentVolumeClaim},
     storage::v1::VolumeAttachment,
 };
@@ -210,21 +213,13 @@ impl Cluster {
     /// On every object, or on the one with this namespace and name.
     pub async fn may(
         &self,
-        (verb, group, resource): Permission,
+        permission: Permission,
         object: Option<(&str, &str)>,
     ) -> Result<bool, ClusterError> {
-        let mut parts = resource.split('/').map(str::to_owned);
-        let attributes = ResourceAttributes {
-            verb: Some(verb.into()),
-            group: Some(group.into()),
-            resource: parts.next(),
-            subresource: parts.next(),
-            namespace: object.map(|(namespace, _)| namespace.into()),
-            name: object.map(|(_, name)| name.into()),
-            ..ResourceAttributes::default()
+        let spec = SelfSubjectAccessReviewSpec {
+            resource_attributes: Some(attributes(permission, object)),
+            ..Default::default()
         };
-        let spec =
-            SelfSubjectAccessReviewSpec { resource_attributes: Some(attributes), ..Default::default() };
         let review = SelfSubjectAccessReview { spec, ..Default::default() };
         let ask = |client| async move { Api::all(client).create(&PostParams::default(), &review).await };
         Ok(self
@@ -233,6 +228,19 @@ impl Cluster {
             .await?
             .status
             .is_some_and(|status| status.allowed))
+    }
+
+    /// On every object, whoever asks.
+    pub async fn drain_may(&self, permission: Permission) -> Result<bool, ClusterError> {
+        let spec = SubjectAccessReviewSpec {
+            groups: Some(vec!["offramp-drain".into()]),
+            resource_attributes: Some(attributes(permission, None)),
+            ..Default::default()
+        };
+        let review = SubjectAccessReview { spec, ..Default::default() };
+        let ask = |client| async move { Api::all(client).create(&PostParams::default(), &review).await };
+        let answer = self.connection.call("check drain's Kubernetes rights", ask).await?;
+        Ok(answer.status.is_some_and(|status| status.allowed))
     }
 
     /// The configuration holds the gate's token, and goes no further than this.
@@ -291,4 +299,17 @@ fn found<T>(result: Result<T, ClusterError>) -> Result<bool, ClusterError> {
 fn only(uid: &str) -> DeleteParams {
     let preconditions = kube::api::Preconditions { uid: Some(uid.to_owned()), resource_version: None };
     DeleteParams::default().preconditions(preconditions)
+}
+
+fn attributes((verb, group, resource): Permission, object: Option<(&str, &str)>) -> ResourceAttributes {
+    let mut parts = resource.split('/').map(str::to_owned);
+    ResourceAttributes {
+        verb: Some(verb.into()),
+        group: Some(group.into()),
+        resource: parts.next(),
+        subresource: parts.next(),
+        namespace: object.map(|(namespace, _)| namespace.into()),
+        name: object.map(|(_, name)| name.into()),
+        ..ResourceAttributes::default()
+    }
 }

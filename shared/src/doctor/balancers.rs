@@ -1,5 +1,7 @@
 //! Reads the load balancers that can reach our nodes.
 
+use std::collections::BTreeSet;
+
 use offramp_model::{
     drain::{Api, BalancerId, TargetType},
     protection::Reading,
@@ -40,7 +42,7 @@ pub(super) async fn read(
                 targets =
                     note(failures, elb.read(&balancer.id, &[], urgency).await).flatten().unwrap_or_default();
             }
-            found.readings.push(Reading { balancer, delay, targets, is_managed: true });
+            found.readings.push(Reading { balancer, delay, targets, is_managed: true, crosses_zones: true });
         }
     }
     Ok(found)
@@ -68,4 +70,19 @@ pub(super) async fn mark_unmanaged(
         }
     }
     Ok(())
+}
+
+/// Reads whether each of the `thin` ones crosses zones.
+pub(super) async fn read_crossing(
+    offramp: &Offramp,
+    thin: &BTreeSet<BalancerId>,
+    readings: &[Reading],
+    failures: &mut Vec<String>,
+) -> Vec<Reading> {
+    let mut readings = readings.to_vec();
+    for reading in readings.iter_mut().filter(|reading| thin.contains(&reading.balancer.id)) {
+        let crosses = note(failures, offramp.elb.crosses_zones(&reading.balancer.id).await);
+        reading.crosses_zones = crosses.unwrap_or(true);
+    }
+    readings
 }

@@ -29,6 +29,13 @@ use crate::{Error, Offramp, deadline::within, lambda::closing_time};
 /// More than this say nothing new.
 const MOST_FAILURES: usize = 20;
 
+/// Whose credentials the set-up is checked with.
+#[derive(Debug, Clone, Copy)]
+enum Examiner {
+    Drain,
+    Person,
+}
+
 #[derive(Debug, Serialize)]
 pub struct Examination {
     /// The worst first. A function leaves them out of its answer, which must stay small.
@@ -56,14 +63,14 @@ pub async fn examine_for(offramp: &Offramp, jobs: &[Job], closing: Timestamp) ->
     let mut probes = Probes::new(offramp);
     within(&offramp.clock, closing, probes.all_for(jobs)).await?;
     let guards = Guards { drain: offramp.settings.mode, gate: gate_of(&offramp.settings) };
-    conclude(offramp, probes, jobs.contains(&Job::Drain), guards, closing).await
+    conclude(offramp, probes, jobs.contains(&Job::Drain).then_some(Examiner::Drain), guards, closing).await
 }
 
 /// Checks every job. A missing right is a problem only if a drain needs it.
 pub async fn examine_for_operator(offramp: &Offramp, guards: Guards) -> Result<Examination, Error> {
     let mut probes = Probes::new(offramp);
     probes.all_for_an_operator().await?;
-    conclude(offramp, probes, true, guards, Timestamp::MAX).await
+    conclude(offramp, probes, Some(Examiner::Person), guards, Timestamp::MAX).await
 }
 
 /// The gate's caps, if these settings have it act.
@@ -71,17 +78,18 @@ pub fn gate_of(settings: &Settings) -> Option<Caps> {
     (settings.gate_mode() == Some(Mode::Act) && settings.mode == Mode::Act).then(|| settings.gate_caps())
 }
 
+/// With no `examiner`, it checks only rights and routes.
 async fn conclude(
     offramp: &Offramp,
     probes: Probes<'_>,
-    with_set_up: bool,
+    examiner: Option<Examiner>,
     guards: Guards,
     closing: Timestamp,
 ) -> Result<Examination, Error> {
     let (findings, not_proved) = probes.finish();
     let mut found = Examination { workloads: Vec::new(), findings, not_proved, failures: Vec::new() };
-    if with_set_up {
-        let checks = Box::pin(set_up::check(offramp, guards, &mut found));
+    if let Some(examiner) = examiner {
+        let checks = Box::pin(set_up::check(offramp, examiner, guards, &mut found));
         if offramp.clock.before(closing, checks).await.transpose()?.is_none() {
             found.failures.push("ran out of time before every load balancer and pod was read".into());
         }

@@ -14,13 +14,18 @@ use offramp_model::{
 };
 
 use super::{
-    Examination, balancers, checks,
+    Examination, Examiner, balancers, checks,
     workloads::{self, Known},
 };
 use crate::{Error, Offramp, aws::Listed, error::note, hooks};
 
 /// Adds to `found` as it goes, so that what it has is kept if its time runs out.
-pub(super) async fn check(offramp: &Offramp, guards: Guards, found: &mut Examination) -> Result<(), Error> {
+pub(super) async fn check(
+    offramp: &Offramp,
+    examiner: Examiner,
+    guards: Guards,
+    found: &mut Examination,
+) -> Result<(), Error> {
     let Examination { findings, failures, workloads: rows, .. } = found;
     let settings = &offramp.settings;
     let is_ours = |(it, hook): &(Listed, Option<Hook>)| hook.is_some() || it.group.wants_hook(settings);
@@ -68,7 +73,7 @@ pub(super) async fn check(offramp: &Offramp, guards: Guards, found: &mut Examina
 
     let (Some(cluster), Some(nodes)) = (cluster, &nodes) else { return Ok(()) };
     let hooked = groups.is_some().then_some(hooked.as_slice());
-    let known = Known { guards, hooked, nodes, bindings, balancers };
+    let known = Known { examiner, guards, hooked, nodes, bindings, balancers };
     let assessed = workloads::assess(offramp, cluster, known, failures).await;
     if let Some(protection) = note(failures, assessed) {
         findings.extend(protection.findings);
@@ -86,7 +91,8 @@ pub async fn foresee(offramp: &Offramp, failures: &mut Vec<String>) -> Result<Pr
     let balancers =
         balancers::read(offramp, bindings.as_ref().unwrap_or(&Bindings::default()), failures).await?;
     let guards = Guards { drain: Mode::Act, gate: None };
-    let known = Known { guards, hooked: None, nodes: &nodes, bindings, balancers };
+    let known =
+        Known { examiner: Examiner::Person, guards, hooked: None, nodes: &nodes, bindings, balancers };
     Ok(workloads::assess(offramp, cluster, known, failures).await?)
 }
 

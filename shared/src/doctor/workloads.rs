@@ -5,23 +5,25 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use offramp_model::{
     ids::InstanceId,
     node::{Node, Pod},
-    protection::{self, Autoscaler, Estate, Guards, Protection, Replica},
+    protection::{self, Asking, Autoscaler, Estate, Guards, Protection, Replica},
     routes::Bindings,
     scaling::Group,
 };
 
 use super::{
+    Examiner,
     balancers::{self, Balancers},
     checks::{self, LongGraces, cover},
 };
 use crate::{
     Offramp,
-    cluster::{Cluster, ClusterError, Workloads},
+    cluster::{Cluster, ClusterError, Permission, Surges, Workloads},
     error::note,
 };
 
 /// What has been read before the cluster's workloads are.
 pub(super) struct Known<'a> {
+    pub examiner: Examiner,
     pub guards: Guards,
     /// The Auto Scaling groups that have our hook. `None` takes every node's to have it.
     pub hooked: Option<&'a [&'a Group]>,
@@ -39,6 +41,23 @@ pub(super) async fn bindings(cluster: &Cluster, failures: &mut Vec<String>) -> O
     }
 }
 
+async fn asking(cluster: &Cluster, examiner: Examiner) -> Result<Asking, ClusterError> {
+    const TO_SURGE: Permission = ("patch", "", "pods");
+    let (namespaces, mut asking) = (Surges(cluster).namespaces().await?, Asking::new());
+    if namespaces.is_empty() {
+        return Ok(asking);
+    }
+    let has_rights = match examiner {
+        Examiner::Drain => cluster.may(TO_SURGE, None).await?,
+        Examiner::Person => cluster.drain_may(TO_SURGE).await?,
+    };
+    for namespace in namespaces {
+        let owners = if has_rights { Surges(cluster).owners(&namespace).await? } else { None };
+        asking.insert(namespace, owners);
+    }
+    Ok(asking)
+}
+
 /// Fails without the Services or the pods. After any other failure, nothing is called protected.
 pub(super) async fn assess(
     offramp: &Offramp,
@@ -46,7 +65,8 @@ pub(super) async fn assess(
     known: Known<'_>,
     failures: &mut Vec<String>,
 ) -> Result<Protection, ClusterError> {
-    let Known { guards, hooked, nodes, bindings, balancers: Balancers { listed, mut readings } } = known;
+    let Known { examiner, guards, hooked, nodes, bindings, balancers: Balancers { listed, mut readings } } =
+        known;
     let (settings, groups) = (&offramp.settings, hooked.unwrap_or_default());
     let mut is_whole = bindings.is_some();
     let bindings = bindings.unwrap_or_default();
@@ -86,6 +106,7 @@ pub(super) async fn assess(
     cluster.each_replica(each).await?;
 
     let budgets = note(failures, Workloads(cluster).budgets().await).unwrap_or_default();
+    let asking = note(failures, asking(cluster, examiner).await).unwrap_or_default();
     // It only chooses the fix, so a failure hides no risk.
     let minor = cluster.minor_version().await.unwrap_or_default();
     let instances: BTreeSet<InstanceId> = deadlines.keys().copied().cloned().collect();
@@ -102,8 +123,12 @@ pub(super) async fn assess(
         budgets: &budgets,
         balancers: &readings,
         unreadable: &bindings.unreadable(&Vec::from_iter(&listed), &services),
-        is_whole: is_whole && failures.is_empty(),
+        asking: &asking,
+        is_whole,
+        now: offramp.clock.now(),
     };
+    let readings = balancers::read_crossing(offramp, &estate.thin_in_a_zone(), &readings, failures).await;
+    let estate = Estate { balancers: &readings, is_whole: is_whole && failures.is_empty(), ..estate };
     let mut protection = protection::assess(&estate);
     protection.findings.extend(cover::caps(&estate));
     protection.findings.extend(graces.findings());

@@ -4,6 +4,7 @@ use offramp_model::drain::Record;
 use offramp_tests::{
     gate::{LiveCluster, Party},
     ip_app::{IpApp, STOP_DELAY, install_stop_delay_policy},
+    lone_apps::{APPS, LoneApps, ask_for_surges, install_surge},
     sleep,
     stack::Stack,
     traffic::{Serves, Tally, Traffic},
@@ -49,18 +50,52 @@ async fn main() {
     app.restart().await;
     let delayed = drain_and_roll_out(&app).await;
 
-    println!("\n7. Sweep leaked ENIs from among look-alikes");
+    drop(app);
+    drop(it);
+    let [unsurged, surged] = lose_a_lone_replicas_node().await;
+    println!("\n9. Sweep leaked ENIs from among look-alikes");
     let freed = sweep().await;
     for (change, without, with) in [
         ("a scale-in", unhooked, hooked),
         ("kubectl drain", ungated, gated),
         ("a drain of ip targets", undelayed[0], delayed[0]),
         ("a rollout", undelayed[1], delayed[1]),
+        ("a lone replica's drain", unsurged, surged),
     ] {
         assert!(with.failed == 0, "{change} lost requests with Offramp");
         assert!(without.failed > 0, "{change} lost no request without Offramp, so it shows nothing");
     }
     assert!(freed > 0, "sweep freed no address");
+}
+
+/// In a cluster of its own, so that each app's one pod is known to be on the node that leaves.
+async fn lose_a_lone_replicas_node() -> [Tally; 2] {
+    println!("\n7. Three apps have one replica each, with a stop delay. Our hook drains their node");
+    let live = LiveCluster::start(3, 0).await;
+    live.stack.world().balancers.remove("web");
+    live.cluster.start_controller_manager();
+    install_surge(&live.cluster).await;
+    let apps = LoneApps::deploy(&live, &[0, 1, 2]).await;
+    let lose = async |node: usize| {
+        let (instance, name) = &live.nodes[node];
+        apps.cordon(node + 1, false).await;
+        let leave = async {
+            live.stack.world().scale_in(instance);
+            let (_, record) = live.stack.departed(instance).await;
+            live.cluster.send("DELETE", &format!("/api/v1/nodes/{name}"), json!({})).await;
+            record
+        };
+        let (record, tallies) = apps.under_traffic(leave).await;
+        timeline(&record);
+        for (app, tally) in APPS.iter().zip(&tallies) {
+            println!("          {app}: {} of {} requests failed", tally.failed, tally.sent);
+        }
+        tallies.into_iter().max_by_key(|tally| tally.failed).unwrap_or_default()
+    };
+    let without = lose(0).await;
+    println!("\n8. The same, in a namespace labelled offramp/surge=true: each replacement starts first");
+    ask_for_surges(&live.cluster, true).await;
+    [without, lose(1).await]
 }
 
 async fn drain_and_roll_out(app: &IpApp<'_>) -> [Tally; 2] {

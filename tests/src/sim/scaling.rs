@@ -23,6 +23,8 @@ pub struct Group {
     pub operator: Option<&'static str>,
     /// The ARNs of the target groups that it registers and drains its instances in.
     pub attached: Vec<String>,
+    /// Its sizes are all 0, as when it is being deleted.
+    pub is_closed: bool,
 }
 
 impl Group {
@@ -282,6 +284,7 @@ impl World {
                     .then(|| text("InstanceId", &it.id) + &text("LifecycleState", state))
             });
             text("AutoScalingGroupName", &group.name)
+                + &text("MaxSize", if group.is_closed { 0 } else { 1000 })
                 + &text("VPCZoneIdentifier", Vec::from_iter(self.subnets.keys().cloned()).join(","))
                 + &each(
                     "Tags",

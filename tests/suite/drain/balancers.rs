@@ -55,8 +55,9 @@ async fn waits_for_classic_elbs_that_read_in_service_while_draining_or_only_unhe
         .of(&node)
         .for_each(|it| it.healthy = false);
     stack.world().add_balancer("abrupt", Kind::Classic, 0).with(&[&node, &other]);
-    let (release, record) = drains_clean(&stack, &node).await;
-    assert_within(release.seconds, 70.0..75.0);
+    stack.world().scale_in(&node);
+    let (release, record) = super::left_at_risk(&stack, &node).await;
+    assert_within(release.seconds, 40.0..45.0);
     assert_eq!(record.warnings.len(), 1);
     assert_has(&record.warnings, "abrupt has connection draining off");
 }

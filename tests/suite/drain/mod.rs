@@ -17,6 +17,7 @@ mod pacing;
 pub(crate) mod plans;
 mod pods;
 mod policies;
+mod proof;
 mod refusals;
 mod rights;
 mod scene;

@@ -67,8 +67,7 @@ async fn drops_no_request_to_node_local_pods_and_some_when_eviction_comes_first(
         }
         stack.world().scale_in(instance);
         let (_, record) = stack.departed(instance).await;
-        // A pod that was deleted first may be gone before drain looks, so only the other outcome is certain.
-        assert!(evict_first || record.outcome == Some(Outcome::Clean), "{record:#?}");
+        assert_eq!(record.outcome == Some(Outcome::Clean), !evict_first, "{record:#?}");
         assert!(cluster.live_pods("web", node).await.is_empty());
         sleep(1.0).await;
         let tally = traffic.stop().await;

@@ -192,3 +192,34 @@ async fn the_real_objects_give_each_never_that_rests_on_them() {
     cluster.send("PATCH", "/apis/apps/v1/namespaces/default/deployments/web", strategy).await;
     assert_eq!(judged(&drain, &pod).await, Err(Never::Strategy));
 }
+
+#[tokio::test]
+async fn doctor_offers_a_surge_and_names_the_rights_that_a_namespace_which_asks_would_need() {
+    let (stack, cluster, _, pod) = one_replica().await;
+    stack
+        .world()
+        .add_balancer("web", offramp_tests::sim::Kind::Alb, 30)
+        .with(&[&pod.addresses[0].to_string()]);
+    stack.invoke("drain", scheduled()).await.unwrap();
+    let answers = async || {
+        let of_the_function = stack.invoke("drain", crate::sample("doctor")).await.unwrap();
+        [stack.cli("doctor --stack offramp --json").await.json(), of_the_function]
+            .map(|answer| answer["findings"].to_string())
+    };
+    for answer in answers().await {
+        assert!(
+            answer.contains("kubectl label namespace default offramp/surge=true")
+                && !answer.contains("surge-rights"),
+            "{answer}"
+        );
+    }
+    ask_for_surges(&cluster, true).await;
+    for answer in answers().await {
+        assert!(answer.contains("surge-rights") && answer.contains("lone-replica"), "{answer}");
+    }
+    assert!(stack.cli("manifests --surge").await.out.ends_with(&offramp_cli_rules::manifests::surge()));
+    install(&cluster, &pod).await;
+    for answer in answers().await {
+        assert!(!answer.contains("surge") && !answer.contains("lone-replica"), "{answer}");
+    }
+}

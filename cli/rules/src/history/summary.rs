@@ -7,6 +7,7 @@ use offramp_model::{
     drain::{ByHand, Cause, Outcome, PodProgress, Reason, Record, State, Step, Trigger},
     ids::InstanceId,
     node::Sign,
+    surge::Surged,
 };
 use serde::Serialize;
 
@@ -49,6 +50,9 @@ pub struct Pod {
     /// The names of the target groups that have it by its own address.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub target_groups: BTreeSet<String>,
+    /// If its replacement was to start first.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub surge: Option<Surged>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
@@ -71,6 +75,7 @@ impl Summary {
         let mut pods = Vec::from_iter(record.pods.values().map(|it| Pod {
             name: it.name.clone(),
             progress: it.progress,
+            surge: record.surges.get(&it.name).copied(),
             target_groups: it.targets.iter().map(|it| it.balancer.to_string()).collect(),
             delete_at:
                 it.delete_at.filter(|_| state == State::Running && it.progress == PodProgress::Running),

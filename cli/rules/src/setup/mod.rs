@@ -127,6 +127,7 @@ pub fn advise(account: &Account, target: &Target) -> Advice {
             gate(cluster, &target.region, &mut advice);
         }
         stop_delays(cluster, &mut advice);
+        surges(cluster, &mut advice);
         network::choose(cluster, &mut advice);
         if cluster.only_aws_auth {
             advice.set("CreateAccessEntries", false);
@@ -154,8 +155,10 @@ pub fn advise(account: &Account, target: &Target) -> Advice {
 
 /// Whether Offramp would do anything here.
 fn weigh(account: &Account, advice: &mut Advice) {
-    let has_work_in_cluster =
-        |cluster: &Cluster| cluster.protection.needs_gate || cluster.lacking_delays() > 0;
+    let has_work_in_cluster = |cluster: &Cluster| {
+        let Protection { needs_gate, workloads, .. } = &cluster.protection;
+        *needs_gate || cluster.lacking_delays() > 0 || workloads.iter().any(|row| row.could_surge)
+    };
     let has_work = !account.groups.is_empty()
         || account.leaked_enis > 0
         || account.cluster.as_ref().is_some_and(has_work_in_cluster);
@@ -224,6 +227,20 @@ fn stop_delays(cluster: &Cluster, advice: &mut Advice) {
     match cluster.lacking_delays() {
         0 => advice.say(how),
         count => advice.say(format!("Workloads that lose requests for want of a stop delay: {count}. {how}")),
+    }
+}
+
+/// It changes users' pods, so it is offered and is not among the commands.
+fn surges(cluster: &Cluster, advice: &mut Advice) {
+    let lone = cluster.protection.workloads.iter().filter(|row| row.could_surge);
+    let names = Vec::from_iter(lone.map(|row| row.workload.to_string()));
+    if !names.is_empty() {
+        advice.say(format!(
+            "Nothing serves {} between a pod's stop and its replacement's start. Run a second replica on another \
+             node; or apply `offramp manifests --surge` and label the namespace offramp/surge=true, and the \
+             replacement starts first. Where another tool drains the node, that takes the gate too.",
+            some_of(&names)
+        ));
     }
 }
 

@@ -68,6 +68,7 @@ fn lacking_a_delay(minor: u32) -> Cluster {
         verdict: Verdict::AtRisk,
         grounds: Vec::new(),
         needs_gate: false,
+        could_surge: false,
         shortfall: Some(Shortfall::default()),
     };
     let protection = Protection { workloads: vec![row], ..Protection::default() };
@@ -228,4 +229,15 @@ fn a_plain_group_needs_the_hook_only_for_a_load_balancer_that_it_does_not_drain_
         let found = groups_to_hook(std::slice::from_ref(&candidate), &[member], &balancers);
         assert_eq!(found.len(), expected, "{sighting:?} {candidate:?}");
     }
+}
+
+#[test]
+fn a_lone_replica_is_offered_a_second_one_or_a_surge_and_no_command_grants_that() {
+    let mut cluster = lacking_a_delay(34);
+    cluster.protection.workloads[0].could_surge = true;
+    let advice = advise(&account(Some(cluster)), &target(Installer::Sam));
+    assert!(
+        advice.why.iter().any(|why| why.contains("a second replica") && why.contains("offramp/surge=true"))
+    );
+    assert!(advice.commands.iter().all(|command| !command.contains("surge")));
 }

@@ -209,6 +209,11 @@ fn timeline(drain: &Summary, now: Timestamp) {
         let groups = Vec::from_iter(pod.target_groups.iter().map(String::as_str)).join(", ");
         line(format!("pod {} is an ip target of {groups}", pod.name));
     }
+    for pod in &drain.pods {
+        if let Some(surge) = pod.surge {
+            line(format!("pod {}: {}", pod.name, surge.describe()));
+        }
+    }
     if drain.state == State::Running {
         styled(NOTE, "running");
         show_waits(drain, now);

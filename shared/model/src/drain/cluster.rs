@@ -10,8 +10,6 @@ use crate::{
     node::{Node, Pod, Sign},
 };
 
-const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
-
 /// The cluster's EC2 Nodes. It takes them one at a time, so that they need not all be in memory.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct NodeIndex {
@@ -46,7 +44,7 @@ impl NodeIndex {
             );
         }
         self.stale.extend(is_stale.then(|| (instance.clone(), node.name.clone())));
-        self.zones.extend(node.labels.get(ZONE_LABEL).map(|zone| (instance.clone(), zone.clone())));
+        self.zones.extend(node.zone().map(|zone| (instance.clone(), zone.to_owned())));
         if node.ready {
             self.ready.insert(instance.clone(), !is_leaving);
         }

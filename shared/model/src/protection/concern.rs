@@ -4,7 +4,7 @@
 
 use jiff::SignedDuration;
 
-use super::{Tool, Verdict};
+use super::{Tool, Verdict, lone::NoSurge};
 use crate::{node::KARPENTERS_TAINT, scaling::MAX_DRAIN_TAG, stop_delay::ANNOTATION};
 
 const TURN_THE_GATE_ON: &str =
@@ -30,8 +30,9 @@ pub(super) enum Concern {
     DrainObserves,
     NeedsGate(Tool),
     AutoModeEndsTarget,
-    LoneReplica,
-    OnOneNode,
+    LoneReplica(NoSurge),
+    OnOneNode(NoSurge),
+    AloneInZone,
     NeverEvicted(Tool),
     StaticPod,
     ShortDelay { is_target: bool, has: SignedDuration, needs: SignedDuration, fix: String },
@@ -63,6 +64,14 @@ impl Concern {
     /// Whether the gate would mend it, or is meant to.
     pub(super) fn is_for_the_gate(&self) -> bool {
         matches!(self, Self::NeedsGate(_) | Self::NotManaged(_) | Self::PastTheCap(_))
+            || matches!(self.no_surge(), Some(NoSurge::NeedsGate(_)))
+    }
+
+    pub(super) fn no_surge(&self) -> Option<&NoSurge> {
+        match self {
+            Self::LoneReplica(no_surge) | Self::OnOneNode(no_surge) => Some(no_surge),
+            _ => None,
+        }
     }
 
     pub(super) fn check(&self) -> (&'static str, Scope) {
@@ -71,7 +80,8 @@ impl Concern {
             Self::DrainObserves => ("observing", Scope::Shared),
             Self::NeedsGate(Tool::Karpenter) | Self::AutoModeEndsTarget => ("node-uncovered", Scope::Shared),
             Self::NeedsGate(_) | Self::AutoscalerMayRun => ("needs-gate", Scope::Shared),
-            Self::LoneReplica | Self::OnOneNode => ("lone-replica", Scope::Workload),
+            Self::LoneReplica(_) | Self::OnOneNode(_) => ("lone-replica", Scope::Workload),
+            Self::AloneInZone => ("alone-in-zone", Scope::Workload),
             Self::NeverEvicted(_) | Self::StaticPod => ("never-evicted", Scope::Workload),
             Self::ShortDelay { .. } => ("no-prestop-delay", Scope::Workload),
             Self::NotManaged(_) => ("unmanaged-target-group", Scope::Shared),
@@ -99,10 +109,18 @@ impl Concern {
                 tool.name()
             ),
             Self::AutoModeEndsTarget => "EKS Auto Mode ends its nodes while they have traffic".into(),
-            Self::LoneReplica => {
-                "it has no second Ready pod, so nothing serves until a replacement does".into()
+            Self::LoneReplica(no_surge) => {
+                format!(
+                    "it has no second Ready pod, so nothing serves until a replacement does{}",
+                    no_surge.why()
+                )
             }
-            Self::OnOneNode => "all its Ready pods are on one node, and go together".into(),
+            Self::OnOneNode(no_surge) => {
+                format!("all its Ready pods are on one node, and go together{}", no_surge.why())
+            }
+            Self::AloneInZone => {
+                "its load balancer does not cross zones, and in some zone only one node serves it".into()
+            }
             Self::NeverEvicted(tool) => {
                 format!(
                     "{} does not evict its pods, so they end with the node and get no stop delay",
@@ -154,8 +172,15 @@ impl Concern {
             Self::NeedsGate(_) => TURN_THE_GATE_ON.into(),
             Self::AutoscalerMayRun => format!("if it runs, {TURN_THE_GATE_ON}"),
             Self::AutoModeEndsTarget | Self::GateUnconfirmed => USE_IP_TARGETS.into(),
-            Self::LoneReplica => "run two replicas or more, on different nodes".into(),
-            Self::OnOneNode => "spread them over nodes, with a topologySpreadConstraint".into(),
+            Self::LoneReplica(no_surge) => {
+                format!("run two replicas or more, on different nodes{}", no_surge.other_fix())
+            }
+            Self::OnOneNode(no_surge) => {
+                format!("spread them over nodes, with a topologySpreadConstraint{}", no_surge.other_fix())
+            }
+            Self::AloneInZone => {
+                "turn cross-zone load balancing on, or serve each zone from two nodes".into()
+            }
             Self::NeverEvicted(_) => format!("stop its pods from tolerating the taint {KARPENTERS_TAINT}"),
             Self::StaticPod => "run it as a Deployment or a DaemonSet".into(),
             Self::ShortDelay { fix, .. } => fix.clone(),
@@ -193,6 +218,8 @@ pub(super) enum Safeguard {
     Hook,
     Gate(Tool),
     StopDelay,
+    /// With the tool that the gate holds meanwhile.
+    Surge(Option<Tool>),
 }
 
 impl Safeguard {
@@ -205,6 +232,7 @@ impl Safeguard {
             }
             Self::Gate(tool) => format!("the gate holds {} until its traffic has moved", tool.name()),
             Self::StopDelay => "its stop delay is long enough".into(),
+            Self::Surge(_) => "its replacement starts first".into(),
         }
     }
 }

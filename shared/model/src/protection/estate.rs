@@ -5,9 +5,9 @@ use std::{
     net::IpAddr,
 };
 
-use jiff::SignedDuration;
+use jiff::{SignedDuration, Timestamp};
 
-use super::{Autoscaler, Replica, exit::Exit};
+use super::{Asking, Autoscaler, Replica, exit::Exit};
 use crate::{
     caps::Caps,
     drain::{Api, Balancer, BalancerId, DisruptionBudget, Health, Sighting},
@@ -34,6 +34,8 @@ pub struct Reading {
     pub targets: Vec<Sighting>,
     /// A controller takes a Node out of it for the exclusion label.
     pub is_managed: bool,
+    /// It need be read only for those that are [thin in a zone](Estate::thin_in_a_zone).
+    pub crosses_zones: bool,
 }
 
 impl Reading {
@@ -68,8 +70,17 @@ pub struct Estate<'a> {
     pub balancers: &'a [Reading],
     /// See [`Bindings::unreadable`](crate::routes::Bindings::unreadable).
     pub unreadable: &'a [(BalancerId, &'a Service)],
+    pub asking: &'a Asking,
     /// No read failed.
     pub is_whole: bool,
+    pub now: Timestamp,
+}
+
+impl Estate<'_> {
+    /// The load balancers that have a zone in which only one node serves.
+    pub fn thin_in_a_zone(&self) -> BTreeSet<BalancerId> {
+        Layout::of(self).thin_in_a_zone().cloned().collect()
+    }
 }
 
 /// One Node, with its pods and its targets.
@@ -87,12 +98,18 @@ pub(super) struct Layout<'a> {
     pub on_port: HashMap<u16, BTreeSet<(&'a BalancerId, Exit)>>,
     /// Those in which something outside the cluster serves too.
     pub served_elsewhere: BTreeSet<&'a BalancerId>,
+    /// The hosts that serve each load balancer, by zone.
+    zones: BTreeMap<&'a BalancerId, BTreeMap<&'a str, BTreeSet<usize>>>,
 }
 
 impl<'a> Layout<'a> {
     pub(super) fn of(estate: &Estate<'a>) -> Self {
-        let mut layout =
-            Self { hosts: hosts(estate), on_port: HashMap::new(), served_elsewhere: BTreeSet::new() };
+        let mut layout = Self {
+            hosts: hosts(estate),
+            on_port: HashMap::new(),
+            served_elsewhere: BTreeSet::new(),
+            zones: BTreeMap::new(),
+        };
         let mut by_instance: HashMap<&InstanceId, usize> = HashMap::new();
         let mut by_address: HashMap<IpAddr, usize> = HashMap::new();
         for (index, host) in layout.hosts.iter().enumerate() {
@@ -108,7 +125,7 @@ impl<'a> Layout<'a> {
                     None => sighting.target.address.and_then(|address| by_address.get(&address)),
                 };
                 match index {
-                    Some(index) => layout.add(*index, balancer, sighting),
+                    Some(index) => layout.add(*index, balancer, sighting, serving.serves(sighting, None)),
                     None if serving.serves(sighting, None) => {
                         _ = layout.served_elsewhere.insert(&balancer.id)
                     }
@@ -119,8 +136,20 @@ impl<'a> Layout<'a> {
         layout
     }
 
-    fn add(&mut self, index: usize, balancer: &'a Balancer, sighting: &Sighting) {
+    /// One that has a single zone is left to the check for a lone replica.
+    pub(super) fn thin_in_a_zone(&self) -> impl Iterator<Item = &'a BalancerId> {
+        let thin = self
+            .zones
+            .iter()
+            .filter(|(_, zones)| zones.len() > 1 && zones.values().any(|hosts| hosts.len() == 1));
+        thin.map(|(balancer, _)| *balancer).filter(|balancer| !self.served_elsewhere.contains(balancer))
+    }
+
+    fn add(&mut self, index: usize, balancer: &'a Balancer, sighting: &Sighting, serves: bool) {
         let host = &mut self.hosts[index];
+        if serves && let Some(zone) = host.node.zone() {
+            self.zones.entry(&balancer.id).or_default().entry(zone).or_default().insert(index);
+        }
         for entry in Entry::of(&sighting.target, &balancer.ports) {
             if let Some(port) = entry.port
                 && !host.is_a_pod(&entry)

@@ -5,6 +5,7 @@
 mod concern;
 mod estate;
 mod exit;
+mod lone;
 mod rules;
 mod shortfall;
 mod survey;
@@ -23,11 +24,13 @@ use serde::{Serialize, Serializer};
 use self::{
     concern::{Concern, Safeguard, Scope},
     estate::Layout,
+    lone::NoSurge,
     survey::{Row, Survey},
 };
 pub use self::{
     estate::{Estate, Guards, Reading},
     exit::{Autoscaler, Tool},
+    lone::Asking,
     shortfall::{Mend, POLICIES, Shortfall},
     workload::{Replica, Workload},
 };
@@ -42,6 +45,7 @@ pub const CHECKS: &[&str] = &[
     "no-prestop-delay",
     "unknown-prestop-delay",
     "lone-replica",
+    "alone-in-zone",
     "budget-never-allows",
     "never-evicted",
     "needs-gate",
@@ -77,6 +81,8 @@ pub struct Assessment {
     pub grounds: Vec<Ground>,
     /// Only the gate can protect it, whether or not the gate is on.
     pub needs_gate: bool,
+    /// Its serving pods all go with one node, and its namespace has only to ask for a surge.
+    pub could_surge: bool,
     pub shortfall: Option<Shortfall>,
 }
 
@@ -116,6 +122,7 @@ pub fn assess(estate: &Estate<'_>) -> Protection {
     rows.sort_by_key(|(_, row)| Reverse(row.pods));
     let mut findings = findings(&rows, &survey.of_nodes);
     findings.extend(left_out(&survey.unexplained, estate));
+    findings.extend(lone::missing_rights(estate.asking));
 
     rows.sort_by(|(a, a_row), (b, b_row)| {
         (verdict(a_row), &a_row.concerns, &a_row.safeguards, a).cmp(&(
@@ -175,7 +182,14 @@ fn assessment(workload: &Workload, row: Row<'_>) -> Assessment {
         verdict: verdict(&row),
         grounds,
         needs_gate: row.concerns.iter().any(Concern::is_for_the_gate)
-            || row.safeguards.iter().any(|safeguard| matches!(safeguard, Safeguard::Gate(_))),
+            || row
+                .safeguards
+                .iter()
+                .any(|safeguard| matches!(safeguard, Safeguard::Gate(_) | Safeguard::Surge(Some(_)))),
+        could_surge: row
+            .concerns
+            .iter()
+            .any(|concern| matches!(concern.no_surge(), Some(NoSurge::NotAsked(_)))),
         shortfall: row.shortfall,
     }
 }

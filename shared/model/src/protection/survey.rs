@@ -9,6 +9,7 @@ use super::{
     concern::{Concern, Safeguard},
     estate::{Host, Layout},
     exit::Exit,
+    lone,
     rules::{self, Fate},
     shortfall::Short,
 };
@@ -53,6 +54,7 @@ enum Pool<'a> {
 struct Member<'a> {
     replica: &'a Replica,
     is_tied: bool,
+    exit: Exit,
 }
 
 pub(super) struct Survey<'a> {
@@ -94,6 +96,7 @@ impl<'a> Survey<'a> {
         unexplained.retain(|balancer| !survey.pools.contains_key(&Pool::Balancer(balancer)));
         survey.unexplained = unexplained.into_iter().map(BalancerId::name).collect();
         survey.find_lone_pods();
+        survey.find_lone_zones();
         survey
     }
 
@@ -165,7 +168,7 @@ impl<'a> Survey<'a> {
             }
         };
         let is_tied = matches!(route, Route::Tied { .. });
-        self.pools.entry(pool).or_default().push(Member { replica, is_tied });
+        self.pools.entry(pool).or_default().push(Member { replica, is_tied, exit });
     }
 
     /// The workload's requests pass through a node that is a target, and that leaves in this way.
@@ -239,8 +242,20 @@ impl<'a> Survey<'a> {
                     (_, 1) if !self.goes_by_turns(member) => Concern::OnOneNode,
                     _ => continue,
                 };
-                self.rows.entry(&member.replica.workload).or_default().concerns.insert(concern);
+                let surge = lone::surge(self.estate, member.replica, member.is_tied, member.exit);
+                self.rows
+                    .entry(&member.replica.workload)
+                    .or_default()
+                    .meets(surge.map(Safeguard::Surge).map_err(concern));
             }
+        }
+    }
+
+    fn find_lone_zones(&mut self) {
+        let zonal = self.layout.thin_in_a_zone().filter(|balancer| !self.readings[balancer].crosses_zones);
+        let names = BTreeSet::from_iter(zonal.map(BalancerId::name));
+        for row in self.rows.values_mut().filter(|row| !row.balancers.is_disjoint(&names)) {
+            row.concerns.insert(Concern::AloneInZone);
         }
     }
 

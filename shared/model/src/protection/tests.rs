@@ -7,6 +7,7 @@ use crate::{
     routes::{Referrer, Service, Services, TargetPort},
     settings::{Mode, Settings},
     stop_delay::{ContainerSpec, Hook, PodSpec, StopDelays},
+    surge,
 };
 
 const PLAIN: (&str, &str) = ("team", "shop");
@@ -35,6 +36,7 @@ struct Scene {
     service: Service,
     budgets: Vec<DisruptionBudget>,
     balancers: Vec<Reading>,
+    asking: Asking,
     is_bound_elsewhere: bool,
     is_whole: bool,
 }
@@ -83,7 +85,13 @@ fn scene(way: Way, (key, value): (&str, &str), sleep: i64) -> Scene {
         attached: true,
         in_other_vpc: false,
     };
-    let reading = Reading { balancer, delay: 30, targets: [1, 2].map(sighting).into(), is_managed: true };
+    let reading = Reading {
+        balancer,
+        delay: 30,
+        targets: [1, 2].map(sighting).into(),
+        is_managed: true,
+        crosses_zones: true,
+    };
     let referrer = Referrer { name: "ingress/shop".into(), port: TargetPort::Number(8080) };
     let service = Service {
         namespace: "shop".into(),
@@ -105,6 +113,7 @@ fn scene(way: Way, (key, value): (&str, &str), sleep: i64) -> Scene {
         service,
         budgets: Vec::new(),
         balancers: if way == Ingress { Vec::new() } else { vec![reading] },
+        asking: Asking::new(),
         is_bound_elsewhere: false,
         is_whole: true,
     };
@@ -156,6 +165,32 @@ impl Scene {
         })
     }
 
+    fn lone(mut self) -> Self {
+        self.replicas.truncate(1);
+        if self.service.forwards && self.balancers[0].balancer.targets == TargetType::Instance {
+            return self;
+        }
+        self.with(|scene| scene.balancers[0].targets.truncate(1))
+    }
+
+    fn surging(self, allows_surge: bool) -> Self {
+        let deployment = surge::Deployment { name: "web".into(), uid: "web".into(), allows_surge };
+        let controller = Some("web".into());
+        let set = surge::ReplicaSet {
+            uid: "set".into(),
+            controller,
+            selector: Vec::new(),
+            replicas: 1,
+            failure: None,
+        };
+        let owners =
+            surge::Owners { deployments: vec![deployment], replica_sets: vec![set], ..Default::default() };
+        self.with(|scene| scene.asking = [("shop".into(), Some(owners))].into()).pods(|pod| {
+            pod.controller = Some("set".into());
+            pod.labels.insert(surge::HASH_LABEL.into(), "1".into());
+        })
+    }
+
     fn assess(&self) -> Protection {
         let elsewhere = [("arn:targetgroup/theirs/1".to_owned().into(), &self.service)];
         assess(&Estate {
@@ -171,7 +206,9 @@ impl Scene {
             budgets: &self.budgets,
             balancers: &self.balancers,
             unreadable: if self.is_bound_elsewhere { &elsewhere } else { &[] },
+            asking: &self.asking,
             is_whole: self.is_whole,
+            now: jiff::Timestamp::UNIX_EPOCH,
         })
     }
 
@@ -402,4 +439,49 @@ fn the_policys_label_is_enough_for_every_workload_of_the_namespace() {
     let rows = both.assess().workloads;
     assert_eq!(Vec::from_iter(rows.iter().map(|row| row.shortfall.as_ref().unwrap().needs_seconds)), [15, 5]);
     assert!(rows.iter().all(|row| serde_json::json!(row)["fix"].to_string().contains("stop-delay=15`")));
+}
+
+#[test]
+fn a_lone_replica_is_protected_only_where_a_surge_would_really_be_waited_for() {
+    let lone = |way, nodes| scene(way, nodes, 15).lone();
+    assert_answers([
+        (lone(Ip, PLAIN), "at_risk lone-replica"),
+        (lone(Ip, PLAIN).surging(true), "protected"),
+        (lone(Local, PLAIN).surging(true), "protected"),
+        (lone(Ip, PLAIN).surging(false), "at_risk lone-replica"),
+        (scene(Ip, PLAIN, 0).lone().surging(true), "at_risk no-prestop-delay"),
+        (lone(Ip, KARPENTER).surging(true), "at_risk lone-replica (gate)"),
+        (lone(Ip, KARPENTER).surging(true).gated(), "protected (gate)"),
+        (lone(Ip, AUTO_MODE).surging(true).gated(), "at_risk lone-replica"),
+        (lone(Local, KARPENTER).surging(true).gated(), "at_risk lone-replica (gate)"),
+    ]);
+    assert!(lone(Ip, PLAIN).fix().ends_with("`kubectl label namespace shop offramp/surge=true`"));
+    assert!(!lone(Local, KARPENTER).gated().fix().contains("surge"));
+    assert!(lone(Ip, PLAIN).surging(false).assess().findings[0].detail.contains("Recreate"));
+}
+
+#[test]
+fn a_namespace_that_asks_for_surges_without_the_rights_is_a_problem_even_with_no_lone_replica() {
+    let found = scene(Ip, PLAIN, 15).with(|scene| scene.asking = [("shop".into(), None)].into()).assess();
+    let [finding] = &found.findings[..] else { panic!("{found:?}") };
+    assert_eq!((finding.check, finding.severity), ("surge-rights", Severity::Problem));
+}
+
+#[test]
+fn a_zones_only_node_is_at_risk_where_zones_are_not_crossed() {
+    let zoned = |way, zones: [&str; 2], crosses_zones| {
+        scene(way, PLAIN, 15).with(|scene| {
+            scene.balancers[0].crosses_zones = crosses_zones;
+            for (node, zone) in scene.nodes.iter_mut().zip(zones) {
+                node.labels.insert("topology.kubernetes.io/zone".into(), zone.into());
+            }
+        })
+    };
+    for way in [Ip, Local, Cluster] {
+        assert_answers([
+            (zoned(way, ["east", "west"], false), "at_risk alone-in-zone"),
+            (zoned(way, ["east", "west"], true), "protected"),
+            (zoned(way, ["east", "east"], false), "protected"),
+        ]);
+    }
 }

@@ -89,6 +89,16 @@ pub enum Surged {
 }
 
 impl Surged {
+    pub fn describe(self) -> &'static str {
+        match self {
+            Self::Started => "its replacement is starting first",
+            Self::Replaced => "its replacement served first",
+            Self::Unfinished => "its replacement was started first, and did not serve in time",
+            Self::Undone => "its surge was undone",
+            Self::Refused => "it got no surge",
+        }
+    }
+
     /// The reason of its Event on the Node, by which people filter.
     pub fn event_reason(self) -> &'static str {
         match self {

@@ -39,6 +39,8 @@ pub const CHECKS: &[&str] = &[
     "no-prestop-delay",
     "unknown-prestop-delay",
     "lone-replica",
+    "alone-in-zone",
+    "surge-rights",
     "budget-never-allows",
     "never-evicted",
     "needs-gate",

@@ -5,10 +5,9 @@ use std::{collections::BTreeMap, ops::Range};
 use offramp_tests::storms::{
     Plot,
     traffic::{
-        Count, Lost, Player, Score, Scores, Trial, losses_with_every_power,
+        Count, Lost, Score, Scores, Trial, losses_with_every_power,
         ratchet::{self, Change},
         requests::{Cause, REQUESTS_A_SECOND},
-        total_loss,
     },
 };
 
@@ -43,17 +42,13 @@ pub(crate) fn rewrite(seeds: Range<u64>) -> bool {
 pub(crate) fn both_labels(seeds: Range<u64>) -> bool {
     const MOST_ABOVE_LEAST_PERCENT: f64 = 25.0;
     const MOST_WORSE_PERCENT: f64 = 3.0;
-    let scores = Scores::of_plots(seeds.clone(), |seed| Plot::of_seed(seed).with_both_labels());
+    let scores = Scores::of_plots(seeds, |seed| Plot::of_seed(seed).with_both_labels());
     println!("\n## With both labels");
     print_losses(&scores);
     print_counts(&scores);
 
     let mut lost = Lost::default();
     scores.all.iter().for_each(|score| lost.add(score.lost));
-    let [without, defaults] =
-        [Player::Nobody, Player::Offramp].map(|player| total_loss(seeds.clone(), player).unwrap_or(f64::NAN));
-    header("Requests lost, for the README", &["No Offramp", "The defaults", "Both labels"]);
-    println!("| {} |", [without, defaults, lost.with].map(grouped).join(" | "));
 
     let above = 100.0 * (lost.with / lost.least - 1.0);
     let calm = scores.all.iter().filter(|score| score.plot.trouble.is_none()).count();

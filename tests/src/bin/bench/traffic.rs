@@ -1,53 +1,58 @@
-//! The requests that are lost as two nodes leave, without Offramp and with it, on the paused clock.
+//! The requests that are lost as two nodes leave: without Offramp, with its defaults, and with both labels.
 
 use offramp_tests::{
     kubernetes::paused::Keeps,
     storms::{
         App, Plot, Route, Way,
-        traffic::{Count, Lost, Trial},
+        traffic::{Count, Trial},
     },
 };
 
 use crate::{grouped, header, verdict};
 
-/// The stop delay that Offramp asks of an `ip` target.
-const STOP_DELAY: u32 = 15;
-
-/// Two of six nodes leave 20 s apart. Each has one of an app's four replicas, under `maxUnavailable: 1`.
+/// Two of six nodes leave 20 s apart, under `maxUnavailable: 1`. Each has one of an app's four replicas, or the first has its only one.
 pub(crate) fn ways() -> bool {
-    let app = |route, pre_stop| App {
+    let app = |route, on: &[usize]| App {
         budget: Some(Keeps::MaxUnavailable(1)),
-        pre_stop,
         readiness_gate: route == Route::Ip,
-        ..App::new("web", route, &[0, 1, 2, 3])
+        ..App::new("web", route, on)
     };
-    let apps = [app(Route::Local, 0), app(Route::Cluster, 0), app(Route::Ip, 0), app(Route::Ip, STOP_DELAY)];
+    let routes = [Route::Local, Route::Cluster, Route::Ip];
+    let apps = [routes.map(|route| app(route, &[0, 1, 2, 3])), routes.map(|route| app(route, &[0]))].concat();
     header(
         "Requests lost",
-        &["How the nodes leave", "`Local`", "`Cluster`", "`ip`, no stop delay", "`ip`, with one"],
+        &[
+            "How the nodes leave",
+            "`Local`",
+            "`Cluster`",
+            "`ip`",
+            "Lone `Local`",
+            "Lone `Cluster`",
+            "Lone `ip`",
+        ],
     );
-    let cell = |lost: Lost| format!("{}, {}", grouped(lost.without), grouped(lost.with));
-    let (mut met, mut wrongly_clean, mut totals) = (true, 0, [Lost::default(); 4]);
+    let cell = |lost: [f64; 3]| lost.map(grouped).join(" / ");
+    let (mut met, mut totals) = (true, [[0.0; 3]; 6]);
     for way in Way::ALL {
         let mut cells = Vec::new();
         for (app, total) in apps.iter().zip(&mut totals) {
-            let trial = Trial::of(Plot::new(6, std::slice::from_ref(app), &[(0, way, 0), (1, way, 20)]));
-            let faults = [Count::Worse, Count::DarkForLonger, Count::OutOfTurn];
-            met &= trial.breaches().is_empty() && faults.iter().all(|count| count.of(&trial) == 0);
-            // The record does not yet judge a pod that other nodes forward to. The ratchet counts those too.
-            if app.route == Route::Cluster {
-                wrongly_clean += Count::WronglyClean.of(&trial);
-            } else {
-                met &= Count::WronglyClean.of(&trial) == 0;
+            let plot = Plot::new(6, std::slice::from_ref(app), &[(0, way, 0), (1, way, 20)]);
+            let (defaults, labelled) = (Trial::of(plot.clone()), Trial::of(plot.with_both_labels()));
+            for trial in [&defaults, &labelled] {
+                let faults = [Count::WronglyClean, Count::DarkForLonger, Count::OutOfTurn, Count::Unforetold];
+                met &= trial.breaches().is_empty() && faults.iter().all(|count| count.of(trial) == 0);
+                met &= app.on.len() == 1 || Count::Worse.of(trial) == 0;
             }
-            total.add(Lost::of(&trial));
-            cells.push(cell(Lost::of(&trial)));
+            let lost = [&defaults.without, &defaults.with, &labelled.with].map(|run| run.requests.lost());
+            for (total, lost) in total.iter_mut().zip(lost) {
+                *total += lost;
+            }
+            cells.push(cell(lost));
         }
         println!("| {} | {} |", name(way), cells.join(" | "));
     }
     println!("| **All** | **{}** |", totals.map(cell).join("** | **"));
-    println!("\n{wrongly_clean} of the departures under `Cluster` are wrongly `clean`.");
-    println!("None is worse with Offramp by a second's requests, or breaks another check: {}", verdict(met));
+    println!("\nNone breaks a check, and none with four replicas is worse with Offramp: {}", verdict(met));
     met
 }
 

@@ -35,6 +35,7 @@ pub enum Count {
     LostAboveLeast,
     DarkForLonger,
     OutOfTurn,
+    Unforetold,
 }
 
 impl Count {
@@ -52,6 +53,7 @@ impl Count {
             Self::DarkForLonger => {
                 "Load balancers that answered nothing for over 25 s longer than without Offramp"
             }
+            Self::Unforetold => "Risks that could be known beforehand, and that `plan` or `doctor` missed",
             Self::OutOfTurn => {
                 "Times that Offramp took tied pods out of service while their budget had no room"
             }
@@ -75,6 +77,7 @@ impl Count {
                 trial.plot.apps.iter().filter(is_darker).count() as u64
             }
             Self::OutOfTurn => trial.with.out_of_turn.len() as u64,
+            Self::Unforetold => trial.unforetold.len() as u64,
         }
     }
 }

@@ -5,6 +5,7 @@ mod cast;
 mod conduct;
 mod counts;
 mod departure;
+mod foresight;
 mod ideal;
 pub mod ratchet;
 pub mod requests;
@@ -31,6 +32,8 @@ pub struct Trial {
     pub without: Run,
     /// With no more powers than Offramp has.
     pub ideal: Run,
+    /// The risks that a record found, that could be known beforehand, and that `plan` or `doctor` missed.
+    pub unforetold: Vec<String>,
 }
 
 impl Trial {
@@ -44,8 +47,15 @@ impl Trial {
     }
 
     fn play(plot: Plot, run: fn(&Plot, Player) -> Run) -> Self {
+        let with = run(&plot, Player::Offramp);
         Self {
-            with: run(&plot, Player::Offramp),
+            // With a surge, whether a last pod is at risk depends on its replacement.
+            unforetold: if plot.asks_for_surges {
+                Vec::new()
+            } else {
+                foresight::unforetold(&plot, &with.departures)
+            },
+            with,
             without: run(&plot, Player::Nobody),
             ideal: run(&plot, Player::Ideal(Powers::default())),
             plot,
@@ -64,11 +74,6 @@ impl Trial {
         breaches.extend(self.ideal.breaches.iter().map(|breach| format!("{breach}, with the ideal drainer")));
         breaches
     }
-}
-
-/// What that player loses over the seeds, as they are. `None` if one panicked.
-pub fn total_loss(seeds: Range<u64>, player: Player) -> Option<f64> {
-    on_every_core(seeds, |seed| Run::of(&Plot::of_seed(seed), player).requests.lost()).into_values().sum()
 }
 
 /// Plays each seed without its trouble, by the ideal drainer with every power. Gives what it lost or broke. That must
@@ -103,7 +108,7 @@ impl fmt::Display for Trial {
             write!(f, "\n{}", run.story)?;
         }
         writeln!(f)?;
-        for line in self.with.out_of_turn.iter().chain(&self.breaches()) {
+        for line in self.with.out_of_turn.iter().chain(&self.unforetold).chain(&self.breaches()) {
             writeln!(f, "{line}")?;
         }
         for count in Count::all().filter(|count| count.of(self) > 0) {

@@ -133,7 +133,7 @@ fn an_override_that_extend_forestalled_is_not_held_against_the_drain() {
 
 #[test]
 fn extend_does_not_make_a_guarded_drain_forget_which_pods_were_behind_its_load_balancer() {
-    let mut world = World::new(&["a", "b"]).target_group("web", 5, &["a"]).pod("db", "a");
+    let mut world = World::new(&["a", "b"]).target_group("web", 60, &["a"]).pod("db", "a");
     world = world.pod_that("proxy", "a", |it| it.host_ports = vec![30_000]);
     world.fail(|it| matches!(it, Action::Save { record, .. } if !record.explained.is_empty()));
     world.scale_in("a").wait(10).extend("a", 600).heal().wait(30);
