@@ -82,7 +82,8 @@ fn a_zone_that_loses_its_only_pod_or_lost_it_to_a_taint_is_not_clean() {
         };
         let trial = Trial::told(Plot { zones: 2, ..Plot::new(4, &[app], &[(0, way, 0)]) });
         assert!(trial.with.requests.lost() > 0.0, "{trial}");
-        assert_eq!(endings(&trial), ["traffic_at_risk"], "{trial}");
+        let [departure] = &trial.with.departures[..] else { panic!("{trial}") };
+        assert!(!departure.is_clean() && departure.record["noted"][0]["last_in_zone"].is_object(), "{trial}");
     }
 }
 

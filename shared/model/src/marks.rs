@@ -82,6 +82,10 @@ impl Node {
         self.labels.get("node.kubernetes.io/instance-type").map(String::as_str)
     }
 
+    pub fn zone(&self) -> Option<&str> {
+        self.labels.get("topology.kubernetes.io/zone").map(String::as_str)
+    }
+
     /// `None` too for an annotation that we cannot read: then nothing is known to be ours.
     pub fn marks(&self) -> Option<Marks> {
         annotation::read(self.annotations.get(MARKS_ANNOTATION)?)

@@ -34,12 +34,6 @@ pub struct Node {
     pub allocatable_pods: Option<u32>,
 }
 
-impl Node {
-    pub fn zone(&self) -> Option<&str> {
-        self.labels.get("topology.kubernetes.io/zone").map(String::as_str)
-    }
-}
-
 /// What shows that another party is draining a Node.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]

@@ -45,11 +45,7 @@ pub struct Storm {
 pub const DRAIN: Storm = Storm {
     name: "drain",
     play: drain::play,
-    known_faults: &[
-        // A controller takes a NotReady Node out of an NLB before drain's first read, and it gets no settle time.
-        (212, "evicted-with-cause"),
-    ],
-};
+    known_faults: &[] };
 pub const GATE: Storm = Storm { name: "gate", play: gate::play, known_faults: &[] };
 pub const SWEEP: Storm = Storm { name: "sweep", play: sweep::play, known_faults: &[] };
 

@@ -56,8 +56,11 @@ async fn waits_for_classic_elbs_that_read_in_service_while_draining_or_only_unhe
         .for_each(|it| it.healthy = false);
     stack.world().add_balancer("abrupt", Kind::Classic, 0).with(&[&node, &other]);
     stack.world().scale_in(&node);
-    let (release, record) = super::left_at_risk(&stack, &node).await;
+    let (release, record) = stack.departed(&node).await;
+    // Requests were passing it over in `sick` already, so it is taken out and gets only the lag.
     assert_within(release.seconds, 40.0..45.0);
+    assert_eq!((release.still_serving, stack.world().balancer("sick").removals(&node)), (vec!["sick".into()], 1));
+    assert_eq!(record.reason, Some(offramp_model::drain::Reason::TrafficAtRisk));
     assert_eq!(record.warnings.len(), 1);
     assert_has(&record.warnings, "abrupt has connection draining off");
 }
@@ -210,7 +213,7 @@ async fn leaves_instance_groups_while_ec2_is_down() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn holds_the_last_healthy_targets_until_a_replacement_is_healthy() {
+async fn holds_the_last_healthy_target_until_a_replacement_is_healthy() {
     for kind in [Kind::Alb, Kind::Classic] {
         let (stack, first, second) = two_nodes();
         let replacement = stack.world().launch();
@@ -223,13 +226,12 @@ async fn holds_the_last_healthy_targets_until_a_replacement_is_healthy() {
         stack.world().scale_in(&first);
         stack.world().scale_in(&second);
         sleep(100.0).await;
-        assert_eq!(stack.world().count("Deregister"), 0);
+        assert_eq!(stack.world().still_serving(&second), ["web"]);
+        assert_within(left_clean(&stack, &first).await.0.seconds, 10.0..15.0);
         stack.world().balancer("web").of(&replacement).for_each(|it| it.healthy = true);
-        for node in [first, second] {
-            let (release, record) = left_clean(&stack, &node).await;
-            assert_within(release.seconds, 110.0..122.0);
-            assert!(record.reached(Step::Guarded) && record.warnings.is_empty(), "{record:?}");
-        }
+        let (release, record) = left_clean(&stack, &second).await;
+        assert_within(release.seconds, 110.0..122.0);
+        assert!(record.reached(Step::Guarded) && record.warnings.is_empty(), "{record:?}");
     }
 }
 

@@ -86,14 +86,16 @@ async fn a_spot_warning_goes_first_and_is_interrupted_when_two_minutes_are_too_f
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_spot_warning_skips_the_guard_and_shortens_a_hooks_deadline() {
+async fn a_spot_warning_shortens_a_hooks_deadline_and_a_last_target_serves_until_only_the_lag_fits() {
     let (stack, node, _) = two_nodes();
     stack.world().add_balancer("web", Kind::Alb, 300).with(&[&node]);
     stack.world().scale_in(&node);
     sleep(50.0).await;
     assert_eq!(stack.world().count("Deregister"), 0);
     stack.world().warn_of_spot_interruption(&node);
-    sleep(5.0).await;
+    sleep(80.0).await;
+    assert_eq!(stack.world().count("Deregister"), 0);
+    sleep(15.0).await;
     assert_eq!(stack.world().count("Deregister"), 1);
     let (release, record) = stack.departed(&node).await;
     assert_eq!(record.outcome, Some(Outcome::Interrupted));

@@ -38,7 +38,8 @@ async fn a_hook_after_a_spot_drains_two_minutes_adds_no_record_and_keeps_the_out
     for (delay, outcome) in [(10, Outcome::Clean), (3600, Outcome::Interrupted)] {
         for (after, event_is_lost) in [(125.0, false), (400.0, false), (140.0, true)] {
             let (stack, cluster, node, other) = two_kubernetes_nodes();
-            cluster.add_pod(&node, Pod::new("web"));
+            cluster.add_pod(&node, Pod { pre_stop: 5, ..Pod::new("web") });
+            cluster.add_pod(&other, Pod { app: "web".into(), ..Pod::new("other") });
             cluster.state().add_cluster_service("web", 80);
             stack.world().add_balancer("front", Kind::Alb, delay).with(&[&node, &other]);
             stack.world().warn_of_spot_interruption(&node);

@@ -7,9 +7,9 @@ use offramp_tests::{
     sleep,
     stack::Stack,
 };
+use offramp_model::drain::Reason;
 use serde_json::json;
 
-use super::left_clean;
 use crate::{assert_within, inherit};
 
 /// Never edit these files: each is the table and the Node as a release left them, when killed 20 s into the drain below.
@@ -34,15 +34,16 @@ fn leaving() -> (Stack, ApiServer, String) {
 
 #[tokio::test(start_paused = true)]
 async fn finishes_a_drain_of_format_1_and_undoes_its_marks() {
-    finishes(FORMAT_1).await;
+    // It has no list of pods, so nothing shows that none was evicted.
+    finishes(FORMAT_1, Reason::Unproved).await;
 }
 
 #[tokio::test(start_paused = true)]
 async fn finishes_a_drain_of_format_2_and_undoes_its_marks() {
-    finishes(FORMAT_2).await;
+    finishes(FORMAT_2, Reason::Finished).await;
 }
 
-async fn finishes(half_done: &str) {
+async fn finishes(half_done: &str, reason: Reason) {
     let (stack, cluster, node) = leaving();
     let began = stack.world().now;
     stack.world().balancers.values_mut().for_each(|it| it.deregister(&node, began));
@@ -51,7 +52,8 @@ async fn finishes(half_done: &str) {
     stack.run_schedule(30.0);
 
     // The NLB's target is long gone, so only the record knows of its settle time.
-    let (release, record) = left_clean(&stack, &node).await;
+    let (release, record) = stack.departed(&node).await;
+    assert_eq!((record.reason, release.completed, release.still_serving), (Some(reason), true, Vec::new()));
     assert_within(release.seconds, 122.0..135.0);
     assert_eq!((record.noticed(), record.balancers.len(), stack.records(&node).await.len()), (began, 3, 1));
     assert_within(stack.seconds(record.at(Step::Deregistered).unwrap()), 0.0..5.0);

@@ -201,10 +201,11 @@ async fn a_spot_drain_that_stops_a_pod_in_traffic_says_so() {
 #[tokio::test(start_paused = true)]
 async fn a_pod_that_the_deadline_stops_in_traffic_is_named() {
     let (stack, cluster, node, other) = two_kubernetes_nodes();
-    stack.set("MAX_DRAIN_SECONDS", 200);
+    // Its grace must begin after 60 s, when not even the short wait is over.
+    stack.set("MAX_DRAIN_SECONDS", 120);
     cluster.add_pod(&node, Pod { grace: 90, ..Pod::new("web") });
     cluster.state().add_service("web", 80);
-    stack.world().add_balancer("front", Kind::Alb, 150).with(&[&node, &other]);
+    stack.world().add_balancer("front", Kind::Alb, 100).with(&[&node, &other]);
     stack.world().scale_in(&node);
     let (_, record) = stack.departed(&node).await;
     assert_eq!(stop_of(&cluster, "web").in_traffic, ["front"]);

@@ -71,6 +71,8 @@ async fn a_target_that_no_controller_takes_out_is_waited_for_half_a_minute_and_n
 async fn a_hold_ends_at_its_cap_and_alarms_nobody() {
     for (party, cap) in [(Kubectl, 420.0), (Karpenter, 420.0), (Autoscaler, 90.0)] {
         let it = Scene::new(3, 600);
+        // Or the short wait would fit.
+        it.stack.set("STOP_DELAY_SECONDS", 600);
         let seen = it.drain(party, 0).await;
         assert_within(it.stop(0).0, cap..cap + 12.0);
         assert!(!seen.gave_up);

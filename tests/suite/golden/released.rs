@@ -48,8 +48,13 @@ fn with_the_record_of(fixture: &str, stack: Stack) -> (Stack, Value) {
 #[tokio::test(start_paused = true)]
 async fn its_records_keep_every_field() {
     for fixture in [EVERY_WARNING, HALF_DONE, HANDED_OVER] {
-        let (stack, written) = with_the_record_of(fixture, Stack::in_process());
-        assert_keeps(&json!(stack.records(INSTANCE).await), &json!([written]), "records");
+        let (stack, mut written) = with_the_record_of(fixture, Stack::in_process());
+        let mut read = json!(stack.records(INSTANCE).await);
+        // It is a set.
+        for noted in [written.get_mut("noted"), read[0].get_mut("noted")].into_iter().flatten() {
+            noted.as_array_mut().unwrap().sort_by_key(Value::to_string);
+        }
+        assert_keeps(&read, &json!([written]), "records");
     }
 }
 

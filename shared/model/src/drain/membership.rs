@@ -67,6 +67,9 @@ pub struct Membership {
     pub short_tail: Option<u32>,
     #[serde(default, skip_serializing_if = "Cover::is_empty")]
     pub cover: Cover,
+    /// In a drain by hand: the healthy targets of its first read, its own included. `--keep-healthy` takes its share of that.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub healthy_at_first: Option<u16>,
     /// The version of the record that must be stored before `targets` may be deregistered.
     #[serde(skip)]
     pub stored_by: u32,
@@ -87,6 +90,7 @@ impl Membership {
             role: Role::Unknown,
             short_tail: None,
             cover: Cover::default(),
+            healthy_at_first: None,
             stored_by: 0,
         }
     }

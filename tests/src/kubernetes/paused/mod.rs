@@ -116,7 +116,13 @@ impl ApiServer {
         } else {
             world.assign_address(instance, Some(pod.address.clone()).filter(|it| !it.is_empty()))
         };
-        self.state().start(Pod { instance: instance.into(), address: address.clone(), ..pod });
+        let mut state = self.state();
+        state.start(Pod { instance: instance.into(), address: address.clone(), ..pod });
+        if state.now() == 0.0 {
+            // It was there before the story began.
+            let latest = state.pods().len() - 1;
+            state.edit(latest, |pod| pod.created -= OLD);
+        }
         address
     }
 
@@ -138,10 +144,7 @@ impl ApiServer {
                 instance,
                 Pod { name: format!("{}-{index}", set.template.app), ..set.template.clone() },
             );
-            let mut state = self.state();
-            let latest = state.pods().len() - 1;
-            state.edit(latest, |pod| pod.created -= OLD);
-        }
+            }
         let mut state = self.state();
         if state.replica_sets.is_empty() {
             tokio::spawn(controllers::run_workloads(self.clone()));

@@ -26,7 +26,7 @@ pub(super) fn unforetold(plot: &Plot, departures: &[Departure]) -> Vec<String> {
     let mut all = Vec::new();
     for departure in departures {
         for warning in departure.record["noted"].as_array().into_iter().flatten() {
-            let risk = serde_json::from_value(warning["risk"].clone()).ok();
+            let risk = serde_json::from_value(warning.clone()).ok();
             all.extend(risk.and_then(|risk| knowable(risk, departure.node, plot)));
         }
     }

@@ -310,6 +310,9 @@ impl Memberships {
                 self.passed_over.insert(id.clone());
             }
             self.add(balancer, journal, timing.now);
+            if journal.record().by_hand().is_some() {
+                self.update(id, journal, |membership| membership.healthy_at_first = healthy.all.count().try_into().ok());
+            }
         }
         if own_healthy > 0 {
             self.passed_over.remove(id);

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use ipnet::IpNet;
 use offramp_model::{
-    drain::{Addresses, BalancerId, Health, PodEntry, Record, Role, Sighting, Target},
+    drain::{Addresses, BalancerId, Health,  Record, Role, Sighting, Target},
     ids::InstanceId,
 };
 
@@ -52,27 +52,25 @@ impl Census {
                 registered.insert((owner, it.target.address, it.target.port));
             }
         }
-        let mut drained = BTreeSet::new();
+        let (mut drained, mut most_seen) = (BTreeSet::new(), 0);
         for record in earlier {
             let Some(membership) =
                 record.balancers.get(&id).filter(|membership| membership.role != Role::Idle)
             else {
                 continue;
             };
-            let lost = membership.targets.iter().filter(|target| !self.moves_elsewhere(target, &id, record));
+            most_seen = most_seen.max(membership.healthy_at_first.map_or(usize::MAX, usize::from));
+            let lost = membership.targets.iter().filter(|target| !self.is_a_pods(target, record));
             drained.extend(lost.map(|it| (&record.instance, it.address, it.port)));
         }
-        count.drained = drained.difference(&registered).count();
+        // A tied pod's replacement may have made another node healthy in its place.
+        count.drained = drained.difference(&registered).count().min(most_seen.saturating_sub(count.healthy));
         self.balancers.insert(id, count);
     }
 
     /// An evicted pod's replacement takes its place, so counting both would count one target twice.
-    fn moves_elsewhere(&self, target: &Target, id: &BalancerId, record: &Record) -> bool {
-        let is_a_pods = record.node.is_some()
-            && target.address.is_some_and(|address| !self.own.contains(&address.into()));
-        let was_behind_it =
-            |pod: &PodEntry| pod.has_stopped() && pod.tied_to.iter().any(|ids| ids.contains(id));
-        is_a_pods || record.pods.values().any(was_behind_it)
+    fn is_a_pods(&self, target: &Target, record: &Record) -> bool {
+        record.node.is_some() && target.address.is_some_and(|address| !self.own.contains(&address.into()))
     }
 
     /// From now on, its targets count as gone.
@@ -124,7 +122,7 @@ impl Census {
 
 #[cfg(test)]
 mod tests {
-    use offramp_model::drain::{Membership, PodProgress};
+    use offramp_model::drain::Membership;
 
     use super::{super::cases::*, *};
 
@@ -142,12 +140,9 @@ mod tests {
         record
     }
 
-    fn with(mut record: Record, role: Role, progress: PodProgress) -> Record {
-        record.balancers.get_mut(&id("web")).unwrap().role = role;
-        record.pods.insert(
-            "web".into(),
-            PodEntry { progress, tied_to: Some([id("web")].into()), ..PodEntry::default() },
-        );
+    fn with(mut record: Record, role: Role, healthy_at_first: u16) -> Record {
+        let membership = record.balancers.get_mut(&id("web")).unwrap();
+        (membership.role, membership.healthy_at_first) = (role, Some(healthy_at_first));
         record
     }
 
@@ -165,10 +160,12 @@ mod tests {
         for (earlier, expected) in [
             (vec![], 3),
             (vec![drained(4, None), drained(5, None), drained(5, None)], 5),
-            // Behind a `Local` Service: its target never served, or its pod has been replaced.
-            (vec![with(drained(5, None), Role::Idle, PodProgress::Running)], 3),
-            (vec![with(drained(5, None), Role::Serving, PodProgress::Gone)], 3),
-            (vec![with(drained(5, None), Role::Serving, PodProgress::Running)], 4),
+            // Behind a `Local` Service: its target never served, or its pod's replacement made another node healthy, or did not.
+            (vec![with(drained(5, None), Role::Idle, 4)], 3),
+            (vec![with(drained(5, None), Role::Serving, 3)], 3),
+            (vec![with(drained(5, None), Role::Serving, 4)], 4),
+            // The others have been scaled in since.
+            (vec![with(drained(5, None), Role::Serving, 9)], 4),
             // It is back in service.
             (vec![drained(3, None)], 3),
             (vec![drained(5, Some([10, 0, 0, 9]))], 3),

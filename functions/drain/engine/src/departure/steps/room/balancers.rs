@@ -215,8 +215,9 @@ fn evict_first(leaver: &mut Leaver, cx: &Context<'_>) {
 fn pick_pods_behind(id: BalancerId, only: Option<PodId>, leaver: &mut Leaver, cx: &Context<'_>) {
     let (entries, residents) = (Memberships::entries(&id, leaver.record(), cx), leaver.pods.residents());
     let behind = routes::behind(&entries, &residents, cx.inventory.services.answer());
-    let is_explained = behind.is_some();
-    let mut picked = behind.unwrap_or(residents);
+    // The pod that had its host port may have gone.
+    let is_explained = behind.is_some() || leaver.ties.leads_to_a_pod(&id);
+    let mut picked = if is_explained { behind.unwrap_or_default() } else { residents };
     picked.retain(|pod| may_pick(pod, leaver, cx) && only.as_ref().is_none_or(|only| *only == pod.id));
     let picked = Vec::from_iter(picked.into_iter().map(|pod| pod.id.clone()));
     let Leaver { journal, pods, .. } = leaver;
