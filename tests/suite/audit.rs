@@ -117,7 +117,8 @@ async fn finds_bad_eni_configs_primary_enis_that_will_leak_and_subnets_out_of_pr
             "eniconfig-subnet-gone",
             "eniconfig-wrong-zone",
             "low-prefixes",
-            "primary-eni-will-leak"
+            "primary-eni-will-leak",
+            "unowned-enis"
         ]
     );
     assert_has(&found[4]["fix"], "the launch template gpu-workers");
@@ -179,7 +180,7 @@ async fn a_failed_read_fails_the_run_and_clears_no_alarm() {
     let addresses = Vec::from_iter((4..15).map(|last| format!("10.1.0.{last}")));
     stack.world().add_subnet("10.1.0.0/28", "us-east-1a");
     stack.world().add_eni_at("", &Vec::from_iter(addresses.iter().map(String::as_str)));
-    assert_eq!(checks(&findings(&stack).await), ["low-addresses"]);
+    assert_eq!(checks(&findings(&stack).await), ["low-addresses", "unowned-enis"]);
     stack.world().fail("DescribeSubnets", "", Fault::Denied);
     assert_has(stack.invoke("audit", json!({})).await.unwrap_err(), "ec2:DescribeSubnets");
     assert_eq!(
@@ -224,7 +225,7 @@ async fn knows_subnet_discovery_for_max_pods_and_for_free_prefixes() {
     let fragmented = stack.world().subnets.keys().last().unwrap().clone();
     tag_subnet(&stack, &fragmented, ROLE_TAG, "1");
     let found = findings(&stack).await;
-    assert_eq!(checks(&found), ["overcommitted"]);
+    assert_eq!(checks(&found), ["overcommitted", "unowned-enis"]);
     assert_has(&found[0]["detail"], "20 is right");
     let printed = stack.cli("max-pods m5.large --cluster prod").await;
     assert!(
@@ -236,7 +237,7 @@ async fn knows_subnet_discovery_for_max_pods_and_for_free_prefixes() {
     let found = findings(&stack).await;
     assert_eq!(
         json!([checks(&found), found[0]["subject"], found[0]["severity"]]),
-        json!([["low-prefixes"], fragmented, "problem"])
+        json!([["low-prefixes", "unowned-enis"], fragmented, "problem"])
     );
     for (cidr, zone, owner) in [
         ("10.2.0.0/24", "us-east-1a", "prod"),
@@ -252,7 +253,7 @@ async fn knows_subnet_discovery_for_max_pods_and_for_free_prefixes() {
     assert_eq!(subnets[0]["zone_fit"]["prefixes_free"], 14);
 
     run_cni(&cluster, &[("ENABLE_SUBNET_DISCOVERY", "false")]).await;
-    assert_eq!(findings(&stack).await.len(), 0);
+    assert_eq!(checks(&findings(&stack).await), ["unowned-enis"]);
 }
 
 #[tokio::test]

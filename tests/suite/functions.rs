@@ -124,7 +124,7 @@ async fn the_functions_emit_every_metric_that_an_alarm_watches() {
         }
     }
     let watched = watched_metrics();
-    assert_eq!((watched.len(), Vec::from_iter(watched.difference(&emitted))), (12, vec![]));
+    assert_eq!((watched.len(), Vec::from_iter(watched.difference(&emitted))), (15, vec![]));
 }
 
 #[tokio::test(start_paused = true)]

@@ -45,8 +45,8 @@ async fn leads_with_the_worst_workloads_each_with_its_fix_in_80_columns() {
         verdicts(&answer),
         [
             "at_risk default/deployment/admin",
-            "at_risk default/deployment/backend",
             "at_risk default/deployment/ingress-nginx-controller",
+            "at_risk default/deployment/backend",
             "at_risk default/deployment/search",
             "protected default/deployment/checkout",
         ]

@@ -185,6 +185,9 @@ async fn missed<'a>(
             }
             let sightings = reads.get(id).and_then(Option::as_ref);
             if sightings.is_some_and(|sightings| upkeep::has_nothing_serving(id, behind, sightings)) {
+                if behind == upkeep::Behind::ItsPod {
+                    store.records().amend(instance, |record| Ok(upkeep::put_back(record, id))).await?;
+                }
                 missed.push((node, node.spared(), MISSED));
                 break;
             }

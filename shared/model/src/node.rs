@@ -175,6 +175,11 @@ pub struct Pod {
 }
 
 impl Pod {
+    /// The second in which it was told to stop. Its deletion timestamp is the end of its grace.
+    pub fn told_to_stop(&self) -> Option<Timestamp> {
+        Some(self.due? - self.grace())
+    }
+
     pub fn grace(&self) -> SignedDuration {
         crate::seconds(self.grace_seconds)
     }

@@ -38,31 +38,18 @@ pub struct Storm {
     pub name: &'static str,
     /// Gives what the seed came to, or the check that it broke.
     play: fn(u64) -> Result<Vec<String>, String>,
-    /// The seeds that show a fault of Offramp's which is not mended yet, each with the check that it breaks.
-    known_faults: &'static [(u64, &'static str)],
 }
 
-pub const DRAIN: Storm = Storm {
-    name: "drain",
-    play: drain::play,
-    known_faults: &[] };
-pub const GATE: Storm = Storm { name: "gate", play: gate::play, known_faults: &[] };
-pub const SWEEP: Storm = Storm { name: "sweep", play: sweep::play, known_faults: &[] };
+pub const DRAIN: Storm = Storm { name: "drain", play: drain::play };
+pub const GATE: Storm = Storm { name: "gate", play: gate::play };
+pub const SWEEP: Storm = Storm { name: "sweep", play: sweep::play };
 
 impl Storm {
-    /// Prints each seed that breaks a check, or no longer shows its known fault, and panics at the end if any did.
+    /// Prints each seed that breaks a check, and panics at the end if any did.
     pub fn run(&self, seeds: Range<u64>) -> Tally {
         let (mut tally, mut failed) = (Tally::new(), Vec::new());
         for (seed, result) in on_every_core(seeds, self.play) {
-            let known = self.known_faults.iter().find(|(known, _)| *known == seed).map(|(_, check)| check);
-            let result = match (result.unwrap_or_else(|| Err("[panic]".into())), known) {
-                (Ok(_), Some(_)) => Err("it passes now, so take it off the known faults".into()),
-                (Err(broken), Some(check)) if broken.starts_with(&format!("[{check}]")) => {
-                    Ok(vec!["with a known fault".into()])
-                }
-                (result, _) => result,
-            };
-            match result {
+            match result.unwrap_or_else(|| Err("[panic]".into())) {
                 Ok(seen) => {
                     for what in seen {
                         *tally.entry(what).or_default() += 1;

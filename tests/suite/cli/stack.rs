@@ -36,7 +36,8 @@ async fn sweep_deletes_no_sooner_and_no_more_than_its_stack_would() {
     let owner = stack.world().forgotten_instance();
     stack.world().add_trunk(&owner);
     stack.set("SWEEP_KINDS", "cni").invoke("drain", scheduled()).await.unwrap();
-    assert_eq!(stack.cli("sweep --stack offramp --apply").await.code, 0);
+    // The trunk has leaked, and is kept.
+    assert_eq!(stack.cli("sweep --stack offramp --apply").await.code, 1);
     assert_eq!(stack.world().writes(), [""; 0]);
     stack.cli(&format!("sweep --vpc {VPC} --apply")).await;
     assert_eq!(stack.world().writes(), ["ec2:CreateTags"]);

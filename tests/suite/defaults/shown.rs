@@ -85,7 +85,7 @@ async fn every_command_that_is_shown_runs_with_nothing_but_aws_credentials() {
     let placeholders = [
         (r"vpc-0123\w+", VPC),
         (r"<node>|\bNODE\b|ip-10-[\w.-]+|i-0123\w+", &node),
-        (r"<token>|<new>", &token),
+        (r"<token>|<new>|\$\(openssl rand -hex 32\)", &token),
         (r"\$zone", ZONE),
         (r"--group NAME", "--group workers"),
     ]

@@ -59,7 +59,10 @@ async fn waits_for_classic_elbs_that_read_in_service_while_draining_or_only_unhe
     let (release, record) = stack.departed(&node).await;
     // Requests were passing it over in `sick` already, so it is taken out and gets only the lag.
     assert_within(release.seconds, 40.0..45.0);
-    assert_eq!((release.still_serving, stack.world().balancer("sick").removals(&node)), (vec!["sick".into()], 1));
+    assert_eq!(
+        (release.still_serving, stack.world().balancer("sick").removals(&node)),
+        (vec!["sick".into()], 1)
+    );
     assert_eq!(record.reason, Some(offramp_model::drain::Reason::TrafficAtRisk));
     assert_eq!(record.warnings.len(), 1);
     assert_has(&record.warnings, "abrupt has connection draining off");

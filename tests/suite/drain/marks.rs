@@ -1,12 +1,12 @@
 //! Undoing our marks, and excluding cordoned Nodes.
 
+use offramp_model::drain::Reason;
 use offramp_tests::{
     kubernetes::{Kubernetes, is_excluded},
     stack::scheduled,
 };
 use serde_json::{Value, json};
 
-use super::drains_clean;
 use crate::stack_with_cluster;
 
 async fn visible(cluster: &Kubernetes, node: &str) -> Value {
@@ -24,7 +24,10 @@ async fn undoes_our_marks_on_a_node_that_returns_or_is_adopted_and_keeps_the_ope
     for (index, (instance, node)) in nodes.iter().enumerate() {
         stack.world().workers().reuses_instances = index < 2;
         before.push(visible(&cluster, node).await);
-        drains_clean(&stack, instance).await;
+        stack.world().scale_in(instance);
+        // Whoever cordoned the second may have evicted its pods.
+        let expected = if index == 1 { Reason::Unproved } else { Reason::Finished };
+        assert_eq!(stack.departed(instance).await.1.reason, Some(expected));
     }
     stack.world().set_state(&nodes[2].0, "terminated");
     stack.invoke("drain", scheduled()).await.unwrap();

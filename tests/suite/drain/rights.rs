@@ -50,6 +50,7 @@ async fn each_rule_of_each_role_is_needed() {
     cluster.send("DELETE", &format!("/api/v1/nodes/{held_node}"), Value::Null).await;
     Gate::deploy(&stack, "observe").review(&eviction("held")).await;
     stack.invoke("audit", scheduled()).await.unwrap();
+    stack.set("GATE_MODE", "act").invoke("drain", scheduled()).await.unwrap();
     until("the functions are idle", async || stack.is_idle()).await;
 
     let mut granted = 0;

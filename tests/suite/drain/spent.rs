@@ -65,8 +65,7 @@ fn is_draining(live: &LiveCluster, node: usize) -> bool {
 async fn a_budget_has_no_room_while_its_pod_is_out_and_gets_it_back_from_a_drain_that_is_called_off_or_killed()
  {
     let live = under_a_budget([1, 1], 300).await;
-    let take_out = async |node: usize| {
-        let drain = live.stack.drain_by_hand(&live.nodes[node].0);
+    let sees_it_spent = async |node: usize| {
         until("it is draining", async || is_draining(&live, node)).await;
         let pod = live.cluster.live_pods("web", &live.nodes[node].1).await.remove(0);
         let status = status(&live).await;
@@ -75,10 +74,10 @@ async fn a_budget_has_no_room_while_its_pod_is_out_and_gets_it_back_from_a_drain
                 && status["disruptedPods"][pod["metadata"]["name"].as_str().unwrap()].is_string(),
             "{status}"
         );
-        drain
-    };
+        };
 
-    let called_off = take_out(0).await;
+    let called_off = live.stack.drain_by_hand(&live.nodes[0].0);
+    sees_it_spent(0).await;
     let restored =
         offramp_drain::by_hand::restore(&live.stack.offramp("operator"), &live.nodes[0].0.parse().unwrap())
             .await;
@@ -86,7 +85,9 @@ async fn a_budget_has_no_room_while_its_pod_is_out_and_gets_it_back_from_a_drain
     called_off.await.unwrap().unwrap();
     assert_eq!(status(&live).await["disruptionsAllowed"], 1);
 
-    take_out(1).await.abort();
+    let doomed = live.stack.drain_by_hand(&live.nodes[1].0);
+    sees_it_spent(1).await;
+    doomed.abort();
     let killed = Timestamp::now();
     until("the entry has lapsed", async || status(&live).await["disruptionsAllowed"] == 1).await;
     assert!(Timestamp::now().duration_since(killed).as_secs() <= 125);

@@ -1,5 +1,6 @@
 //! A drain that an earlier release began.
 
+use offramp_model::drain::Reason;
 use offramp_model::drain::Step;
 use offramp_tests::{
     kubernetes::paused::{ApiServer, Pod},
@@ -7,7 +8,6 @@ use offramp_tests::{
     sleep,
     stack::Stack,
 };
-use offramp_model::drain::Reason;
 use serde_json::json;
 
 use crate::{assert_within, inherit};

@@ -50,7 +50,9 @@ async fn loses_requests_only_without_the_gate(party: Party) -> LiveCluster {
         &seen.refusals[0],
         &format!("waiting for {} to leave its load balancers, until", it.nodes[1].1),
     );
-    assert_eq!((ended(&it, 1).await.as_str(), records(&it.stack, &it.nodes[1].0)), ("clean finished", 1));
+    // The controller takes a tainted Node out before drain looks, and these Nodes are too new to have surely served by then.
+    let expected = if party == Autoscaler { "interrupted unproved" } else { "clean finished" };
+    assert_eq!((ended(&it, 1).await.as_str(), records(&it.stack, &it.nodes[1].0)), (expected, 1));
     assert!(
         !it.cluster.requests("create", "pods").iter().any(|it| it["objectRef"]["subresource"] == "eviction")
     );

@@ -59,11 +59,13 @@ async fn what_need_not_wait_is_allowed_with_nothing_stored_or_labelled() {
         let response = it.gate.review(&update(&merge(it.cluster.node(name).await, lie.clone()))).await;
         assert_eq!(response["allowed"], true);
     }
+    assert!(it.stack.world().table.is_empty());
     it.stack.set("GATE_MODE", "observe");
     it.drainer(Kubectl, 1).evict("held").await.unwrap();
     assert_eq!(it.stack.logged("would hold")[0]["node"], *cordoned);
 
-    assert!(it.stack.world().table.is_empty() && it.cluster.requests("patch", "nodes").is_empty());
+    assert_eq!(Vec::from_iter(it.stack.world().table.keys().map(|(pk, _)| pk.clone())), ["observation"]);
+    assert!(it.cluster.requests("patch", "nodes").is_empty());
     assert!(failures(&it.stack) == 0.0 && it.stack.log().iter().any(|line| line["GateFailures"] == 0.0));
     assert_eq!(it.stack.world().count("elasticloadbalancing"), 0);
     assert_token_is_in_no_log(&it.stack);

@@ -78,4 +78,5 @@ async fn a_cordons_label_comes_off_once_nothing_else_serves() {
     sleep(70.0).await;
     assert_eq!(it.cluster.excluded(), [""; 0]);
     assert_has(it.stack.world().still_serving(&it.nodes[0]), "web");
+    assert_eq!(ending(&it.stack, &it.nodes[0]), "interrupted unproved");
 }

@@ -39,7 +39,7 @@ fn scrub(value: &mut Value) {
                 }
                 // In real time, steps that run side by side end in either order.
                 if let ("timeline", Value::Array(moments)) = (name.as_str(), field) {
-                    moments.sort_by_key(Value::to_string);
+                    moments.sort_by_key(|moment| moment["step"].to_string());
                 }
             }
         }

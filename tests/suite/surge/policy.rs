@@ -50,9 +50,18 @@ async fn judged(drain: &Cluster, pod: &Pod) -> Result<Change, Never> {
 
 /// A dry run as drain's group. Gives the refusal, or nothing.
 async fn refusal(cluster: &Kubernetes, pod: &Pod, patch: Value) -> String {
-    std::fs::write(cluster.folder().join("patch.json"), patch.to_string()).unwrap();
-    let command = "--as=drain --as-group=offramp-drain --dry-run=server --type=merge --patch-file=patch.json";
-    cluster.kubectl(&format!("patch pod {} {command}", pod.id.name)).await.err
+    let request = http::Request::patch(format!("/api/v1/namespaces/default/pods/{}?dryRun=All", pod.id.name))
+        .header("Content-Type", "application/merge-patch+json")
+        .header("Impersonate-User", "drain")
+        .header("Impersonate-Group", "offramp-drain")
+        .body(patch.to_string().into_bytes());
+    cluster
+        .client()
+        .request_text(request.unwrap())
+        .await
+        .err()
+        .map(|error| error.to_string())
+        .unwrap_or_default()
 }
 
 async fn install(cluster: &Kubernetes, pod: &Pod) {

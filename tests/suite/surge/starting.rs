@@ -8,7 +8,7 @@ use offramp_tests::{
     sleep,
     storms::{
         App, Plot, Route, Way,
-        traffic::{Player, Run},
+        traffic::{Player, Run, requests::REQUESTS_A_SECOND},
     },
 };
 use serde_json::json;
@@ -245,6 +245,7 @@ async fn a_replacement_that_cannot_start_costs_no_more_than_with_no_label() {
             scene.scale_in().await;
             lost.push(scene.rest().await);
         }
-        assert!(lost[0] > 0.0 && lost[1] <= lost[0] + 1.0, "{route:?}: {lost:?}");
+        // A ReplicaSet's back-off doubles, and so does any difference in when it began. The ratchet allows as much.
+        assert!(lost[0] > 0.0 && lost[1] <= lost[0] + REQUESTS_A_SECOND, "{route:?}: {lost:?}");
     }
 }

@@ -256,17 +256,17 @@ async fn code_in_a_subnet_does_not_inherit_lambdas_right_to_delete_enis() {
 }
 
 #[tokio::test]
-async fn drain_has_no_other_table_or_cluster_and_installs_hooks_only_if_asked() {
+async fn drain_has_no_other_table_or_cluster_and_can_install_no_hook_once_that_is_turned_off() {
     let calls = [
         first("dynamodb:PutItem").await.on(&format!("table/{STACK}"), "table/orders"),
         first("eks:DescribeCluster").await.on(&format!("cluster/{CLUSTER}"), "cluster/staging"),
         first("autoscaling:PutLifecycleHook").await.clone(),
     ];
-    assert_eq!(judge(&[], &calls).await.0, []);
+    assert_eq!(judge(&[("InstallHooks", "false")], &calls).await.0, []);
 }
 
 #[tokio::test]
-async fn the_gate_writes_only_holds_and_reads_only_notices_besides() {
+async fn the_gate_writes_only_holds_and_observations_and_reads_only_holds_and_notices() {
     let put = first("dynamodb:PutItem").await.by("gate");
     let call = |action: &str, keys: Value| Call {
         action: format!("dynamodb:{action}"),
@@ -274,14 +274,16 @@ async fn the_gate_writes_only_holds_and_reads_only_notices_besides() {
     };
     let mut allowed = vec![first("eks:DescribeCluster").await.by("gate")];
     for action in ["PutItem", "GetItem", "Query"] {
-        allowed.extend(["hold", "observation"].map(|key| call(action, json!([key]))));
+        allowed.push(call(action, json!(["hold"])));
     }
+    allowed.push(call("PutItem", json!(["observation"])));
     allowed.extend([call("GetItem", json!(["notice"])), call("Query", json!(["notice"]))]);
     let denied = vec![
         call("PutItem", json!(["notice"])),
         call("PutItem", json!(["hold", "notice"])),
         call("PutItem", Value::Null),
         call("Query", json!(["lease"])),
+        call("Query", json!(["observation"])),
         call("DeleteItem", json!(["hold"])),
         call("Scan", Value::Null),
         first("elasticloadbalancing:DeregisterTargets").await.by("gate"),

@@ -85,8 +85,8 @@ async fn karpenters_account() -> (Stack, Kubernetes, Vec<(String, String)>) {
     nodes.iter().for_each(|(instance, _)| stack.world().instance(instance).group = None);
     stack.world().groups.clear();
     let addresses =
-        sample_workloads::add_replicas(&cluster, "checkout", &nodes, sample_workloads::app(15)).await;
-    stack.world().add_balancer("checkout", Kind::Alb, 30).with(&[&addresses[0], &addresses[1]]);
+        sample_workloads::add_replicas(&cluster, "store", &nodes, sample_workloads::app(15)).await;
+    stack.world().add_balancer("store", Kind::Alb, 30).with(&[&addresses[0], &addresses[1]]);
     (stack, cluster, nodes)
 }
 

@@ -195,6 +195,14 @@ fn forecasts(leaver: &Leaver, cx: &Context<'_>) -> Vec<String> {
             "{id} has no healthy target that stays, so its last pod would wait for another's replacement"
         ));
     }
+    let services = leaver.record().pods.values().flat_map(|pod| &pod.services);
+    let uncovered =
+        services.filter(|service| service.cover.before.is_some_and(|look| look.all == Others::Leaving));
+    for name in BTreeSet::from_iter(uncovered.map(|service| &service.name)) {
+        lines.push(format!(
+            "the Service {name} has no Ready pod that stays, so its last would wait for another's replacement"
+        ));
+    }
     lines
 }
 

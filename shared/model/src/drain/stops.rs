@@ -5,7 +5,10 @@ use std::collections::BTreeMap;
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use crate::ids::InstanceId;
+use crate::{
+    ids::InstanceId,
+    node::{Pod, PodState},
+};
 
 /// A node group's upgrade cordons every node first, and can take this long to reach the last.
 const KEPT_FOR: SignedDuration = SignedDuration::from_hours(24);
@@ -17,8 +20,9 @@ pub struct Stop {
     pub instance: InstanceId,
     /// Each as `namespace/name`, and its host ports.
     pub services: Vec<String>,
-    /// When it was told to stop, or the gate let its eviction through.
+    /// It was told to stop no sooner: it was seen running then, or the gate let its eviction through.
     pub at: Timestamp,
+    pub created: Timestamp,
 }
 
 /// By the pod's UID.
@@ -42,34 +46,70 @@ impl Stops {
         Self(all.into_iter().take(MOST).map(|(uid, stop)| (uid.clone(), stop.clone())).collect())
     }
 
-    /// How many of the Service's pods were stopped in that time, on other instances.
-    pub fn count(&self, service: &str, not_on: &InstanceId, from: Timestamp, until: Timestamp) -> usize {
-        let counts = |stop: &&Stop| {
-            stop.instance != *not_on
-                && (from..=until).contains(&stop.at)
-                && stop.services.iter().any(|name| name == service)
-        };
-        self.0.values().filter(counts).count()
+    /// How many pods that the Service had at `from` have been stopped on other instances since, by `until`. `listed` are its
+    /// namespace's pods now. A pod that was let go may still run, and one that was let go earlier may have stopped in that time.
+    pub fn count(
+        &self,
+        service: &str,
+        not_on: &InstanceId,
+        from: Timestamp,
+        until: Timestamp,
+        listed: &[Pod],
+    ) -> usize {
+        let mut count = 0;
+        for (uid, stop) in &self.0 {
+            if stop.instance == *not_on || !stop.services.iter().any(|name| name == service) {
+                continue;
+            }
+            let stopped = match listed.iter().find(|pod| pod.id.uid == *uid) {
+                Some(pod) if pod.state == PodState::Live => continue,
+                Some(pod) => pod.told_to_stop().unwrap_or(stop.at),
+                None => stop.at,
+            };
+            // A pod's times have whole seconds.
+            let seconds = from.as_second()..=until.as_second();
+            if stop.created.as_second() < from.as_second() && seconds.contains(&stopped.as_second()) {
+                count += 1;
+            }
+        }
+        count
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::cases::{at, instance};
+    use crate::{
+        cases::{at, instance},
+        node::PodId,
+    };
 
     #[test]
-    fn counts_each_of_another_instances_pods_once_and_forgets_after_a_day() {
+    fn counts_once_each_older_pod_that_stopped_elsewhere_in_that_time_and_forgets_after_a_day() {
         let mut stops = Stops::default();
-        for (uid, number, second) in [("a", 1, 10), ("b", 2, 10), ("c", 2, 99)] {
+        for (uid, number, created, second) in
+            [("ours", 1, 0, 10), ("it", 2, 0, 10), ("late", 2, 0, 99), ("early", 2, 0, 4), ("new", 2, 6, 10)]
+        {
+            let services = vec!["shop/web".into()];
             stops.add(
                 uid.into(),
-                Stop { instance: instance(number), services: vec!["shop/web".into()], at: at(second) },
+                Stop { instance: instance(number), services, at: at(second), created: at(created) },
             );
         }
-        let count = |stops: &Stops, service| stops.count(service, &instance(1), at(0), at(50));
+        let count = |stops: &Stops, service, listed: &[Pod]| {
+            stops.count(service, &instance(1), at(5), at(50), listed)
+        };
         let twice = stops.merged(&stops, at(100));
-        assert_eq!([count(&twice, "shop/web"), count(&twice, "shop/api")], [1, 0]);
-        assert_eq!(count(&stops.merged(&stops, at(86_410)), "shop/web"), 0);
+        assert_eq!([count(&twice, "shop/web", &[]), count(&twice, "shop/api", &[])], [1, 0]);
+        assert_eq!(count(&stops.merged(&stops, at(86_410)), "shop/web", &[]), 0);
+
+        let pod = |uid: &str, state, due| Pod {
+            id: PodId { uid: uid.into(), ..PodId::default() },
+            state,
+            due,
+            ..Pod::default()
+        };
+        assert_eq!(count(&stops, "shop/web", &[pod("it", PodState::Live, None)]), 0);
+        assert_eq!(count(&stops, "shop/web", &[pod("early", PodState::Terminating, Some(at(7)))]), 2);
     }
 }

@@ -116,7 +116,7 @@ impl Concern {
                 )
             }
             Self::OnOneNode(no_surge) => {
-                format!("all its Ready pods are on one node, and go together{}", no_surge.why())
+                format!("all its Ready pods are on one node, and can go together{}", no_surge.why())
             }
             Self::AloneInZone => {
                 "its load balancer does not cross zones, and in some zone only one node serves it".into()

@@ -136,12 +136,13 @@ impl<'a> Layout<'a> {
         layout
     }
 
-    /// One that has a single zone is left to the check for a lone replica.
+    /// In a cluster of one zone, a replacement cannot start in another.
     pub(super) fn thin_in_a_zone(&self) -> impl Iterator<Item = &'a BalancerId> {
+        let is_spread = BTreeSet::from_iter(self.hosts.iter().filter_map(|host| host.node.zone())).len() > 1;
         let thin = self
             .zones
             .iter()
-            .filter(|(_, zones)| zones.len() > 1 && zones.values().any(|hosts| hosts.len() == 1));
+            .filter(move |(_, zones)| is_spread && zones.values().any(|hosts| hosts.len() == 1));
         thin.map(|(balancer, _)| *balancer).filter(|balancer| !self.served_elsewhere.contains(balancer))
     }
 

@@ -239,7 +239,7 @@ impl<'a> Survey<'a> {
             for member in &members {
                 let concern = match (pods, nodes) {
                     (0 | 1, _) => Concern::LoneReplica,
-                    (_, 1) if !self.goes_by_turns(member) => Concern::OnOneNode,
+                    (_, 1) => Concern::OnOneNode,
                     _ => continue,
                 };
                 let surge = lone::surge(self.estate, member.replica, member.is_tied, member.exit);
@@ -257,10 +257,5 @@ impl<'a> Survey<'a> {
         for row in self.rows.values_mut().filter(|row| !row.balancers.is_disjoint(&names)) {
             row.concerns.insert(Concern::AloneInZone);
         }
-    }
-
-    /// Whether the pods of one node are stopped one at a time, each once its replacement serves.
-    fn goes_by_turns(&self, member: &Member<'a>) -> bool {
-        !member.is_tied && self.budgets_of(&member.replica.pod).next().is_some()
     }
 }

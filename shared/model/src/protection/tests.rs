@@ -360,7 +360,8 @@ fn a_lone_replica_and_a_budget_that_never_allows_are_named() {
             (scene(way, PLAIN, 15).budget(0), "at_risk budget-never-allows"),
             (scene(way, PLAIN, 15).budget(1), "protected"),
             (on_one_node(way), "at_risk lone-replica"),
-            (on_one_node(way).budget(1), if way == Local { "at_risk lone-replica" } else { "protected" }),
+            // A spot reclaim waits for no budget.
+            (on_one_node(way).budget(1), "at_risk lone-replica"),
         ]);
     }
 }

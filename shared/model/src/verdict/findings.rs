@@ -135,6 +135,10 @@ pub enum Gap {
     #[error("nothing shows that {0} had something else serving as the node left it")]
     CoverUnseen(String),
 
+    #[error(
+        "the node was put back in {0}, which had nothing else, and its pod there may be evicted in traffic"
+    )]
+    PutBack(BalancerId),
     #[error("an earlier release began this drain and warned of something, which may have been a loss")]
     EarlierWarning,
     /// Only 0.3.0 stored it.

@@ -44,11 +44,13 @@ pub fn foresee(mut record: Record, lags: Lags, now: Timestamp) -> Verdict {
     judge(&Evidence::new(&record, Reason::Finished, lags, end))
 }
 
-/// What is leaving too goes one at a time, so only what has nothing else beside it is left with nothing.
+/// What is leaving too goes one at a time, each once a replacement serves. But that may start in any zone.
 fn suppose_closed(cover: &mut Cover) {
-    let stays_or_not = |others| if others == Others::Nothing { Others::Nothing } else { Others::Staying };
     if let Some(Look { all, zone }) = cover.after.or(cover.before) {
-        let look = Some(Look { all: stays_or_not(all), zone: stays_or_not(zone) });
+        let all = if all == Others::Nothing { Others::Nothing } else { Others::Staying };
+        let zone =
+            if matches!(zone, Others::Nothing | Others::Leaving) { Others::Nothing } else { Others::Staying };
+        let look = Some(Look { all, zone });
         *cover = Cover { before: look, after: look, is_prompt: true };
     }
 }

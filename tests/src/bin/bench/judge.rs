@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, ops::Range};
 
 use offramp_tests::storms::{
-    Plot,
+    Plot, Way,
     traffic::{
         Count, Lost, Score, Scores, Trial, losses_with_every_power,
         ratchet::{self, Change},
@@ -22,6 +22,7 @@ pub(crate) fn list(seeds: Range<u64>) -> bool {
     for count in Count::all() {
         print_seeds(&count.to_string(), &scores, |score| score.counts[&count]);
     }
+    print_seeds("doubted", &scores, |score| score.doubted.len() as u64);
     report(&scores)
 }
 
@@ -123,6 +124,7 @@ fn sketch(plot: &Plot) -> String {
 fn report(scores: &Scores) -> bool {
     print_losses(scores);
     print_counts(scores);
+    print_worse(scores);
     print_doubted(scores);
 
     println!();
@@ -212,6 +214,35 @@ fn print_counts(scores: &Scores) {
     println!("\nThe departures ended: {}.", endings.join(", "));
 }
 
+/// Each such seed counts under the kind of loss that grew most.
+fn print_worse(scores: &Scores) {
+    let mut by_cause = BTreeMap::<Cause, Vec<&Score>>::new();
+    for score in scores.all.iter().filter(|score| score.counts[&Count::Worse] > 0) {
+        let grown = score.lost_by_cause.iter().map(|(cause, lost)| (*cause, lost.with - lost.without));
+        if let Some((cause, _)) = grown.max_by(|one, other| one.1.total_cmp(&other.1)) {
+            by_cause.entry(cause).or_default().push(score);
+        }
+    }
+    let columns = [
+        "More were lost",
+        "Seeds with no fault",
+        "With faults",
+        "The ideal drainer is worse too",
+        "Extra requests lost",
+    ];
+    header("Where Offramp is worse", &columns);
+    for (cause, seeds) in by_cause {
+        let count = |holds: fn(&Score) -> bool| seeds.iter().filter(|score| holds(score)).count() as f64;
+        let cells = [
+            count(|score| score.plot.trouble.is_none()),
+            count(|score| score.plot.trouble.is_some()),
+            count(|score| score.is_ideal_worse),
+            seeds.iter().map(|score| score.lost.with - score.lost.without).sum(),
+        ];
+        println!("| {} | {} |", describe(cause), cells.map(grouped).join(" | "));
+    }
+}
+
 /// `wrongly_clean` could be kept at 0 by doubting everything, which this would show.
 fn print_doubted(scores: &Scores) {
     let (deserving, doubted) = (scores.deserving(), scores.doubted());
@@ -224,7 +255,17 @@ fn print_doubted(scores: &Scores) {
         grouped(deserving as f64),
         100.0 * (deserving - doubted) as f64 / deserving as f64,
     );
-    for score in scores.all.iter().filter(|score| !score.doubted.is_empty()) {
-        println!("  seed {}: {} ({})", score.plot.seed, score.doubted.join(", "), sketch(&score.plot));
+    let mut kinds = BTreeMap::<String, usize>::new();
+    for score in &scores.all {
+        for (way, ending) in &score.doubted {
+            let kind = match way {
+                Way::Spot => "a spot reclaim".to_owned(),
+                _ if ending == "unproved" && !score.plot.has_gate => "`unproved` with no gate".to_owned(),
+                _ => format!("`{ending}`"),
+            };
+            *kinds.entry(kind).or_default() += 1;
+        }
     }
+    let kinds = Vec::from_iter(kinds.iter().map(|(kind, count)| format!("{count} are {kind}")));
+    println!("Of the other {doubted}, {}.", kinds.join(", "));
 }

@@ -144,7 +144,7 @@ impl ApiServer {
                 instance,
                 Pod { name: format!("{}-{index}", set.template.app), ..set.template.clone() },
             );
-            }
+        }
         let mut state = self.state();
         if state.replica_sets.is_empty() {
             tokio::spawn(controllers::run_workloads(self.clone()));

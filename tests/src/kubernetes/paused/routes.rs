@@ -171,7 +171,7 @@ pub(super) fn route(state: &mut State, world: &mut World, request: &Request) -> 
             None => Answer::new(404, "404 page not found\n"),
             Some(arns) => list(request, arns.iter().map(|arn| {
                 let metadata = json!({"name": arn.split('/').nth(1), "namespace": "default"});
-                let mut spec = json!({"targetGroupARN": arn});
+                let mut spec = json!({"targetGroupARN": arn, "serviceRef": {"name": metadata["name"], "port": 80}});
                 if let Some(app) = state.foreign_bindings.get(arn) {
                     spec["iamRoleArnToAssume"] = json!("arn:aws:iam::210987654321:role/edge");
                     spec["serviceRef"] = json!({"name": app, "port": 80});

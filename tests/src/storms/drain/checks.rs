@@ -205,11 +205,21 @@ impl Departure<'_> {
             Some(began + f64::from(scene.stage.plot.settings.last_target_wait)),
             Some(self.seconds(record.deadline) - f64::from(scene.longest_wait) - margin(span)),
             lonely.relieved.map(|second| scene.start + f64::from(second)),
+            self.leads_nowhere_from(&lonely.group),
             (self.weather == Weather::Faults).then(|| began + (span / 10.0).min(60.0)),
         ];
         let end = ends.into_iter().flatten().fold(f64::INFINITY, f64::min);
         ensure!("guard-holds", removed >= end - TOLERANCE, "its last target went at {removed}, not {end}");
         Ok(())
+    }
+
+    /// For the target of a `Local` Service: when the last pod behind it was told to stop, if all were.
+    fn leads_nowhere_from(&self, group: &str) -> Option<f64> {
+        let port = self.scene.stack.world().balancers.get(group)?.instance_port;
+        let state = self.scene.cluster.as_ref()?.state();
+        let service = state.services.iter().find(|service| service.local && service.node_port == port)?;
+        let mut behind = self.originals().filter(|pod| pod.app == service.app);
+        behind.try_fold(0.0, |latest: f64, pod| Some(latest.max(pod.stop.as_ref()?.at)))
     }
 
     /// A spot drain labels at once, and cannot know of a target that a controller removes before its first read.
@@ -284,12 +294,14 @@ impl Departure<'_> {
 
     fn tally(&self) -> Vec<String> {
         let record = self.record.as_ref();
-        let outcome = record
-            .map_or("unrecorded".into(), |it| it.outcome.map_or("unfinished".into(), |it| it.to_string()));
+        let outcome = record.map_or("unrecorded".into(), |it| it.outcome.map_or("unfinished".into(), |it| it.to_string()));
+        let reason = record.and_then(|record| record.reason);
         let stopped = |how| self.pods.iter().any(|pod| pod.stop.as_ref().is_some_and(|stop| stop.how == how));
         let traits = [
             ("by hand", self.leaver.way == Way::ByHand),
             ("spot", self.leaver.is_spot()),
+            ("at risk", reason == Some(Reason::TrafficAtRisk)),
+            ("unproved", reason == Some(Reason::Unproved)),
             ("guarded", record.is_some_and(|it| it.reached(Step::Guarded))),
             ("in an outage", matches!(self.weather, Weather::Outage(_))),
             ("with an eviction", stopped(How::Evicted)),

@@ -9,7 +9,7 @@ use super::{
     Departure, MOST_EXTRA_DARK, Trial,
     requests::{Cause, REQUESTS_A_SECOND},
 };
-use crate::storms::{App, Plot, Tally, on_every_core};
+use crate::storms::{App, Plot, Tally, Way, on_every_core};
 
 /// What the ratchet keeps from rising. The truth is the simulated world's: a record only says what was claimed.
 #[derive(
@@ -120,11 +120,13 @@ pub struct Score {
     pub counts: BTreeMap<Count, u64>,
     pub lost: Lost,
     pub lost_by_cause: BTreeMap<Cause, Lost>,
+    /// The ideal drainer too lost over a second's requests more than were lost without it.
+    pub is_ideal_worse: bool,
     pub endings: Vec<String>,
     /// The departures that deserve `clean`: there was no fault, Offramp could see them whole, and they lost nothing.
     pub deserving: usize,
-    /// Those of them that did not get it, each with what it got.
-    pub doubted: Vec<String>,
+    /// Those of them that did not get it, each with how it left and what it got.
+    pub doubted: Vec<(Way, String)>,
     pub breaches: Vec<String>,
 }
 
@@ -135,6 +137,7 @@ impl Score {
             counts: Count::all().map(|count| (count, count.of(trial))).collect(),
             lost: Lost::of(trial),
             lost_by_cause: BTreeMap::new(),
+            is_ideal_worse: trial.ideal.requests.lost() > trial.without.requests.lost() + REQUESTS_A_SECOND,
             endings: Vec::new(),
             deserving: 0,
             doubted: Vec::new(),
@@ -145,7 +148,13 @@ impl Score {
             if trial.plot.trouble.is_none() && departure.was_provable && departure.lost == 0.0 {
                 score.deserving += 1;
                 if !departure.is_clean() {
-                    score.doubted.push(format!("node-{} is `{}`", departure.node, departure.ending()));
+                    let way = trial
+                        .plot
+                        .leavers
+                        .iter()
+                        .find(|leaver| leaver.node == departure.node)
+                        .map(|leaver| leaver.way);
+                    score.doubted.extend(way.map(|way| (way, departure.ending().to_owned())));
                 }
             }
         }

@@ -6,7 +6,7 @@ use offramp_drain::{by_hand, plans};
 use offramp_model::{drain::Plan, protection::Protection, verdict::Risk};
 use offramp_shared::doctor;
 
-use super::{Departure, cast::START};
+use super::{Departure, cast::START, requests::Requests};
 use crate::{
     sleep,
     storms::{App, Plot, Route, seeded, stage::Stage},
@@ -36,6 +36,8 @@ pub(super) fn unforetold(plot: &Plot, departures: &[Departure]) -> Vec<String> {
     seeded(plot.seed, async {
         let stage = Stage::build(plot);
         stage.deploy_offramp();
+        // This makes the load balancers' health checks.
+        Requests::new(plot.health_checks).look(&stage.cluster.state(), &mut stage.stack.world());
         sleep(START).await;
         let offramp = stage.stack.offramp("operator");
         let protection = doctor::foresee(&offramp, &mut Vec::new()).await.expect("doctor reads the cluster");
@@ -55,13 +57,16 @@ pub(super) fn unforetold(plot: &Plot, departures: &[Departure]) -> Vec<String> {
 /// The others depend on timing, on what else leaves, or on a pod that came later.
 fn knowable(risk: Risk, node: usize, plot: &Plot) -> Option<Knowable<'_>> {
     let named = |name: &str| plot.apps.iter().find(|app| name.rsplit('/').next() == Some(app.name));
-    let is_first = |pod: &str| !pod.contains("-copy-");
+    let is_first = |pod: &str| {
+        let (app, index) = pod.rsplit_once('-').unwrap_or_default();
+        named(app).zip(index.parse::<usize>().ok()).is_some_and(|(app, index)| index < app.on.len())
+    };
     let serving = |app: &App| -> BTreeSet<usize> {
         if app.route == Route::Cluster { (0..plot.nodes).collect() } else { app.on.iter().copied().collect() }
     };
     let only_this_node = BTreeSet::from([node]);
     let (app, checks): (_, &[_]) = match &risk {
-        Risk::ShortDelay { pod, balancer, .. } if is_first(pod) => {
+        Risk::ShortDelay { pod, balancer, .. } if is_first(pod) && pod.contains(balancer.name()) => {
             (named(balancer.name())?, &["no-prestop-delay"])
         }
         Risk::ForwardedShortDelay { pod, service, .. } if is_first(pod) => {
@@ -98,7 +103,17 @@ impl Knowable<'_> {
         };
         let row = protection.workloads.iter().filter(|row| row.workload.name == self.app.name);
         let mut remedies = row.flat_map(|row| &row.grounds).filter_map(|ground| ground.remedy.as_ref());
-        let who = if ![&self.risk, &whole].iter().any(|risk| plan.risks.contains(&risk.forecast())) {
+        // A plan is of our own drain, which evicts a node's last pods one at a time. Another tool does not.
+        let caution = match &whole {
+            Risk::LastTarget(balancer) => Some(format!("{balancer} has no healthy target that stays")),
+            Risk::LastPod(service) => Some(format!("the Service {service} has no Ready pod that stays")),
+            _ => None,
+        };
+        let is_cautioned =
+            caution.is_some_and(|caution| plan.cautions.iter().any(|line| line.starts_with(&caution)));
+        let who = if !is_cautioned
+            && ![&self.risk, &whole].iter().any(|risk| plan.risks.contains(&risk.forecast()))
+        {
             "plan"
         } else if !remedies.any(|(check, _)| self.checks.contains(check)) {
             "doctor"

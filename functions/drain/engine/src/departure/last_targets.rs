@@ -86,7 +86,7 @@ enum Replacement {
 #[derive(Debug, Default)]
 pub(crate) struct LastTargets {
     exposed: BTreeMap<BalancerId, Exposed>,
-    /// Those that lack a healthy target where the node would be, and that it may have left before our first read.
+    /// Those that it may have left before our first read, and that may have lost requests by it.
     vacant: BTreeMap<BalancerId, HealthyTargets>,
     /// Its wait is over, so it leaves them all.
     has_given_up: bool,
@@ -156,9 +156,13 @@ impl LastTargets {
             needs.push(Need::Lookup(Query::Nodes, cx.now - HEARD_WITHIN));
         }
         for (pod, ids) in ties.live(pods).filter(|(pod, _)| pod.is_evictable()) {
-            let exposed = ids.iter().filter_map(|id| self.exposed.get(id));
-            let thin = exposed.filter(|exposed| exposed.healthy.is_none_or(|healthy| !healthy.stays()));
-            if let Some(since) = thin.map(|exposed| exposed.since).max() {
+            let is_thin = |(id, exposed): &(&BalancerId, &Exposed)| {
+                let is_zonal =
+                    cx.inventory.balancers.get(id).is_some_and(|balancer| !balancer.crosses_zones());
+                is_zonal || exposed.healthy.is_none_or(|healthy| !healthy.stays())
+            };
+            let thin = ids.iter().filter_map(|id| self.exposed.get_key_value(id)).filter(is_thin);
+            if let Some(since) = thin.map(|(_, exposed)| exposed.since).max() {
                 needs.push(Need::Lookup(
                     Query::Pods(pod.id.namespace.clone()),
                     since.max(cx.now - LOOK_AGAIN),
@@ -273,6 +277,11 @@ impl Case<'_> {
         Memberships::entries(self.id(), self.leaver.record(), self.cx)
     }
 
+    fn is_local(&self) -> bool {
+        let services = self.cx.inventory.services.answer();
+        self.entries().iter().any(|entry| entry.service(services).is_some_and(|service| !service.forwards))
+    }
+
     /// Those whose eviction would bring a replacement.
     fn tied_pods(&self) -> impl Iterator<Item = &Pod> {
         let live = self.leaver.ties.live(&self.leaver.pods);
@@ -295,17 +304,12 @@ impl Case<'_> {
                 |pod: &Pod| pod.ready || self.cx.now < pod.created + self.cx.settings.last_target_wait;
             self.tied_pods().any(is_coming)
         } else {
-            let services = self.cx.inventory.services.answer();
-            let is_local = self
-                .entries()
-                .iter()
-                .any(|entry| entry.service(services).is_some_and(|service| !service.forwards));
             // If all the others fail their health checks, so may this one have.
             let is_broken = healthy.is_dark() && healthy.has_unhealthy;
             self.leaver.ties.leads_to_a_pod(self.id())
                 || (!self.knows_ties()
                     && self.leaver.memberships.was_serving(self.id(), self.leaver.record()))
-                || (!is_local && !is_broken)
+                || (!self.is_local() && !is_broken)
         };
         if relies { Reliance::Serving } else { Reliance::Idle }
     }
@@ -327,7 +331,7 @@ impl Case<'_> {
         }
         // After a spot warning it goes either way, and a target that forwards to other nodes is of use until then.
         let serves_on = self.leaver.policy().is_urgent() && self.tied_pods().next().is_none();
-        match (self.in_all(exposed, healthy), self.in_zone(healthy)) {
+        match (self.in_all(exposed, healthy), self.in_zone(exposed, healthy)) {
             (LastTargetAction::Leave, Admit::AwaitReplacement) => LastTargetAction::AwaitInZone,
             (LastTargetAction::Leave, Admit::Short) if serves_on => LastTargetAction::AwaitInZone,
             (action, _) => action,
@@ -338,10 +342,8 @@ impl Case<'_> {
     /// goes on sending to a healthy target long after it is deregistered, so there its health checks must fail first.
     fn leads_nowhere(&self, exposed: &Exposed) -> bool {
         let (ties, record) = (&self.leaver.ties, self.leaver.record());
-        if !ties.is_current()
-            || !ties.leads_to_a_pod(self.id())
-            || (self.balancer.settles() && exposed.is_healthy)
-        {
+        let needs_a_pod = ties.leads_to_a_pod(self.id()) || self.is_local();
+        if !ties.is_current() || !needs_a_pod || (self.balancer.settles() && exposed.is_healthy) {
             return false;
         }
         let may_serve = |pod: &&Pod| {
@@ -366,9 +368,11 @@ impl Case<'_> {
     }
 
     /// No eviction is sure to bring a replacement in this zone, so only one that is on its way is worth waiting for.
-    fn in_zone(&self, healthy: HealthyTargets) -> Admit {
+    fn in_zone(&self, exposed: &Exposed, healthy: HealthyTargets) -> Admit {
         let takes = usize::from(healthy.lacks_its_zone() && !self.balancer.crosses_zones());
-        admit(takes, 0, Some(&Stock::keeping_one(takes, healthy.zone_starting)))
+        let is_coming = takes > 0
+            && (healthy.zone_starting || matches!(self.replacement(exposed), Replacement::Since(_)));
+        admit(takes, 0, Some(&Stock::keeping_one(takes, is_coming)))
     }
 
     fn in_all(&self, exposed: &Exposed, healthy: HealthyTargets) -> LastTargetAction {

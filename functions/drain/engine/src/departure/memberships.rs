@@ -311,7 +311,9 @@ impl Memberships {
             }
             self.add(balancer, journal, timing.now);
             if journal.record().by_hand().is_some() {
-                self.update(id, journal, |membership| membership.healthy_at_first = healthy.all.count().try_into().ok());
+                self.update(id, journal, |membership| {
+                    membership.healthy_at_first = healthy.all.count().try_into().ok()
+                });
             }
         }
         if own_healthy > 0 {

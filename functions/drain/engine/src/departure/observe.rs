@@ -2,7 +2,7 @@
 
 use jiff::Timestamp;
 use offramp_model::{
-    drain::{BalancerId, Health, Look, Stage, Target},
+    drain::{Api, BalancerId, Health, Look, Stage, Target},
     ec2::InstanceState,
     node::Pod,
     settings::Settings,
@@ -182,7 +182,9 @@ fn note_exposure(
     last_targets.on_read(id, healthy, best, now);
     let may_be_out = node.view().map_or(!node.is_absent(), |view| view.node.is_taken_out());
     let was_covered = healthy.established_by(journal.record().taken_out_at()) == Some(Look::COVERED);
-    if !is_member && may_be_out && is_in_reach && !was_covered {
+    // With connection draining off, leaving it cuts requests and leaves no trace.
+    let may_have_cut = id.api() == Api::Classic;
+    if !is_member && may_be_out && is_in_reach && (!was_covered || may_have_cut) {
         last_targets.on_absence(id, healthy);
     }
 }

@@ -62,7 +62,7 @@ fn is_idle_at_first(pod: &Pod, journal: &Journal) -> bool {
     }
     let record = journal.record();
     let is_untouched = matches!(record.seen.listing, Some(Listing::Pods { before: Before::Nobody, .. }));
-    is_untouched && told_to_stop(pod).is_some_and(|told| told + seconds(1) <= record.began())
+    is_untouched && pod.told_to_stop().is_some_and(|told| told + seconds(1) <= record.began())
 }
 
 fn on_running(entry: &mut PodEntry, watched: &WatchedPod, will_be_stopped: bool) {
@@ -86,7 +86,7 @@ fn on_stopping(
         if entry.stopped_at.is_none() {
             on_stop(entry, previous_view, previous_view, timing.now);
         }
-        if let Some(told) = watched.and_then(|watched| told_to_stop(watched.pod())) {
+        if let Some(told) = watched.and_then(|watched| watched.pod().told_to_stop()) {
             narrow(entry, told, previous_view);
         }
         entry.is_idle |= watched.is_some_and(WatchedPod::has_run_to_its_end);
@@ -114,11 +114,6 @@ pub(super) fn on_stop(
         // It may have become Ready since.
         entry.is_idle = false;
     }
-}
-
-/// The second in which it was told to stop. Its deletion timestamp is the end of its grace.
-fn told_to_stop(pod: &Pod) -> Option<Timestamp> {
-    Some(pod.due? - pod.grace())
 }
 
 /// That second is believed only where our own looks allow it: the grace may have been cut, or the clocks may differ.

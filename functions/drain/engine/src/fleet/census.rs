@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use ipnet::IpNet;
 use offramp_model::{
-    drain::{Addresses, BalancerId, Health,  Record, Role, Sighting, Target},
+    drain::{Addresses, BalancerId, Health, Record, Role, Sighting, Target},
     ids::InstanceId,
 };
 

@@ -128,7 +128,7 @@ mod tests {
         assert!(!is_unfinished(&record) && is_drained(&record, Some(&view)));
 
         let mut occupied = view.clone();
-        occupied.pods.push(Pod::default().into());
+        occupied.pods.push(Pod::default());
         for view in [None, Some(&occupied), Some(&NodeView::default())] {
             assert!(!is_drained(&record, view));
         }

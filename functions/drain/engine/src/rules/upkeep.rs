@@ -2,11 +2,14 @@
 
 use jiff::Timestamp;
 use offramp_model::{
-    drain::{Api, BalancerId, Health, Hold, HoldState, NodeView, Notice, Record, Role, Sighting},
+    drain::{
+        Api, BalancerId, Health, Hold, HoldState, NodeView, Notice, Reason, Record, Role, Sighting, Warning,
+    },
     marks::{self, Fate, Mark, Marks, Why},
     node::{Node, PodState, Sign},
     routes::{self, Entry, Services},
     scaling::Lifecycle,
+    verdict::Gap,
 };
 
 /// What must be known before a Node's marks can be judged.
@@ -92,6 +95,15 @@ pub fn has_nothing_serving(id: &BalancerId, behind: Behind, sightings: &[Sightin
         Health::Draining => false,
     };
     !sightings.iter().any(serves)
+}
+
+/// The record of a hold whose node goes back into that load balancer, with a pod that the other tool is still to evict.
+pub fn put_back(record: &Record, id: &BalancerId) -> Option<Record> {
+    let mut amended = record.clone();
+    if amended.reason == Some(Reason::Finished) {
+        amended.decide(Reason::Unproved);
+    }
+    amended.warn(Warning::Gap(Gap::PutBack(id.clone()))).then_some(amended)
 }
 
 /// The Node without the note that lets evictions past the gate, if a command that was killed has left that on it.

@@ -203,7 +203,7 @@ impl<'a> Round<'a> {
     fn deregister_pods(&mut self, demands: &[Demand<'a>]) {
         let mut all: BTreeMap<&BalancerId, Vec<Removal>> = BTreeMap::new();
         for leaver in demands.iter().map(|demand| demand.leaver).filter(|leaver| !leaver.dry_run) {
-            for (id, target) in Backstop::new(leaver.record(), self.cx).removals() {
+            for (id, target) in Backstop::new(leaver.record(), self.cx).removals(&leaver.ip_targets) {
                 let removal = Removal { instance: leaver.instance().clone(), targets: vec![target.clone()] };
                 all.entry(id).or_default().push(removal);
             }

@@ -153,7 +153,7 @@ fn a_hold_lets_go_at_once_and_then_sees_its_pods_out() {
 
 #[test]
 fn a_hold_that_stops_watching_a_pod_before_its_eviction_is_not_clean_and_a_hook_after_it_can_be() {
-    let ends: [fn(&mut World) -> &mut World; 2] = [|it| it.wait(430), |it| it.wait(20).end_invocation()];
+    let ends: [fn(&mut World) -> &mut World; 2] = [|it| it.wait(445), |it| it.wait(20).end_invocation()];
     for end in ends {
         let mut world = api(&["a", "b"], sleeps(15)).budget("api", 2);
         assert_eq!((end(world.kubectl_drain("a")).reason("a"), stand_ins(&world)), (UNPROVED, 0));
@@ -168,7 +168,7 @@ fn a_hold_that_stops_watching_a_pod_before_its_eviction_is_not_clean_and_a_hook_
 fn a_pod_that_was_evicted_between_two_holds_is_not_taken_to_have_drained_in_time() {
     let mut world =
         api(&["a", "b"], sleeps(15)).budget("api", 2).with_group("api", |it| it.is_neglected = true);
-    world.kubectl_drain("a").wait(430).delete_pod("api-a").wait(20);
+    world.kubectl_drain("a").wait(445).delete_pod("api-a").wait(20);
     assert_eq!(world.pod("db", "a").delete_node("a").rest().reason("a"), UNPROVED);
 }
 

@@ -323,7 +323,7 @@ fn a_target_that_joined_after_the_nodes_were_listed_covers_only_its_own_zone() {
         world.scale_in("c").wait(5).cluster.add_node("d");
         world.cluster.host("d").node.labels.insert(ZONE.into(), zone.into());
         world.groups.get_mut("web").unwrap().register("d", world.now);
-        world.fail(move |it| !is_listed && matches!(it, Action::Look(Query::Zones)));
+        world.fail(move |it| !is_listed && matches!(it, Action::Look(Query::Zones | Query::Nodes)));
         assert_eq!(world.wait(15).scale_in("a").rest().reason("a"), expected, "{zone}, listed: {is_listed}");
     }
 }

@@ -245,7 +245,7 @@ impl World {
         let pods = self.cluster.pods_on(node).filter(|it| {
             it.kind == PodKind::Workload && !(drainer == Drainer::Karpenter && it.tolerates(KARPENTERS_TAINT))
         });
-        let pods = Vec::from_iter(pods.map(|it| it.clone()));
+        let pods = Vec::from_iter(pods.cloned());
         for pod in pods.iter().filter(|it| it.state == PodState::Live) {
             self.evict(&pod.id.name);
         }

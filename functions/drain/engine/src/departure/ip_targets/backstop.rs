@@ -2,10 +2,11 @@
 
 use jiff::{SignedDuration, Timestamp};
 use offramp_model::{
-    drain::{BalancerId, PodEntry, PodTarget, Record, Target},
+    drain::{BalancerId, Others, PodEntry, PodTarget, Record, Target},
     seconds,
 };
 
+use super::IpTargets;
 use crate::{
     blocker::Blocker,
     departure::{Context, LOOK_AGAIN},
@@ -46,6 +47,16 @@ impl Stopping<'_> {
     /// When its controller should have seen to it.
     fn due(self) -> Timestamp {
         self.stopped_at + (self.target.spare() - OUR_TIME * 2).clamp(CONTROLLERS_USUAL_TIME, CONTROLLERS_TIME)
+    }
+
+    /// Whether taking it out now would lose more requests than leaving it.
+    fn is_better_left(self, is_healthy: bool, now: Timestamp) -> bool {
+        let target = self.target;
+        let is_last = target.cover.before.is_some_and(|look| look.all == Others::Nothing);
+        let still_answers = now < self.stopped_at + target.delay();
+        // An NLB's health checks turn requests away from a pod that has stopped sooner than its lag ends.
+        let outlives_its_pod = target.settles && target.is_short() && now < self.stopped_at + target.needs();
+        is_healthy && ((is_last && still_answers) || outlives_its_pod)
     }
 
     /// The latest read, if that showed it registered after its controller's time.
@@ -134,11 +145,13 @@ impl<'a> Backstop<'a> {
     }
 
     /// Those that we are to deregister.
-    pub(crate) fn removals(self) -> Vec<(&'a BalancerId, &'a Target)> {
+    pub(crate) fn removals(self, targets: &IpTargets) -> Vec<(&'a BalancerId, &'a Target)> {
         let mut removals = Vec::new();
         for stopping in self.stopping() {
             let is_untried = stopping.balancer.removal_tried() < stopping.target.in_at;
-            if is_untried && self.has_a_live_pod(stopping) == Some(false) {
+            let is_harmful = stopping
+                .is_better_left(targets.is_healthy(stopping.uid, stopping.balancer.id()), self.cx.now);
+            if is_untried && !is_harmful && self.has_a_live_pod(stopping) == Some(false) {
                 removals.push((&stopping.target.balancer, &stopping.target.target));
             }
         }

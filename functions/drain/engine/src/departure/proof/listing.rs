@@ -22,8 +22,6 @@ use crate::{
 
 /// For a cordon or a deletion that does not say when it came. A tool evicts soon after either.
 const SIGN_BEFORE_HOLD: SignedDuration = seconds(60);
-/// From a pod's stop, or the gate's letting go of it, until its replacement has been created.
-const REPLACED_WITHIN: SignedDuration = seconds(30);
 
 /// What the first view shows. Call it before the record lists the pods.
 pub(crate) fn on_first_view(node: &Node, journal: &mut Journal, cx: &Context<'_>) {
@@ -197,17 +195,21 @@ fn has_a_newcomer(
 ) -> bool {
     // A creation time has whole seconds.
     let seconds = span.from.as_second()..=span.until.as_second();
-    let new = pods.iter().filter(|pod| seconds.contains(&pod.created.as_second()) && is_its(pod)).count();
+    let is_new = |pod: &Pod| seconds.contains(&pod.created.as_second());
+    let new = pods.iter().filter(|pod| is_new(pod) && pod.state == PodState::Live && is_its(pod)).count();
     if new == 0 {
         return false;
     }
-    let here = leaver.pods.residents().into_iter().filter(|pod| pod.state != PodState::Live && is_its(pod));
-    let elsewhere = cx.inventory.recent_stops(cx.now).count(
-        name,
-        leaver.instance(),
-        span.from - REPLACED_WITHIN,
-        span.until,
-    );
+    // A new pod that has been stopped in its turn is no longer counted, so only an old one's stop explains a new one.
+    let has_stopped_since =
+        |pod: &Pod| pod.told_to_stop().is_some_and(|told| told.as_second() >= *seconds.start());
+    let here = leaver
+        .pods
+        .residents()
+        .into_iter()
+        .filter(|pod| !is_new(pod) && has_stopped_since(pod) && is_its(pod));
+    let elsewhere =
+        cx.inventory.recent_stops(cx.now).count(name, leaver.instance(), span.from, span.until, pods);
     new > here.count() + elsewhere
 }
 
@@ -234,10 +236,9 @@ pub(crate) fn new_stops(leaver: &Leaver, cx: &Context<'_>) -> Vec<(String, Stop)
             services.extend(pod.host_ports.iter().copied().map(host_port));
         }
         if !services.is_empty() {
-            stops.push((
-                pod.id.uid.clone(),
-                Stop { instance: leaver.instance().clone(), services, at: cx.now },
-            ));
+            let at = pod.told_to_stop().unwrap_or(cx.now);
+            let stop = Stop { instance: leaver.instance().clone(), services, at, created: pod.created };
+            stops.push((pod.id.uid.clone(), stop));
         }
     }
     stops

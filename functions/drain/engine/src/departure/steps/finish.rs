@@ -68,7 +68,7 @@ pub(crate) fn is_out_of_time(leaver: &Leaver, cx: &Context<'_>) -> bool {
     if cx.now < record.deadline {
         return false;
     }
-    if !record.is_hold_only() || leaver.pods.has_traffic_moved() || !record.reached(Step::Found) {
+    if !record.is_hold_only() || !record.reached(Step::Found) {
         return true;
     }
     let awaits_evictions = cx.now < record.deadline + EVICTS_WITHIN && hand_back::watch(leaver, cx).is_err();

@@ -84,8 +84,9 @@ impl Budgets {
             return together([leaver.search.progress(cx), wait.pause()]);
         }
         let lacks_budgets = !candidates.is_empty() && !budgets.call().succeeded_since(self.oldest);
-        // A pod that is known to have a budget is worth waiting for, even if the cluster is silent.
-        if (lacks_budgets || !leaver.ties.is_current()) && (is_budgeted || leaver.is_patient(cx.now)) {
+        // A silent cluster is done without only if the instance is going anyway, and no pod is known to have a budget.
+        let is_worth_waiting = is_budgeted || leaver.is_patient(cx.now) || !leaver.policy().doomed;
+        if (lacks_budgets || !leaver.ties.is_current()) && is_worth_waiting {
             return wait.pause();
         }
         Ok(())

@@ -16,6 +16,9 @@ use crate::{
 };
 
 pub(super) fn advance(leaver: &mut Leaver, cx: &Context<'_>) -> Progress {
+    if leaver.gate.is_letting_go() && leaver.exclusion.is_waived() {
+        return Ok(());
+    }
     leaver.exclusion.waive(false);
     let Leaver { journal, node, .. } = &*leaver;
     let Some(view) = node.view() else { return Ok(()) };
