@@ -120,6 +120,11 @@ impl Node {
         self.exclusion() == Some(KARPENTERS_EXCLUSION)
     }
 
+    /// Karpenter taints a deleted Node at once, and a controller may act on that before we look again.
+    pub fn may_be_taken_out(&self) -> bool {
+        self.deleted || self.is_taken_out()
+    }
+
     /// Karpenter launches replacements when it sees its taint, but the gate refuses the update that carries that. So
     /// a deleted Node gets it along with our label. It is never taken off: nothing undoes a deletion.
     pub fn lacks_karpenters_taint(&self, why: Why) -> bool {

@@ -74,7 +74,7 @@ async fn a_budget_has_no_room_while_its_pod_is_out_and_gets_it_back_from_a_drain
                 && status["disruptedPods"][pod["metadata"]["name"].as_str().unwrap()].is_string(),
             "{status}"
         );
-        };
+    };
 
     let called_off = live.stack.drain_by_hand(&live.nodes[0].0);
     sees_it_spent(0).await;

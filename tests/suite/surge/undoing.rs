@@ -27,7 +27,7 @@ async fn a_full_quota_has_the_pod_put_back_at_once_and_it_is_not_tried_again() {
 #[tokio::test(start_paused = true)]
 async fn the_pod_is_put_back_when_time_runs_out_with_no_replacement() {
     let scene = Scene::new(Route::Ip);
-    scene.cluster.state().full.extend(scene.nodes.clone());
+    scene.cluster.state().makes_no_pods = true;
     let record = scene.scale_in().await;
     let pod = scene.cluster.pod(OLD);
     assert_eq!((surged(&record), pod.released), (vec![Surged::Undone], false));

@@ -140,6 +140,9 @@ pub struct Cover {
     /// The look after came too soon for an outage to have begun and ended unseen.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub is_prompt: bool,
+    /// The route closed once before, which left the instance's zone with nothing.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub emptied_zone: bool,
 }
 
 impl Cover {
@@ -150,7 +153,9 @@ impl Cover {
     /// A look that showed the route open. An outage that an earlier closing left is not forgotten.
     pub fn on_open(&mut self, look: Look) {
         if self.after.is_none_or(|after| after.all != Others::Nothing) {
-            *self = Self { before: Some(look), after: None, is_prompt: false };
+            let emptied_zone =
+                self.emptied_zone || self.after.is_some_and(|after| after.zone == Others::Nothing);
+            *self = Self { before: Some(look), after: None, is_prompt: false, emptied_zone };
         }
     }
 

@@ -51,6 +51,6 @@ fn suppose_closed(cover: &mut Cover) {
         let zone =
             if matches!(zone, Others::Nothing | Others::Leaving) { Others::Nothing } else { Others::Staying };
         let look = Some(Look { all, zone });
-        *cover = Cover { before: look, after: look, is_prompt: true };
+        *cover = Cover { before: look, after: look, is_prompt: true, emptied_zone: false };
     }
 }

@@ -242,7 +242,7 @@ fn route_through_service(
     found: &mut Findings,
 ) {
     let (name, through, needs) = (|| pod.name.clone(), || service.name.clone(), whole(FORWARDED_NEEDS));
-    let Cover { before, after, is_prompt } = service.cover;
+    let Cover { before, after, is_prompt, .. } = service.cover;
     let order = others_served(before.map(|look| look.all), after.map(|look| look.all), is_prompt);
     found.unless_in_time(
         order,
@@ -269,11 +269,11 @@ fn route_through_service(
 /// Whether the load balancer, and the instance's zone of it, had something else serving as a route closed.
 fn balancer_was_covered(id: &BalancerId, cover: Cover, evidence: &Evidence<'_>, found: &mut Findings) {
     let (seen, unseen) = (&evidence.record.seen, || Gap::CoverUnseen(id.to_string()));
-    let Cover { before, after, is_prompt } = cover;
+    let Cover { before, after, is_prompt, .. } = cover;
     let in_all = others_served(before.map(|look| look.all), after.map(|look| look.all), is_prompt);
     found.unless_in_time(in_all, || Risk::LastTarget(id.clone()), unseen);
 
-    let in_zone = others_served(before.map(|look| look.zone), after.map(|look| look.zone), is_prompt);
+    let in_zone = others_served_the_zone(cover);
     match (seen.crosses_zones.get(id), &seen.zone) {
         _ if in_zone == Order::InTime || in_all == Order::TooLate => {}
         (Some(true), _) => {}
@@ -300,13 +300,19 @@ fn others_served(before: Option<Others>, after: Option<Others>, is_prompt: bool)
     }
 }
 
+fn others_served_the_zone(cover: Cover) -> Order {
+    if cover.emptied_zone {
+        return Order::TooLate;
+    }
+    others_served(cover.before.map(|look| look.zone), cover.after.map(|look| look.zone), cover.is_prompt)
+}
+
 /// Whether the verdict on that cover turns on the load balancer's crossing zones.
 pub fn doubts_the_zone(cover: Cover) -> bool {
-    let (before, after) = (cover.before.map(|look| look.zone), cover.after.map(|look| look.zone));
-    match after {
-        Some(_) => others_served(before, after, cover.is_prompt) != Order::InTime,
-        None => before.is_some_and(|zone| zone != Others::Staying),
+    if cover.after.is_some() || cover.emptied_zone {
+        return others_served_the_zone(cover) != Order::InTime;
     }
+    cover.before.is_some_and(|look| look.zone != Others::Staying)
 }
 
 fn whole(time: SignedDuration) -> u32 {

@@ -19,7 +19,7 @@ const GATES_GAP: f64 = 0.5;
 pub struct ReplicaSet {
     pub template: Pod,
     pub replicas: usize,
-    /// Seconds from a replacement's creation until it has an address, and answers.
+    /// Seconds from a replacement's scheduling until it has an address, and answers.
     pub starts_in: f64,
     /// A replacement gets the address of a pod that has ended, if there is one.
     pub reuses_addresses: bool,
@@ -117,8 +117,8 @@ fn run_pods(state: &mut State, world: &mut World, set: &ReplicaSet) -> Vec<f64> 
     let mut later = Vec::new();
     for index in state.matching(|pod| pod.app == set.template.app && pod.pending && pod.is_live()) {
         let pod = &state.pods()[index];
-        if state.now() < pod.created + set.starts_in {
-            later.push(pod.created + set.starts_in);
+        if state.now() < pod.placed + set.starts_in {
+            later.push(pod.placed + set.starts_in);
             continue;
         }
         let reused = if set.reuses_addresses { free_address(state) } else { None };
@@ -148,21 +148,48 @@ fn remove_dead_nodes(state: &mut State, world: &World) {
 
 fn replace(state: &mut State, world: &World, place: usize) {
     let set = state.replica_sets[place].clone();
-    if set.deployment.is_some() {
-        for template in deployments::reconcile(state, world, place) {
-            schedule(state, &template, None, world);
-        }
-        return;
-    }
-    let counted = state.matching(|pod| pod.app == set.template.app && pod.is_live() && !pod.released);
-    for _ in counted.len()..set.replicas {
-        schedule(state, &set.template, None, world);
+    let missing = if state.makes_no_pods {
+        Vec::new()
+    } else if set.deployment.is_some() {
+        deployments::reconcile(state, world, place)
+    } else {
+        let counted = state.matching(|pod| pod.app == set.template.app && pod.is_live() && !pod.released);
+        vec![set.template.clone(); set.replicas.saturating_sub(counted.len())]
+    };
+
+    // Those that were unplaced are among the missing, or else no longer wanted.
+    let mut waiting = Vec::from_iter(state.unplaced.extract_if(.., |pod| pod.app == set.template.app));
+    for template in missing {
+        let pod = match waiting.iter().position(|pod| pod.revision == template.revision) {
+            Some(position) => waiting.remove(position),
+            None => made_from(&template, state),
+        };
+        let Some(instance) = choose_node(state, &pod, None, world) else {
+            state.unplaced.push(pod);
+            continue;
+        };
+        let (index, uid, created) = (state.pods().len(), pod.uid.clone(), pod.created);
+        state.start(Pod { instance, ..pod });
+        state.edit(index, |pod| (pod.uid, pod.created) = (uid, created));
     }
 }
 
-/// A new pod goes to the open Node that has the fewest of its kind. Says whether there is one: with none, the pod is
-/// not made yet.
-pub(super) fn schedule(state: &mut State, template: &Pod, zone: Option<&str>, world: &World) -> bool {
+/// A new pod, with no Node yet.
+pub(super) fn made_from(template: &Pod, state: &State) -> Pod {
+    let named = |number| format!("{}-{number}", template.app);
+    let is_taken = |name: &String| state.pods().iter().chain(&state.unplaced).any(|pod| pod.name == *name);
+    let name = (state.pods().len()..).map(named).find(|name| !is_taken(name)).expect("a free name");
+    let (uid, created, gated) = (format!("uid-{name}"), state.now(), template.readiness_gate);
+    Pod { name, uid, created, pending: true, ready: false, gated, ..template.clone() }
+}
+
+/// The instance of the open Node that has the fewest of the pod's kind.
+pub(super) fn choose_node(
+    state: &State,
+    template: &Pod,
+    zone: Option<&str>,
+    world: &World,
+) -> Option<String> {
     let alike = |instance: &str| {
         state.matching(|pod| pod.app == template.app && pod.instance == instance && pod.ended.is_none()).len()
     };
@@ -175,9 +202,5 @@ pub(super) fn schedule(state: &mut State, template: &Pod, zone: Option<&str>, wo
         !is_repelling && runs && has_room && zone.is_none_or(|zone| zone == world.zone_of(instance))
     };
     let open = state.nodes().values().filter(is_open).map(instance_of);
-    let Some(instance) = open.min_by_key(|instance| alike(instance)).map(str::to_owned) else { return false };
-    let name = format!("{}-{}", template.app, state.pods().len());
-    let gated = template.readiness_gate;
-    state.start(Pod { name, instance, pending: true, ready: false, gated, ..template.clone() });
-    true
+    open.min_by_key(|instance| alike(instance)).map(str::to_owned)
 }

@@ -175,6 +175,7 @@ impl ApiServer {
         (group.by_ip, group.selects) = (true, Selects::Pods(app.into()));
         state.bind(&group.arn());
         state.bound_apps.insert(app.into());
+        state.inner_services.insert(app.into());
         for index in state.matching(|pod| pod.app == app && pod.is_ready()) {
             state.edit(index, |pod| _ = group.register(&pod.address, POD_PORT));
         }

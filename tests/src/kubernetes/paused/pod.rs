@@ -76,6 +76,8 @@ pub struct Pod {
     pub gated: bool,
     pub uid: String,
     pub created: f64,
+    /// When it got its Node.
+    pub placed: f64,
     pub is_copy: bool,
     /// Its ReplicaSet no longer counts it.
     pub released: bool,
@@ -204,6 +206,11 @@ impl Pod {
         }
         if self.pending {
             pod["status"] = json!({"phase": "Pending"});
+        }
+        if node.is_empty() {
+            pod["spec"]["nodeName"] = Value::Null;
+            pod["status"]["conditions"] =
+                json!([{"type": "PodScheduled", "status": "False", "reason": "Unschedulable"}]);
         }
         let spec = &mut pod["spec"];
         if self.readiness_gate {

@@ -122,8 +122,15 @@ pub(super) fn route(state: &mut State, world: &mut World, request: &Request) -> 
                 let is_labelled = |patched: &Value| !patched["labels"][REPLACED_LABEL].is_null();
                 present.retain(|index| state.pods()[*index].patched.as_ref().is_some_and(is_labelled));
             }
+            let placed = state.pods().len();
+            if request.get("fieldSelector").or(request.get("labelSelector")).is_none() {
+                present.extend(placed..placed + state.unplaced.len());
+            }
             let keyed = present.into_iter().map(|index| (format!("{index:08}"), index));
-            page(request, keyed.collect(), |index| state.render(index).to_owned())
+            page(request, keyed.collect(), |index| match index.checked_sub(placed) {
+                Some(place) => state.unplaced[place].object("", state.origin).to_string(),
+                None => state.render(index).to_owned(),
+            })
         }
         ("GET" | "DELETE", "pods", _) | ("POST", "pods/eviction", _) => pod(state, world, request),
         ("GET", "poddisruptionbudgets", "") => {

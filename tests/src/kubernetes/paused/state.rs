@@ -44,6 +44,10 @@ pub struct State {
     pub services: Vec<Service>,
     /// The apps that have a Service of type `ClusterIP`, and those of them that an Ingress names.
     pub inner_services: BTreeSet<String>,
+    /// The ReplicaSet controller is down.
+    pub makes_no_pods: bool,
+    /// The pods that no Node has room for.
+    pub(super) unplaced: Vec<Pod>,
     pub ingresses: BTreeSet<String>,
     /// Those that an HTTPRoute names. `None` if there is no such resource.
     pub http_routes: Option<BTreeSet<String>>,
@@ -70,7 +74,7 @@ pub struct State {
     /// Those whose pods a controller keeps in a target group.
     pub(super) bound_apps: BTreeSet<String>,
 
-    origin: Timestamp,
+    pub(super) origin: Timestamp,
     now: f64,
     /// Of the latest change to a Node or a pod.
     version: u64,
@@ -307,6 +311,7 @@ impl State {
         self.pods.push(Pod {
             uid: format!("pod-{index}"),
             created: self.now,
+            placed: self.now,
             stop: None,
             ended: None,
             ..pod
@@ -339,7 +344,8 @@ impl State {
         let app = &self.pods[index].app;
         let set = self.replica_sets.iter().find(|set| set.template.app == *app).expect("its ReplicaSet");
         let template = set.template.clone();
-        if controllers::schedule(self, &template, zone, world) {
+        if let Some(instance) = controllers::choose_node(self, &template, zone, world) {
+            self.start(Pod { instance, ..controllers::made_from(&template, self) });
             self.edit(index, |pod| pod.released = true);
         }
     }

@@ -294,7 +294,8 @@ impl Departure<'_> {
 
     fn tally(&self) -> Vec<String> {
         let record = self.record.as_ref();
-        let outcome = record.map_or("unrecorded".into(), |it| it.outcome.map_or("unfinished".into(), |it| it.to_string()));
+        let outcome = record
+            .map_or("unrecorded".into(), |it| it.outcome.map_or("unfinished".into(), |it| it.to_string()));
         let reason = record.and_then(|record| record.reason);
         let stopped = |how| self.pods.iter().any(|pod| pod.stop.as_ref().is_some_and(|stop| stop.how == how));
         let traits = [

@@ -115,7 +115,8 @@ fn group_to_read(leaver: &Leaver) -> Option<&str> {
 /// Where that leaves a pod of its with nothing in its place, it counts as a target that was seen draining.
 fn note_vacancies(leaver: &mut Leaver, cx: &Context<'_>) {
     let Leaver { journal, node, pods, memberships, ties, search, last_targets, doubts, .. } = leaver;
-    if !node.is_taken_out() || !cx.inventory.services.call().succeeded_since(journal.joined()) {
+    let may_be_out = node.view().is_some_and(|view| view.node.may_be_taken_out());
+    if !may_be_out || !cx.inventory.services.call().succeeded_since(journal.joined()) {
         return;
     }
     for (id, healthy) in last_targets.take_vacated(pods, journal.record(), cx) {

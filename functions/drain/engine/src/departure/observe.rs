@@ -180,7 +180,7 @@ fn note_exposure(
         }
     }
     last_targets.on_read(id, healthy, best, now);
-    let may_be_out = node.view().map_or(!node.is_absent(), |view| view.node.is_taken_out());
+    let may_be_out = node.view().map_or(!node.is_absent(), |view| view.node.may_be_taken_out());
     let was_covered = healthy.established_by(journal.record().taken_out_at()) == Some(Look::COVERED);
     // With connection draining off, leaving it cuts requests and leaves no trace.
     let may_have_cut = id.api() == Api::Classic;

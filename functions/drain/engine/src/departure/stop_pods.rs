@@ -5,7 +5,7 @@
 
 use jiff::SignedDuration;
 use offramp_model::{
-    drain::{PodEntry, Step},
+    drain::{BalancerId, PodEntry, Step},
     marks::Mark,
     node::{Pod, PodKind},
     rate::Urgency,
@@ -71,6 +71,9 @@ fn evict_workloads(
         }
         let has_time = cx.now < around.times.stop_by(watched.pod().grace());
         if !prepare(index, has_time, leaver, cx) {
+            continue;
+        }
+        if !throttle.allows_round(&paced_groups(&leaver.pods.all()[index], has_time, &leaver.journal)) {
             continue;
         }
         let has_pools = leaver
@@ -150,12 +153,7 @@ fn ask(
     }
     let mut urgency = journal.policy().urgency;
     if urgency == Urgency::Ordinary && has_time {
-        let targets = journal.record().pods.get(pod.uid()).into_iter().flat_map(|entry| &entry.targets);
-        let groups = Vec::from_iter(targets.filter(|target| !target.is_out).map(|target| &target.balancer));
-        // A budget sets the pace of a pod that it has refused.
-        if !pod.is_refused() && !throttle.join_round(&groups) {
-            return None;
-        }
+        throttle.join_round(&paced_groups(pod, has_time, journal));
         // It has time to spare, so it leaves room for other nodes' marks, and for pods that may have to wait.
         pod.check_budgets(&cx.inventory.budgets);
         if !pod.may_be_kept_waiting() {
@@ -163,6 +161,15 @@ fn ask(
         }
     }
     pod.evict(urgency, journal, throttle)
+}
+
+/// The `ip` target groups whose rounds the pod must keep to. A budget sets the pace of one that it has refused.
+fn paced_groups(pod: &WatchedPod, has_time: bool, journal: &Journal) -> Vec<BalancerId> {
+    if journal.policy().urgency != Urgency::Ordinary || !has_time || pod.is_refused() {
+        return Vec::new();
+    }
+    let targets = journal.record().pods.get(pod.uid()).into_iter().flat_map(|entry| &entry.targets);
+    targets.filter(|target| !target.is_out).map(|target| target.balancer.clone()).collect()
 }
 
 fn is_entry_given_back(pod: &WatchedPod, entries: &mut Entries, journal: &Journal, cx: &Context<'_>) -> bool {

@@ -54,20 +54,26 @@ impl Throttle {
         self.is_behind
     }
 
-    /// Has a pod in these target groups join the round of each, or begin one. Says whether the rate limit allows that now.
-    pub(crate) fn join_round(&mut self, groups: &[&BalancerId]) -> bool {
-        let now = self.now;
-        let is_closed = |id: &&BalancerId| self.began.get(id).is_none_or(|began| now >= *began + TOGETHER);
-        let closed = Vec::from_iter(groups.iter().copied().filter(is_closed));
-        for (index, id) in closed.into_iter().enumerate() {
-            let paid = self.rounds.spend(Call::Read, Urgency::Ordinary, now);
-            // One token will do to begin with, or a pod in many target groups would never go.
-            if paid.is_err() && index == 0 {
-                return false;
+    fn has_round(&self, id: &BalancerId) -> bool {
+        self.began.get(id).is_some_and(|began| self.now < *began + TOGETHER)
+    }
+
+    /// Whether the rate limit allows a pod in these target groups to go now. One token will do, or a pod in many
+    /// would never go.
+    pub(crate) fn allows_round(&self, groups: &[BalancerId]) -> bool {
+        let mut rounds = self.rounds;
+        groups.iter().all(|id| self.has_round(id))
+            || rounds.spend(Call::Read, Urgency::Ordinary, self.now).is_ok()
+    }
+
+    /// Has that pod join the round of each, or begin one.
+    pub(crate) fn join_round(&mut self, groups: &[BalancerId]) {
+        for id in groups {
+            if !self.has_round(id) {
+                _ = self.rounds.spend(Call::Read, Urgency::Ordinary, self.now);
+                self.began.insert(id.clone(), self.now);
             }
-            self.began.insert(id.clone(), now);
         }
-        true
     }
 
     /// Starts the call, which takes so many requests, if it may be made and the rate limit allows them all.

@@ -36,7 +36,8 @@ fn a_pod_that_is_not_to_be_disrupted_is_left_to_karpenter() {
 
 #[test]
 fn a_budget_gets_its_room_back_however_the_departure_ends() {
-    let ends: [(fn(&mut World), u32); 3] = [
+    type End = fn(&mut World);
+    let ends: [(End, u32); 3] = [
         (|world| _ = world.restore("a"), 1),
         (|world| _ = world.press_ctrl_c(), 1),
         (|world| _ = world.lose_the_terminal(), 120),

@@ -89,7 +89,8 @@ impl IpTargets {
             let has_moved_on = before.is_some_and(|before| before == Pending::Unready || pending.is_none());
             let mut is_new = may_have_served && has_moved_on;
             if !pod.host_network && pod.state != PodState::Finished {
-                let is_resumed = !pods.has_viewed() && record.pods.contains_key(uid);
+                let was_searched = record.pods.get(uid).is_some_and(|entry| entry.searched_at.is_some());
+                let is_resumed = !pods.has_viewed() && was_searched;
                 for address in &pod.addresses {
                     let earlier = self.owners.insert(*address, (uid.to_owned(), pod.stop_delays.clone()));
                     is_new |= !is_resumed && earlier.is_none_or(|(other, _)| other != uid);

@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use offramp_model::{
     drain::{Look, Others, PodEntry},
     node::{Pod, PodState},
-    routes::Service,
+    routes::{Coverage, FORWARDED_NEEDS, Service},
 };
 
 use super::{Wanted, zones};
@@ -30,7 +30,9 @@ impl ServiceLooks {
             let query = Query::Pods(namespace(pod).to_owned());
             let shows = "what other pods a Service has";
             if let Some(stopped) = pod.stopped_at {
-                all.push(Wanted { due: stopped, need: Some(Need::Lookup(query, stopped)), shows });
+                for due in [stopped, stopped + lingers(pod)] {
+                    all.push(Wanted { due, need: Some(Need::Lookup(query.clone(), due)), shows });
+                }
             } else if !pod.stays && (leaver.dry_run || leaver.is_near_evictions(cx.now)) {
                 let oldest = joined.max(cx.now - LOOK_AGAIN * 2);
                 all.push(Wanted { due: joined, need: Some(Need::Lookup(query, oldest)), shows });
@@ -50,10 +52,12 @@ impl ServiceLooks {
             if looked == Some(listed) {
                 continue;
             }
-            let (running_at, stopped_at) = (entry.running_at, entry.stopped_at);
+            let open_until = entry.running_at.map(|running| running + lingers(entry));
+            let has_stopped = entry.stopped_at.is_some_and(|stopped| stopped <= listed);
+            let has_closed = entry.stopped_at.is_some_and(|stopped| stopped + lingers(entry) <= listed);
             let is_running =
                 listing.answer().iter().any(|pod| pod.id.uid == uid && pod.state == PodState::Live);
-            if !is_running && stopped_at.is_none_or(|stopped| listed < stopped) {
+            if !is_running && !has_stopped {
                 continue;
             }
             for route in &mut journal.pod(&uid).services {
@@ -66,17 +70,25 @@ impl ServiceLooks {
                 let look = Look { all, ..Look::COVERED };
                 if is_running {
                     route.cover.on_open(look);
-                } else {
-                    zones::close(&mut route.cover, look, looked, running_at, cx.now);
+                } else if has_closed || all == Others::Nothing {
+                    zones::close(&mut route.cover, look, looked, open_until, cx.now);
                 }
             }
-            self.looked.insert(uid, listed);
+            if is_running {
+                self.looked.insert(uid, listed);
+            }
         }
     }
 }
 
 fn lacks_a_look(pod: &PodEntry) -> bool {
     !pod.is_idle && pod.services.iter().any(|service| service.cover.after.is_none())
+}
+
+/// For how long after its stop the pod is counted on to answer. Another that stops meanwhile was no cover for it.
+fn lingers(pod: &PodEntry) -> SignedDuration {
+    let has_a_delay = pod.services.iter().all(|service| service.coverage() == Coverage::Enough);
+    if has_a_delay { FORWARDED_NEEDS } else { SignedDuration::ZERO }
 }
 
 fn namespace(pod: &PodEntry) -> &str {
