@@ -5,7 +5,7 @@ use offramp_tests::storms;
 
 #[test]
 fn drain_keeps_its_promises_in_any_storm() {
-    let tally = storms::DRAIN.run(0..300);
+    let tally = storms::DRAIN.run(0..420);
     assert!(tally["clean"] > 250, "{tally:?}");
     let traits =
         ["by hand", "spot", "guarded", "in an outage", "with an override", "with a pod that came back"];

@@ -72,10 +72,10 @@ async fn karpenter_evicts_ordinary_pods_then_daemons_then_critical_ones_and_skip
 
 #[tokio::test(start_paused = true)]
 async fn karpenter_leaves_a_pod_that_is_not_to_be_disrupted_until_its_time_or_the_node_claims() {
-    let scene = Scene::with([
-        Pod { do_not_disrupt: Some("true"), ..Pod::new("always") },
-        Pod { do_not_disrupt: Some("1m"), ..Pod::new("for-a-while") },
-    ]);
+    let scene = Scene::with([Pod { do_not_disrupt: Some("true"), ..Pod::new("always") }]);
+    // Its minute counts from its start, and a pod that is there from the first moment is old.
+    sleep(0.01).await;
+    scene.cluster.add_pod(&scene.node, Pod { do_not_disrupt: Some("1m"), ..Pod::new("for-a-while") });
     scene.cluster.state().add_node_claim(&scene.node, Some(200.0));
     scene.drain(Party::Karpenter).await;
     assert_within(scene.stopped("for-a-while").unwrap(), 60.0..62.0);

@@ -167,3 +167,25 @@ impl Cover {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn reopened_after(closing: Look) -> Cover {
+        let mut cover = Cover::default();
+        cover.on_closed(closing, true);
+        cover.on_open(Look::COVERED);
+        cover.on_closed(Look::COVERED, true);
+        cover.on_open(Look::COVERED);
+        cover
+    }
+
+    #[test]
+    fn a_route_that_opens_again_forgets_its_closing_but_no_outage_that_it_left() {
+        assert_eq!(reopened_after(Look::COVERED), Cover { before: Some(Look::COVERED), ..Cover::default() });
+        assert!(reopened_after(Look { zone: Others::Nothing, ..Look::COVERED }).emptied_zone);
+        let dark = Look { all: Others::Nothing, zone: Others::Nothing };
+        assert_eq!(reopened_after(dark).after, Some(dark));
+    }
+}

@@ -387,6 +387,10 @@ impl Journal {
 
     pub(crate) fn on_notice(&mut self, notice: Notice, settings: &Settings) {
         let was_hold_only = self.record.is_hold_only();
+        // A hold stays a little past its cap, to see its pods out, and a hook can come meanwhile.
+        if was_hold_only && notice.at >= self.record.deadline && !self.record.reached(Step::LeftBalancers) {
+            self.warn(Warning::EarlierHold(Reason::HoldCapped));
+        }
         let record = self.edit();
         let (reclaim_at, has_group) = (notice.reclaim_at(), notice.group().is_some());
         record.notices.push(notice);

@@ -126,6 +126,13 @@ fn a_services_only_replica_is_at_risk_whatever_its_delay() {
 }
 
 #[test]
+fn a_pod_that_stops_within_anothers_delay_was_no_cover_for_it() {
+    let mut world = behind_cluster_service(sleeps(5));
+    world.scale_in("a").until(|it| it.stopped("web-a").is_some()).wait(2).delete_pod("web-b");
+    assert_ne!(world.rest().reason("a"), CLEAN);
+}
+
+#[test]
 fn an_instance_that_is_terminated_during_its_delay_is_not_clean() {
     let mut world = World::new(&["a", "b"]).target_group("web", 20, &["a", "b"]).set(|it| it.cluster = None);
     world.drain_by_hand("a", false).wait(2).cluster.host("a").ends_at = Some(world.now);
