@@ -27,7 +27,9 @@ pub enum Warning {
     LongGrace { pod: String, grace: u32, needs: i64 },
     #[error("it is still registered with {0}, since no controller took it out")]
     StillRegistered(BalancerId),
-    #[error("no Service or host port explains {0}, so every pod is evicted while it holds the node")]
+    #[error(
+        "no Service or host port explains {0}, so every pod that it may lead to is evicted while it holds the node"
+    )]
     Unexplained(BalancerId),
     #[error("an earlier hold on it was cut short: {0}")]
     EarlierHold(Reason),

@@ -9,7 +9,8 @@ use offramp_model::{
 use super::{Scene, Way, Weather, scene::Subject, weather::Outage};
 use crate::{
     kubernetes::paused::{How, Owner, Pod},
-    sim::{Balancer, Release, STACK},
+    sim::{Kind, Release, STACK},
+    template,
 };
 
 /// A killed holder's lease, the minute until the next invocation, and its first calls.
@@ -182,15 +183,27 @@ impl Departure<'_> {
         Ok(())
     }
 
-    /// Whether nothing was left to protect: the record says so of that group, and no instance that stays is in it.
+    /// Whether nothing was left to protect: the record says so of that group or of the node's zone of it, and no
+    /// instance that stays is there.
     fn left_dark(&self, group: &str, record: &Record) -> bool {
-        let is_named = record
-            .noted
-            .iter()
-            .any(|it| matches!(it, Warning::Risk(Risk::LastTarget(id)) if id.name() == group));
-        let has_none =
-            |it: &mut Balancer| self.scene.staying.iter().all(|staying| it.of(staying).next().is_none());
-        is_named && self.scene.stack.world().balancers.get_mut(group).is_some_and(has_none)
+        let mut world = self.scene.stack.world();
+        let zone = world.zone_of(&self.leaver.instance);
+        let neighbours = Vec::from_iter(self.scene.staying.iter().filter(|it| world.zone_of(it) == zone));
+        let Some(balancer) = world.balancers.get_mut(group) else { return false };
+        let mut is_absent = |instance: &String| balancer.of(instance).next().is_none();
+        if !self.leaver.has_kubelet {
+            // Its pods were not Ready, so the record does not count the node as the last that served.
+            return self.scene.staying.iter().all(is_absent);
+        }
+        record.noted.iter().any(|warning| match warning {
+            Warning::Risk(Risk::LastTarget(id)) if id.name() == group => {
+                self.scene.staying.iter().all(&mut is_absent)
+            }
+            Warning::Risk(Risk::LastInZone { balancer: id, .. }) if id.name() == group => {
+                neighbours.iter().copied().all(&mut is_absent)
+            }
+            _ => false,
+        })
     }
 
     /// Whether we took the last target out ourselves, or had a controller do it by our label.
@@ -239,7 +252,8 @@ impl Departure<'_> {
     /// No warning excuses `clean`.
     fn each_pod_that_stopped_in_traffic_is_owned_up_to(&self, record: &Record) -> Check {
         for pod in &self.pods {
-            let groups = self.knowable(pod.stop.iter().flat_map(|stop| &stop.in_traffic), record);
+            let mut groups = self.knowable(pod.stop.iter().flat_map(|stop| &stop.in_traffic), record);
+            groups.retain(|group| !self.had_the_short_wait(pod, group));
             let is_clean = record.outcome == Some(Outcome::Clean);
             ensure!(
                 "clean-traffic-moved",
@@ -265,6 +279,16 @@ impl Departure<'_> {
             );
         }
         Ok(())
+    }
+
+    /// The lag and then a minute, from when the instance was really deregistered.
+    fn had_the_short_wait(&self, pod: &Pod, group: &str) -> bool {
+        let (Some(stop), Some(removed)) = (&pod.stop, self.removed_from(group)) else { return false };
+        let lag = match self.scene.stack.world().balancer(group).kind {
+            Kind::Nlb => self.scene.stage.plot.settings.settle,
+            Kind::Alb | Kind::Classic => template::default_number("StopDelaySeconds"),
+        };
+        stop.at >= removed + f64::from(lag + 60)
     }
 
     fn every_pod_had_its_time(&self, record: &Record) -> Check {

@@ -164,6 +164,14 @@ fn half_counts_only_nodes_that_would_serve_and_spares_none_that_is_out_already()
 }
 
 #[test]
+fn a_last_target_that_nothing_explains_has_no_pod_evicted_that_serves_another_load_balancer() {
+    let mut world = World::web(30).target_group("legacy", 30, &["a"]).pod("db", "a");
+    world.scale_in("a").rest();
+    assert_between(world.stopped("db-a"), 0..10);
+    assert!(world.stopped("web-a") > Some(300) && world.warns("a", &["explains legacy"]));
+}
+
+#[test]
 fn a_zone_that_loses_its_only_healthy_target_is_named() {
     let mut world = zonal();
     assert_eq!(world.scale_in("a").rest().reason("a"), AT_RISK);

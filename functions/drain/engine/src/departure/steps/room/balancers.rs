@@ -217,7 +217,9 @@ fn pick_pods_behind(id: BalancerId, only: Option<PodId>, leaver: &mut Leaver, cx
     let behind = routes::behind(&entries, &residents, cx.inventory.services.answer());
     // The pod that had its host port may have gone.
     let is_explained = behind.is_some() || leaver.ties.leads_to_a_pod(&id);
-    let mut picked = if is_explained { behind.unwrap_or_default() } else { residents };
+    // A guess is not worth the requests of a pod that is known to serve another load balancer.
+    let guessed = residents.iter().copied().filter(|pod| leaver.ties.of(pod).is_none());
+    let mut picked = if is_explained { behind.unwrap_or_default() } else { guessed.collect() };
     picked.retain(|pod| may_pick(pod, leaver, cx) && only.as_ref().is_none_or(|only| *only == pod.id));
     let picked = Vec::from_iter(picked.into_iter().map(|pod| pod.id.clone()));
     let Leaver { journal, pods, .. } = leaver;
