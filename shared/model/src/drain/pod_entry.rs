@@ -41,13 +41,16 @@ pub struct PodEntry {
     /// The load balancers whose only way to it is this node's targets. `None` until that is known.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tied_to: Option<BTreeSet<BalancerId>>,
+    /// That list was cut short to fit the item, so any load balancer of the record may be one of them.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub has_more_ties: bool,
     /// The target groups that have it by its own address.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub targets: Vec<PodTarget>,
     /// The Services through which others forward requests to it.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub services: Vec<PodService>,
-    /// By when those three were known to be all its routes.
+    /// By when those were known to be all its routes.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub searched_at: Option<Timestamp>,
 

@@ -158,7 +158,11 @@ fn routes_to_pod(pod: &PodEntry, evidence: &Evidence<'_>, found: &mut Findings) 
     if pod.tied_to.is_none() || pod.stopped_early || searched.before(stop) != Order::InTime {
         found.gap(Gap::Unwatched { pod: name() });
     }
-    for id in pod.tied_to.iter().flatten() {
+    let is_late = |(_, membership): &(&BalancerId, &Membership)| {
+        membership.role != Role::Idle && evidence.quiet_for_pod(membership).before(stop) != Order::InTime
+    };
+    let unlisted = if pod.has_more_ties { evidence.record.balancers.iter().find(is_late) } else { None };
+    for id in pod.tied_to.iter().flatten().chain(unlisted.map(|(id, _)| id)) {
         route_to_tied_pod(id, pod, evidence, found);
     }
     if pod.has_stopped() {

@@ -183,27 +183,18 @@ impl Departure<'_> {
         Ok(())
     }
 
-    /// Whether nothing was left to protect: the record says so of that group or of the node's zone of it, and no
-    /// instance that stays is there.
+    /// Whether nothing was left to protect: no instance that stays is in that group, which the record says, or none
+    /// is in the node's zone of one that does not cross zones.
     fn left_dark(&self, group: &str, record: &Record) -> bool {
         let mut world = self.scene.stack.world();
         let zone = world.zone_of(&self.leaver.instance);
         let neighbours = Vec::from_iter(self.scene.staying.iter().filter(|it| world.zone_of(it) == zone));
         let Some(balancer) = world.balancers.get_mut(group) else { return false };
+        let is_named = |it: &Warning| matches!(it, Warning::Risk(Risk::LastTarget(id)) if id.name() == group);
+        let is_zonal = !balancer.crosses_zones();
         let mut is_absent = |instance: &String| balancer.of(instance).next().is_none();
-        if !self.leaver.has_kubelet {
-            // Its pods were not Ready, so the record does not count the node as the last that served.
-            return self.scene.staying.iter().all(is_absent);
-        }
-        record.noted.iter().any(|warning| match warning {
-            Warning::Risk(Risk::LastTarget(id)) if id.name() == group => {
-                self.scene.staying.iter().all(&mut is_absent)
-            }
-            Warning::Risk(Risk::LastInZone { balancer: id, .. }) if id.name() == group => {
-                neighbours.iter().copied().all(&mut is_absent)
-            }
-            _ => false,
-        })
+        (record.noted.iter().any(is_named) && self.scene.staying.iter().all(&mut is_absent))
+            || (is_zonal && neighbours.into_iter().all(is_absent))
     }
 
     /// Whether we took the last target out ourselves, or had a controller do it by our label.

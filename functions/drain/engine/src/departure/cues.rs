@@ -129,9 +129,12 @@ fn quiet_at(
     if !leaver.ties.is_current() || !leaver.search.is_complete(&cx.inventory.balancers) {
         return None;
     }
-    let recorded = record.pods.get(&pod.id.uid).and_then(|entry| entry.tied_to.as_ref());
+    let entry = record.pods.get(&pod.id.uid);
+    let recorded = entry.and_then(|entry| entry.tied_to.as_ref());
+    let unlisted =
+        entry.filter(|entry| entry.has_more_ties).into_iter().flat_map(|_| record.balancers.keys());
     let mut quiet = record.blind_since.map_or(Timestamp::MIN, |blind| blind + cx.settings.nlb_settle);
-    for id in recorded.into_iter().chain(leaver.ties.of(pod)).flatten() {
+    for id in recorded.into_iter().chain(leaver.ties.of(pod)).flatten().chain(unlisted) {
         let membership =
             record.balancers.get(id).filter(|membership| membership.stage != Stage::Registered)?;
         quiet = quiet.max(membership.since + tail(membership));

@@ -231,13 +231,15 @@ impl Journal {
     }
 
     /// What a pod was tied to when it stopped stays.
-    pub(crate) fn tie(&mut self, uid: &str, mut ids: BTreeSet<BalancerId>) {
+    pub(crate) fn tie(&mut self, uid: &str, mut ids: BTreeSet<BalancerId>, mut has_more: bool) {
         let Some(entry) = self.record.pods.get(uid) else { return };
         if entry.progress != PodProgress::Running {
             ids.extend(entry.tied_to.iter().flatten().cloned());
+            has_more |= entry.has_more_ties;
         }
-        if entry.tied_to.as_ref() != Some(&ids) {
-            self.pod(uid).tied_to = Some(ids);
+        if entry.tied_to.as_ref() != Some(&ids) || entry.has_more_ties != has_more {
+            let entry = self.pod(uid);
+            (entry.tied_to, entry.has_more_ties) = (Some(ids), has_more);
         }
     }
 

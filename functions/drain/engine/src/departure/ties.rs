@@ -16,8 +16,8 @@ use super::{Context, Journal, Memberships, Pods};
 pub(crate) struct Ties {
     /// By UID.
     known: BTreeMap<String, BTreeSet<BalancerId>>,
-    /// One whose port nothing explains. Every pod may be tied to it.
-    unexplained: Option<BalancerId>,
+    /// Those whose port nothing explains. Every pod may be tied to them.
+    unexplained: BTreeSet<BalancerId>,
     /// The listing of Services that those rest on. `None` if they must be worked out anew.
     basis: Option<Timestamp>,
     /// The load balancers that the node was found in since.
@@ -94,7 +94,7 @@ impl Ties {
         let is_searched = is_searched && cx.inventory.balancers.knows_bindings();
         if self.basis != services.fresh() {
             self.basis = services.fresh();
-            self.unexplained = None;
+            self.unexplained.clear();
             self.found = journal.record().balancers.keys().cloned().collect();
         } else if self.found.is_empty() && (self.is_recorded || !is_searched) {
             return;
@@ -119,10 +119,11 @@ impl Ties {
     }
 
     fn record(&self, pod: &Pod, is_searched: bool, journal: &mut Journal, cx: &Context<'_>) {
-        let ids = self.of(pod).into_iter().flatten().take(MOST_REMARKS).chain(&self.unexplained);
-        let ids = BTreeSet::from_iter(ids.cloned());
+        let known = self.of(pod).into_iter().flatten();
+        let has_more = known.clone().count() > MOST_REMARKS || self.unexplained.len() > 1;
+        let ids = BTreeSet::from_iter(known.take(MOST_REMARKS).chain(self.unexplained.first()).cloned());
         if is_searched || !ids.is_empty() {
-            journal.tie(&pod.id.uid, ids);
+            journal.tie(&pod.id.uid, ids, has_more);
         }
         if is_searched {
             let services = if self.of(pod).is_some() { Vec::new() } else { forwarded(pod, cx) };
@@ -141,7 +142,7 @@ impl Ties {
             let appeared = cx.inventory.balancers.get(&id).and_then(|balancer| balancer.appeared());
             self.puzzled_at = self.puzzled_at.max(appeared);
             if membership.role != Role::Idle {
-                self.unexplained = Some(id);
+                self.unexplained.insert(id);
             }
             return;
         };

@@ -133,6 +133,17 @@ fn a_pod_that_stops_within_anothers_delay_was_no_cover_for_it() {
 }
 
 #[test]
+fn a_pod_is_judged_by_every_load_balancer_that_nothing_explains() {
+    for delays in [[5, 300], [300, 5]] {
+        let world = World::new(&["a", "b"]).pod("db", "a");
+        let mut world =
+            world.target_group("one", delays[0], &["a", "b"]).target_group("two", delays[1], &["a", "b"]);
+        world.scale_in("a").wait(30).delete_pod("db-a");
+        assert_eq!(world.rest().reason("a"), AT_RISK, "{delays:?}");
+    }
+}
+
+#[test]
 fn an_instance_that_is_terminated_during_its_delay_is_not_clean() {
     let mut world = World::new(&["a", "b"]).target_group("web", 20, &["a", "b"]).set(|it| it.cluster = None);
     world.drain_by_hand("a", false).wait(2).cluster.host("a").ends_at = Some(world.now);
