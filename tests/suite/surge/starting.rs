@@ -2,7 +2,7 @@
 
 use offramp_model::{drain::Outcome, surge::Surged};
 use offramp_tests::{
-    gate::Party,
+    gate::{Drainer, Party},
     kubernetes::paused::{Budget, Keeps, Pod, ReplicaSet},
     sim::Fault,
     sleep,
@@ -127,6 +127,21 @@ async fn a_plan_foresees_the_surge_or_says_why_not_and_changes_nothing() {
         );
         assert!(!refused.risks.is_empty() && scene.patches() == 0, "{route:?}");
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_surges_new_pod_is_no_sign_that_an_eviction_got_past_the_gate() {
+    let scene = Scene::new(Route::Ip);
+    let next = &scene.nodes[2];
+    scene.cluster.add_pod(next, Pod::new("db"));
+    let kubectl = Drainer::new(Party::Kubectl, scene.gate.client(), &scene.stack.sim, next);
+    kubectl.give_sign().await;
+    scene.hold().await;
+    sleep(3.0).await;
+    kubectl.run().await;
+    scene.rest().await;
+    let record = scene.stack.stored_record(next);
+    assert_eq!(record["outcome"], "clean", "{record:#}");
 }
 
 #[tokio::test(start_paused = true)]

@@ -19,16 +19,14 @@ pub(crate) fn judge(seeds: Range<u64>) -> bool {
 
 pub(crate) fn list(seeds: Range<u64>) -> bool {
     let scores = Scores::of(seeds);
-    for count in Count::all() {
-        print_seeds(&count.to_string(), &scores, |score| score.counts[&count]);
-    }
-    print_seeds("doubted", &scores, |score| score.doubted.len() as u64);
+    print_lists(&scores);
     report(&scores)
 }
 
 /// Writes the counts even if one rose: the diff is where that is argued.
 pub(crate) fn rewrite(seeds: Range<u64>) -> bool {
     let scores = Scores::of(seeds);
+    print_lists(&scores);
     report(&scores);
     if !scores.breaches.is_empty() {
         println!("The ratchet is left as it was, since a seed broke a check");
@@ -72,9 +70,7 @@ pub(crate) fn both_labels(seeds: Range<u64>) -> bool {
 
 pub(crate) fn list_with_both_labels(seeds: Range<u64>) -> bool {
     let scores = Scores::of_plots(seeds, |seed| Plot::of_seed(seed).with_both_labels());
-    for count in Count::all() {
-        print_seeds(&count.to_string(), &scores, |score| score.counts[&count]);
-    }
+    print_lists(&scores);
     print_losses(&scores);
     print_counts(&scores);
     scores.breaches.is_empty()
@@ -96,6 +92,13 @@ pub(crate) fn ideal(seeds: Range<u64>) -> bool {
         verdict(losses.is_empty())
     );
     losses.is_empty()
+}
+
+fn print_lists(scores: &Scores) {
+    for count in Count::all() {
+        print_seeds(&count.to_string(), scores, |score| score.counts[&count]);
+    }
+    print_seeds("doubted", scores, |score| score.doubted.len() as u64);
 }
 
 /// The largest first.

@@ -169,7 +169,7 @@ struct Span {
     until: Timestamp,
 }
 
-/// A Service or a host port that got more pods in that time than were stopped by departures that saw it.
+/// A Service or a host port that got more pods in that time than were stopped or released by departures that saw it.
 fn find_newcomer(span: Span, leaver: &Leaver, cx: &Context<'_>) -> Option<String> {
     let inventory = cx.inventory;
     for service in services_with_routes(cx) {
@@ -196,7 +196,8 @@ fn has_a_newcomer(
     // A creation time has whole seconds.
     let seconds = span.from.as_second()..=span.until.as_second();
     let is_new = |pod: &Pod| seconds.contains(&pod.created.as_second());
-    let new = pods.iter().filter(|pod| is_new(pod) && pod.state == PodState::Live && is_its(pod)).count();
+    let live = || pods.iter().filter(|pod| pod.state == PodState::Live && is_its(pod));
+    let new = live().filter(|pod| is_new(pod)).count();
     if new == 0 {
         return false;
     }
@@ -210,7 +211,9 @@ fn has_a_newcomer(
         .filter(|pod| !is_new(pod) && has_stopped_since(pod) && is_its(pod));
     let elsewhere =
         cx.inventory.recent_stops(cx.now).count(name, leaver.instance(), span.from, span.until, pods);
-    new > here.count() + elsewhere
+    let was_released =
+        |pod: &&Pod| pod.release.as_ref().is_some_and(|it| seconds.contains(&it.at.as_second()));
+    new > here.count() + elsewhere + live().filter(was_released).count()
 }
 
 fn host_port(port: u16) -> String {
