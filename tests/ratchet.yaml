@@ -12,10 +12,11 @@ seeds 0..10000:
   unforetold: {no_fault: 7, faults: 4}
 
 seeds 0..300:
-  wrongly_clean: {no_fault: 36, faults: 28}
-  at_risk_with_no_loss: {no_fault: 7, faults: 22}
-  unproved: {no_fault: 0, faults: 0}
-  worse: {no_fault: 16, faults: 25}
-  lost_above_least: {no_fault: 42567, faults: 52439}
-  dark_for_longer: {no_fault: 1, faults: 3}
+  wrongly_clean: {no_fault: 0, faults: 0}
+  at_risk_with_no_loss: {no_fault: 5, faults: 13}
+  unproved: {no_fault: 16, faults: 36}
+  worse: {no_fault: 5, faults: 15}
+  lost_above_least: {no_fault: 14716, faults: 19980}
+  dark_for_longer: {no_fault: 0, faults: 0}
   out_of_turn: {no_fault: 0, faults: 0}
+  unforetold: {no_fault: 0, faults: 0}

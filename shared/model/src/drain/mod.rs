@@ -37,7 +37,7 @@ pub use self::{
     pod_target::PodTarget,
     record::{MOST_REMARKS, Previous, Record, Step},
     reserves::{Leaving, Reserves},
-    sightings::{Before, Cover, Listing, Look, Others, Sightings},
+    sightings::{Before, Cover, Listing, Look, Others, Siblings, Sightings},
     spend::{ENTRIES_LAPSE, Ledger, RENEW_ENTRIES, Spend, Spent},
     state::{ByHand, State},
     stops::{Stop, Stops},

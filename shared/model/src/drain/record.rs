@@ -172,6 +172,11 @@ impl Record {
         signed.map_or(self.noticed(), |signed| signed.min(self.noticed()))
     }
 
+    /// The ports at which load balancers were seen to have the instance.
+    pub fn target_ports(&self) -> impl Iterator<Item = u16> {
+        self.balancers.values().flat_map(|membership| &membership.targets).filter_map(|target| target.port)
+    }
+
     /// The gate's latest hold on the node.
     pub fn hold(&self) -> Option<&Notice> {
         self.notices.iter().rfind(|notice| notice.is_hold())

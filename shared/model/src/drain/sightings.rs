@@ -38,6 +38,9 @@ pub struct Sightings {
     /// Pods that came after eviction began, and were Ready behind a Service with a route.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub latecomers: BTreeSet<String>,
+    /// `None` unless a controller may have taken the node out before we first saw it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub siblings: Option<Siblings>,
 }
 
 impl Sightings {
@@ -94,6 +97,16 @@ pub enum Before {
     HeldTool,
     /// They show that one may have: this Service or host port has a pod that is newer than the cordon or taint.
     Newcomer(String),
+}
+
+/// Whether each tied pod has a like one on a node that stays, and old enough to have served when this node was taken out.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Siblings {
+    Unchecked,
+    Old,
+    /// This Service or host port has none.
+    TooNew(String),
 }
 
 /// What else served a load balancer, a zone of it, or a Service.

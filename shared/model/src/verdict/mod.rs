@@ -24,7 +24,7 @@ pub use self::{
 use crate::{
     drain::{
         Api, BalancerId, Before, Cover, Listing, Membership, Others, PodEntry, PodService, PodTarget, Role,
-        Stage, Warning,
+        Siblings, Stage, Warning,
     },
     routes::{Coverage, FORWARDED_NEEDS},
 };
@@ -99,6 +99,11 @@ fn what_was_missed(evidence: &Evidence<'_>, found: &mut Findings) {
             Before::HeldTool => found.gap(Gap::SeenLate),
             Before::Newcomer(service) => found.gap(Gap::Newcomer(service.clone())),
         },
+    }
+    match &seen.siblings {
+        None | Some(Siblings::Old) => {}
+        Some(Siblings::Unchecked) => found.gap(Gap::CoverUnseen("each load balancer".into())),
+        Some(Siblings::TooNew(door)) => found.gap(Gap::CoverUnseen(door.clone())),
     }
     if seen.left_at.is_none() {
         found.gap(Gap::SearchUnfinished);

@@ -196,6 +196,7 @@ fn view(leaver: &mut Leaver, result: Inspection, cx: &Context<'_>, timing: Timin
 
     let is_first_list = journal.record().pods.is_empty();
     if !pods.has_viewed() {
+        proof::siblings::on_first_view(&view.node, journal);
         proof::listing::on_first_view(&view.node, journal, cx);
     }
     let has_new_pods = seen.iter().any(|pod| !pods.knows(pod));

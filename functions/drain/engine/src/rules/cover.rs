@@ -8,8 +8,8 @@ use offramp_model::{
     seconds,
 };
 
-/// A Node that is this old has had time to pass even AWS's default health checks.
-const ESTABLISHED_AFTER: SignedDuration = seconds(300);
+/// A Node or a pod that is this old has had time to pass even AWS's default health checks.
+pub(crate) const ESTABLISHED_AFTER: SignedDuration = seconds(300);
 
 /// One target of a read.
 #[derive(Debug, Clone, Copy)]

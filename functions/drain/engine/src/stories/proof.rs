@@ -183,6 +183,18 @@ fn a_service_that_is_newer_than_our_listing_is_listed_before_its_lone_pod_is_hel
 }
 
 #[test]
+fn a_node_that_was_taken_out_before_we_heard_is_clean_only_if_an_old_pod_stood_in_for_its_own() {
+    for (is_replaced, expected) in [(false, CLEAN), (true, UNPROVED)] {
+        let mut world = World::web(10);
+        world.taint("a", KARPENTERS_TAINT).wait(5);
+        if is_replaced {
+            world.delete_pod("web-b");
+        }
+        assert_eq!(world.wait(100).delete_node("a").rest().reason("a"), expected, "{is_replaced}");
+    }
+}
+
+#[test]
 fn a_target_under_a_zonal_shift_does_not_stand_in_for_the_last_one() {
     let world = World::new(&["a", "b"]).target_group("web", 5, &["a", "b"]);
     let mut world = world.with_group("web", |it| it.shifted = Some("b"));

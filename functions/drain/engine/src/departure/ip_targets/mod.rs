@@ -89,7 +89,9 @@ impl IpTargets {
             let has_moved_on = before.is_some_and(|before| before == Pending::Unready || pending.is_none());
             let mut is_new = may_have_served && has_moved_on;
             if !pod.host_network && pod.state != PodState::Finished {
-                let was_searched = record.pods.get(uid).is_some_and(|entry| entry.searched_at.is_some());
+                // A search for a pod that was not yet Ready found nothing.
+                let was_searched =
+                    record.pods.get(uid).is_some_and(|entry| entry.searched_at.is_some() && !entry.is_idle);
                 let is_resumed = !pods.has_viewed() && was_searched;
                 for address in &pod.addresses {
                     let earlier = self.owners.insert(*address, (uid.to_owned(), pod.stop_delays.clone()));
@@ -156,7 +158,8 @@ impl IpTargets {
         };
         let Some(entry) = journal.record().pods.get(uid) else { return };
         // Its address may be another pod's by now.
-        let is_too_late = entry.progress == PodProgress::Gone && journal.record().reached(Step::Found);
+        let was_searched = entry.searched_at.is_some() || journal.record().reached(Step::Found);
+        let is_too_late = entry.progress == PodProgress::Gone && was_searched;
         if is_too_late || entry.target(balancer.id(), target).is_some() {
             return;
         }

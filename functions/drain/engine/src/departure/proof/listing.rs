@@ -26,7 +26,11 @@ const SIGN_BEFORE_HOLD: SignedDuration = seconds(60);
 /// What the first view shows. Call it before the record lists the pods.
 pub(crate) fn on_first_view(node: &Node, journal: &mut Journal, cx: &Context<'_>) {
     let record = journal.record();
-    let signed_at = other_tools_sign(node).and_then(|sign| sign.given(node));
+    let mut signed_at = other_tools_sign(node).and_then(|sign| sign.given(node));
+    if let (None, Some(first)) = (&record.seen.listing, record.notices.first()) {
+        // A hold that lapsed unseen was for an earlier cordon or taint.
+        signed_at = signed_at.map(|signed| signed.min(first.at));
+    }
     let before = match &record.seen.listing {
         Some(Listing::Pods { .. }) => return,
         // No pod comes to a node that is cordoned or tainted, so that list is still whole.
@@ -92,14 +96,16 @@ fn services_with_routes<'a>(cx: &Context<'a>) -> impl Iterator<Item = &'a Servic
 /// The ports at which a load balancer may have had the node, and that no Service explains.
 fn host_ports(leaver: &Leaver, cx: &Context<'_>) -> BTreeSet<u16> {
     let (balancers, services) = (&cx.inventory.balancers, cx.inventory.services.answer());
-    let mut ports = BTreeSet::new();
+    // An invocation that took the search over has yet to read these.
+    let mut ports = BTreeSet::from_iter(leaver.record().target_ports());
     for balancer in balancers.all().filter(|balancer| balancer.is_attached()) {
         if leaver.record().balancers.contains_key(balancer.id())
             || balancers.is_within_labels_reach(balancer, leaver.journal.joined())
         {
-            ports.extend(balancer.ports().iter().filter(|port| services.on_node_port(**port).is_none()));
+            ports.extend(balancer.ports());
         }
     }
+    ports.retain(|port| services.on_node_port(*port).is_none());
     ports
 }
 
@@ -197,7 +203,9 @@ fn has_a_newcomer(
     let seconds = span.from.as_second()..=span.until.as_second();
     let is_new = |pod: &Pod| seconds.contains(&pod.created.as_second());
     let live = || pods.iter().filter(|pod| pod.state == PodState::Live && is_its(pod));
-    let new = live().filter(|pod| is_new(pod)).count();
+    let stops = cx.inventory.recent_stops(cx.now);
+    let new =
+        live().filter(|pod| is_new(pod)).count() + stops.count_short_lived(name, span.from, span.until, pods);
     if new == 0 {
         return false;
     }
@@ -209,8 +217,7 @@ fn has_a_newcomer(
         .residents()
         .into_iter()
         .filter(|pod| !is_new(pod) && has_stopped_since(pod) && is_its(pod));
-    let elsewhere =
-        cx.inventory.recent_stops(cx.now).count(name, leaver.instance(), span.from, span.until, pods);
+    let elsewhere = stops.count(name, leaver.instance(), span.from, span.until, pods);
     let was_released =
         |pod: &&Pod| pod.release.as_ref().is_some_and(|it| seconds.contains(&it.at.as_second()));
     new > here.count() + elsewhere + live().filter(was_released).count()

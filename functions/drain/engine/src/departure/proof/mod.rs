@@ -7,6 +7,7 @@ mod lasting;
 mod life;
 pub(super) mod listing;
 mod services;
+pub(super) mod siblings;
 mod zones;
 
 use jiff::Timestamp;
@@ -36,6 +37,7 @@ struct Wanted {
 
 fn wanted(leaver: &Leaver, cx: &Context<'_>) -> Vec<Wanted> {
     let mut all = listing::wanted(leaver, cx);
+    all.extend(siblings::wanted(leaver, cx));
     all.extend(lasting::wanted(leaver));
     all.extend(leaver.service_looks.wanted(leaver, cx));
     all.extend(zones::wanted(leaver, cx));
@@ -46,6 +48,7 @@ fn wanted(leaver: &Leaver, cx: &Context<'_>) -> Vec<Wanted> {
 /// Writes down what the inventory shows by now.
 pub(super) fn take_in(leaver: &mut Leaver, cx: &Context<'_>) {
     listing::take_in(leaver, cx);
+    siblings::take_in(leaver, cx);
     leaver.service_looks.take_in(&mut leaver.journal, cx);
     zones::take_in(leaver, cx);
     life::take_in(leaver, cx);
