@@ -72,13 +72,15 @@ async fn a_held_ip_target_has_no_other_pod_evicted_early() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_port_that_nothing_explains_has_every_pod_evicted_with_a_warning() {
+async fn a_port_that_nothing_explains_has_the_pods_that_it_may_lead_to_evicted_with_a_warning() {
     let (stack, cluster, node, other) = last_target(Kind::Alb);
+    cluster.add_pod(&node, Pod::new("suspect"));
     stack.world().scale_in(&node);
     sleep(50.0).await;
-    assert_within(stop_of(&cluster, "bystander").at, 0.0..10.0);
+    assert_within(stop_of(&cluster, "suspect").at, 0.0..10.0);
     stack.world().balancer("lonely").register(&other, 30_001);
     assert_has(left_at_risk(&stack, &node).await.1.warnings, "lonely");
+    assert_eq!(stop_of(&cluster, "bystander").in_traffic, [""; 0]);
 }
 
 #[tokio::test(start_paused = true)]
