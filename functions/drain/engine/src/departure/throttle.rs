@@ -18,6 +18,10 @@ const SHARE_PERCENT: u32 = 88;
 /// A target group's pods that are asked to stop within this time cost its controller, and us, one round of calls.
 const TOGETHER: SignedDuration = seconds(2);
 
+/// Of our share of deregistrations. A round takes two calls of the controller's and two reads of ours, and so all four
+/// fit in our share of the limit on all calls. A controller that is throttled deregisters too late for a stop delay.
+const ROUNDS_PERCENT: u32 = 60;
+
 /// The call is under way, is pausing after a failure, or must wait for the rate limit.
 #[derive(Debug)]
 pub(crate) struct NotNow;
@@ -28,7 +32,7 @@ pub(crate) struct Throttle {
     now: Timestamp,
     /// A call has been put off in this decision.
     is_behind: bool,
-    /// Each round of evictions in a target group takes a deregistration of the controller's, and a read of ours.
+    /// Of evictions in a target group.
     rounds: Budget,
     /// When each `ip` target group's latest round began.
     began: BTreeMap<BalancerId, Timestamp>,
@@ -36,11 +40,12 @@ pub(crate) struct Throttle {
 
 impl Throttle {
     pub(crate) fn new(settings: &Settings) -> Self {
+        let share_of_rounds = (settings.api_share_percent.saturating_mul(ROUNDS_PERCENT) / 100).max(1);
         Self {
             budget: Budget::new(Quota::API_SERVER, SHARE_PERCENT),
             now: Timestamp::MIN,
             is_behind: false,
-            rounds: Budget::new(Quota::ELB_REGISTRATIONS, settings.api_share_percent),
+            rounds: Budget::new(Quota::ELB_REGISTRATIONS, share_of_rounds),
             began: BTreeMap::new(),
         }
     }
@@ -96,5 +101,28 @@ impl Throttle {
         self.budget = after;
         call.start();
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use offramp_model::cases::{at, settings};
+
+    use super::*;
+
+    #[test]
+    fn rounds_leave_room_in_our_share_for_four_calls_each_and_a_pod_joins_one_for_nothing() {
+        let (mut throttle, mut rounds) = (Throttle::new(&settings()), 0);
+        let group = |number: u32| [BalancerId::from(format!("group-{number}"))];
+        for second in 0..=100 {
+            throttle.begin_decision(at(second));
+            while throttle.allows_round(&group(rounds)) {
+                throttle.join_round(&group(rounds));
+                rounds += 1;
+            }
+            assert!(throttle.allows_round(&group(rounds - 1)));
+        }
+        let our_share = 20 + 5 * 100;
+        assert!((400..=our_share).contains(&(4 * rounds)), "{rounds}");
     }
 }
