@@ -5,6 +5,7 @@ use std::{
     sync::{Arc, Mutex},
 };
 
+use offramp_cli_rules::manifests;
 use offramp_model::drain::Record;
 use serde_json::{Value, json};
 
@@ -13,7 +14,6 @@ use crate::{
     kubernetes::{Kubernetes, controller::POD_PORT},
     sim::{Kind, OTHER_VPC, Selects},
     sleep,
-    stack::Printed,
     traffic::{Serves, Tally, Traffic},
     until,
 };
@@ -29,12 +29,12 @@ pub const STOP_DELAY: u32 = 8;
 const DEPLOYMENTS: &str = "/apis/apps/v1/namespaces/default/deployments";
 const PODS: &str = "/api/v1/namespaces/default/pods";
 
-/// Applies what `offramp manifests` prints for this API server's version, and labels the namespace `default`.
+/// Applies what `offramp manifests --stop-delay-policy` adds for this API server's version, and labels the namespace `default`.
 pub async fn install_stop_delay_policy(cluster: &Kubernetes) {
-    let printed = Printed::run(&[], "manifests --stop-delay-policy v1beta1").await;
-    std::fs::write(cluster.folder().join("policy.yaml"), printed.out).expect("a file");
+    let policy = manifests::stop_delay_policy("v1beta1");
+    std::fs::write(cluster.folder().join("policy.yaml"), policy).expect("a file");
     let applied = cluster.kubectl("apply -f policy.yaml").await;
-    assert_eq!((printed.code, applied.code), (0, 0), "{applied:?}");
+    assert_eq!(applied.code, 0, "{applied:?}");
     cluster.add_service("probe", json!({})).await;
     label_namespace(cluster, &STOP_DELAY.to_string()).await;
     let probe = json!({"metadata": {"name": "probe", "labels": {"app": "probe"}}, "spec": {"containers": [{"name": "it", "image": "none"}]}});
