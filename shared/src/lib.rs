@@ -49,8 +49,7 @@ impl Offramp {
             elb: Elb::new(sdk, share, &clock),
             scaling: Scaling::new(sdk, settings.hook.clone(), share, &clock),
             cluster: settings.cluster.clone().map(|name| Cluster::new(name, sdk, &clock)),
-            dynamodb: aws_sdk_dynamodb::Client::new(&aws::configure(sdk, aws::QUICK)),
-
+            dynamodb: aws::dynamodb(sdk),
             settings,
             clock,
         }

@@ -193,3 +193,19 @@ async fn five_hundred_heartbeats_and_completions_go_before_reads_and_are_never_t
     assert_within(seconds, 40.0..60.0);
     assert!(reads.iter().all(Result::is_ok) && stack.world().calls.iter().all(|call| call.error.is_none()));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_table_that_failed_one_client_costs_another_no_retries() {
+    let calls = async || {
+        let stack = Stack::in_process();
+        stack.world().intercept(|_, _| Some(Fault::ServerError));
+        let offramp = stack.offramp("operator");
+        for _ in 0..20 {
+            assert!(offramp.store().unwrap().notices().all().await.is_err());
+        }
+        stack.world().count("dynamodb:")
+    };
+    let first = calls().await;
+    assert!(first > 20 * 4, "the SDK made no retry of its own");
+    assert_eq!(calls().await, first);
+}

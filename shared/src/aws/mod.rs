@@ -11,6 +11,7 @@ mod scaling;
 use std::time::Duration;
 
 use aws_config::{SdkConfig, retry::RetryConfig, timeout::TimeoutConfig};
+use aws_sdk_dynamodb::config::retry::RetryPartition;
 pub use ec2::Ec2;
 pub use elb::Elb;
 pub use error::unless;
@@ -33,6 +34,15 @@ pub const BALANCERS_PAGE: i32 = 400;
 pub fn configure(sdk: &SdkConfig, timeout: Duration) -> SdkConfig {
     let timeouts = TimeoutConfig::builder().operation_timeout(timeout).build();
     sdk.to_builder().retry_config(RetryConfig::disabled()).timeout_config(timeouts).build()
+}
+
+/// This client alone makes quick retries whatever [`configure`] says. No limiter covers the table, and they keep holds
+/// from lapsing. Their budget would be the whole process's, so that one client's failures would starve another.
+pub(crate) fn dynamodb(sdk: &SdkConfig) -> aws_sdk_dynamodb::Client {
+    let config = aws_sdk_dynamodb::config::Builder::from(&configure(sdk, QUICK));
+    aws_sdk_dynamodb::Client::from_conf(
+        config.retry_partition(RetryPartition::custom("table").build()).build(),
+    )
 }
 
 /// A count from the SDK, which types them all as signed.
