@@ -76,19 +76,20 @@ async fn populate(stack: &Stack) -> (Kubernetes, String, String) {
     stack.set("NLB_SETTLE_SECONDS", 10).set("SWEEP_GRACE_SECONDS", 5);
 
     let cluster = Kubernetes::start(stack).await;
-    cluster.start_controller_manager();
-    cluster.start_kubelets();
     let (leaving, _) = cluster.add_node().await;
     let (staying, node) = cluster.add_node().await;
     let oversized = json!({"status": {"allocatable": {"pods": "110"}}, "metadata": {"labels": {"topology.kubernetes.io/zone": "us-east-1b"}}});
     let (third, third_node) = cluster.add_node_with(oversized).await;
+    let nodes = [(staying.clone(), node.clone()), (third.clone(), third_node.clone())];
+    sample_workloads::add(stack, &cluster, &nodes).await;
+    cluster.start_controller_manager();
+    cluster.start_kubelets();
     cluster.set_cni(&[]).await;
     cluster.add_daemon_set("log-agent", json!({}), &node).await;
     cluster.add_pod("web", &node, json!({"terminationGracePeriodSeconds": 30})).await;
     cluster.add_pod("coredns", &node, json!({"priorityClassName": "system-cluster-critical"})).await;
     cluster.add_pod("db", &third_node, json!({})).await;
     cluster.add_budget("db", "db", 1).await;
-    sample_workloads::add(stack, &cluster, &[(staying.clone(), node), (third.clone(), third_node)]).await;
 
     let mut world = stack.world();
     for (name, kind, delay, port) in

@@ -6,6 +6,7 @@ use super::{Kubernetes, merge, objects::PODS};
 use crate::{sim::Kind, stack::Stack};
 
 const NODE_PORT: u16 = 30_443;
+const REPLICA_SETS: &str = "/apis/apps/v1/namespaces/default/replicasets";
 
 /// A container that sleeps so long before it stops.
 pub fn app(sleep: u32) -> Value {
@@ -26,23 +27,27 @@ pub fn ingress_nginx() -> Value {
 }
 
 /// Runs a pod on each node, as the Deployment `name` would, and gives their addresses. `nodes` are instances, each
-/// with its Node's name.
+/// with its Node's name. Call it before the controller manager starts, which would make pods of its own.
 pub async fn add_replicas(
     cluster: &Kubernetes,
     name: &str,
     nodes: &[(String, String)],
     container: Value,
 ) -> Vec<String> {
-    let owner = json!({"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": format!("{name}-5d8f"), "uid": name, "controller": true});
+    let (set, labels) = (format!("{name}-5d8f"), json!({"app": name, "pod-template-hash": "5d8f"}));
+    let gates = json!([{"conditionType": format!("target-health.elbv2.k8s.aws/{name}")}]);
+    let template =
+        json!({"metadata": {"labels": labels}, "spec": {"containers": [container], "readinessGates": gates}});
+    let spec = json!({"replicas": nodes.len(), "selector": {"matchLabels": labels}, "template": template});
+    // The garbage collector deletes a pod whose owner does not exist.
+    let made = cluster.create(REPLICA_SETS, json!({"metadata": {"name": set}, "spec": spec})).await;
+    let owner = json!({"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": set, "uid": made["metadata"]["uid"], "controller": true});
     let mut addresses = Vec::new();
     for (index, (instance, node)) in nodes.iter().enumerate() {
-        let pod = format!("{name}-5d8f-{index}");
-        let labels = json!({"app": name, "pod-template-hash": "5d8f"});
-        let gates = json!([{"conditionType": format!("target-health.elbv2.k8s.aws/{name}")}]);
-        let object = json!({
-            "metadata": {"name": pod, "labels": labels, "ownerReferences": [owner]},
-            "spec": {"nodeName": node, "containers": [container], "readinessGates": gates},
-        });
+        let pod = format!("{set}-{index}");
+        let placed =
+            json!({"metadata": {"name": pod, "ownerReferences": [owner]}, "spec": {"nodeName": node}});
+        let object = merge(template.clone(), placed);
         cluster.create(PODS, object).await;
         let address = cluster.stack.world().assign_address(instance, None);
         cluster.run_pod(&pod, &address).await.expect("the pod runs");
