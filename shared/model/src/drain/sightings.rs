@@ -179,6 +179,13 @@ impl Cover {
             self.is_prompt = is_prompt;
         }
     }
+
+    /// The route closed, and may have opened again with no look between. The look before is all that we know of it.
+    pub fn on_closed_unseen(&mut self) {
+        if let Some(before) = self.before {
+            self.on_closed(before, false);
+        }
+    }
 }
 
 #[cfg(test)]

@@ -74,23 +74,6 @@ impl Stops {
         }
         count
     }
-
-    /// How many pods the Service got between those times that have been stopped since, and so are not live in `listed`.
-    pub fn count_short_lived(
-        &self,
-        service: &str,
-        from: Timestamp,
-        until: Timestamp,
-        listed: &[Pod],
-    ) -> usize {
-        let seconds = from.as_second()..=until.as_second();
-        let is_live = |uid: &str| listed.iter().any(|pod| pod.id.uid == uid && pod.state == PodState::Live);
-        let its = self.0.iter().filter(|(_, stop)| stop.services.iter().any(|name| name == service));
-        its.filter(|(uid, stop)| {
-            seconds.contains(&stop.created.as_second()) && stop.at > until && !is_live(uid)
-        })
-        .count()
-    }
 }
 
 #[cfg(test)]
@@ -127,10 +110,6 @@ mod tests {
             ..Pod::default()
         };
         assert_eq!(count(&stops, "shop/web", &[pod("it", PodState::Live, None)]), 0);
-        let short_lived =
-            |until, listed: &[Pod]| stops.count_short_lived("shop/web", at(5), at(until), listed);
-        let still_live = [pod("new", PodState::Live, None)];
-        assert_eq!([short_lived(8, &[]), short_lived(50, &[]), short_lived(8, &still_live)], [1, 0, 0]);
         assert_eq!(count(&stops, "shop/web", &[pod("early", PodState::Terminating, Some(at(7)))]), 2);
     }
 }

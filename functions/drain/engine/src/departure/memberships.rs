@@ -324,6 +324,9 @@ impl Memberships {
         let has_new_targets = self.update(id, journal, |membership| {
             let looked = membership.read;
             let has_new_targets = membership.sighted(targets, healthy.stays(), timing.began, timing.now);
+            if !was_registered && membership.stage == Stage::Registered {
+                membership.cover.on_closed_unseen();
+            }
             if balancer.is_attached() {
                 note_cover(membership, own_healthy, healthy, looked, taken_out_at, timing.now);
             }

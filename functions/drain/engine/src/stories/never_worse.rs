@@ -172,6 +172,21 @@ fn a_last_target_that_nothing_explains_has_no_pod_evicted_that_serves_another_lo
 }
 
 #[test]
+fn an_emptied_zone_is_not_forgotten_if_the_target_is_back_before_our_next_read() {
+    let (mut world, is_out) = (zonal(), std::cell::Cell::new(false));
+    world.fail(move |action| {
+        is_out.set(is_out.get() || matches!(action, Action::Deregister { .. }));
+        is_out.get() && matches!(action, Action::Read { .. })
+    });
+    let now = world.scale_in("a").until(|it| !it.groups["web"].has("a")).wait(5).now;
+    for node in ["a", "c"] {
+        world.groups.get_mut("web").unwrap().register(node, now);
+    }
+    assert_eq!(world.wait(30).heal().rest().reason("a"), AT_RISK);
+    assert!(world.warns("a", &["web", "east"]));
+}
+
+#[test]
 fn a_zone_that_loses_its_only_healthy_target_is_named() {
     let mut world = zonal();
     assert_eq!(world.scale_in("a").rest().reason("a"), AT_RISK);

@@ -89,6 +89,16 @@ fn a_pod_on_a_host_port_that_got_past_the_gate_shows_by_its_replacement() {
 }
 
 #[test]
+fn a_pod_that_got_past_the_gate_shows_even_if_its_replacement_is_replaced_before_we_can_look() {
+    let mut world = behind_cluster_service(sleeps(5)).pod("db", "a");
+    world.fail(|it| matches!(it, Action::Look(Query::Pods(_))));
+    world.cordon("a").wait(1).delete_pod("web-a").wait(10).kubectl_drain("a").wait(5);
+    let replacement = world.cluster.pods.iter().max_by_key(|pod| pod.created).unwrap().id.name.clone();
+    world.delete_pod(&replacement).wait(1).heal().rest();
+    assert!(world.reason("a") == UNPROVED && world.warns("a", &["the Service"]));
+}
+
+#[test]
 fn a_hook_does_not_make_up_for_a_hold_that_let_a_pod_go_behind_a_registered_target() {
     let mut world = World::web(5).with_group("web", |it| it.is_neglected = true);
     assert!(world.scale_down("a", 120).rest().released("a").is_some());

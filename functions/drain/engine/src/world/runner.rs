@@ -392,6 +392,7 @@ fn failure(action: Action) -> Observation {
         Action::Look(Query::Holders(_)) => Seen::Looked(Reply::Holders(Err(why()))),
         Action::Look(Query::Nodes) => Seen::Looked(Reply::Nodes(Err(why()))),
         Action::Look(Query::Zones) => Seen::Looked(Reply::Zones(Err(why()))),
+        Action::Look(Query::Pods(namespace)) => Seen::Looked(Reply::Pods(namespace, Err(why()))),
         Action::DeregisterPods { balancer, .. } => Seen::PodsDeregistered(balancer, Err(why())),
         Action::Evict { instance, pod } => Seen::Own(instance, OwnResult::Evicted(pod.id, Err(why()))),
         Action::Look(Query::Services) => Seen::Looked(Reply::Services(Err(why()))),

@@ -160,7 +160,8 @@ pub(super) fn take_in(leaver: &mut Leaver, cx: &Context<'_>) {
     {
         return;
     }
-    let newcomer = find_newcomer(Span { from: signed, until: listed }, leaver, cx);
+    // Up to now, since a replacement may itself have been replaced before we could look.
+    let newcomer = find_newcomer(Span { from: signed, until: cx.now }, leaver, cx);
     if newcomer.is_some() && !cx.inventory.stops.call().succeeded_since(listed) {
         return;
     }
@@ -203,9 +204,7 @@ fn has_a_newcomer(
     let seconds = span.from.as_second()..=span.until.as_second();
     let is_new = |pod: &Pod| seconds.contains(&pod.created.as_second());
     let live = || pods.iter().filter(|pod| pod.state == PodState::Live && is_its(pod));
-    let stops = cx.inventory.recent_stops(cx.now);
-    let new =
-        live().filter(|pod| is_new(pod)).count() + stops.count_short_lived(name, span.from, span.until, pods);
+    let new = live().filter(|pod| is_new(pod)).count();
     if new == 0 {
         return false;
     }
@@ -217,7 +216,8 @@ fn has_a_newcomer(
         .residents()
         .into_iter()
         .filter(|pod| !is_new(pod) && has_stopped_since(pod) && is_its(pod));
-    let elsewhere = stops.count(name, leaver.instance(), span.from, span.until, pods);
+    let elsewhere =
+        cx.inventory.recent_stops(cx.now).count(name, leaver.instance(), span.from, span.until, pods);
     let was_released =
         |pod: &&Pod| pod.release.as_ref().is_some_and(|it| seconds.contains(&it.at.as_second()));
     new > here.count() + elsewhere + live().filter(was_released).count()
