@@ -160,8 +160,10 @@ pub(super) fn take_in(leaver: &mut Leaver, cx: &Context<'_>) {
     {
         return;
     }
-    // Up to now, since a replacement may itself have been replaced before we could look.
-    let newcomer = find_newcomer(Span { from: signed, until: cx.now }, leaver, cx);
+    // Up to now as well, since a replacement may itself have been replaced before we could look.
+    let newcomer = [listed, cx.now]
+        .into_iter()
+        .find_map(|until| find_newcomer(Span { from: signed, until }, leaver, cx));
     if newcomer.is_some() && !cx.inventory.stops.call().succeeded_since(listed) {
         return;
     }
