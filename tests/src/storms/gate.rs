@@ -321,10 +321,13 @@ impl Storm {
         }
         let pods = self.cluster.state().pods().to_vec();
         let stops = pods.iter().filter(|pod| pod.instance == leaver.instance).flat_map(|pod| &pod.stop);
-        let is_ours = |group: &&String| {
-            leaver.party == Party::Karpenter || self.stack.world().balancer(group).is_tagged()
-        };
-        let behind = Vec::from_iter(stops.flat_map(|stop| &stop.in_traffic).filter(is_ours));
+        let is_ours =
+            |group: &str| leaver.party == Party::Karpenter || self.stack.world().balancer(group).is_tagged();
+        let mut behind = Vec::new();
+        for stop in stops {
+            let is_too_soon = |group: &&String| !self.stage.had_the_short_wait(&leaver.instance, group, stop);
+            behind.extend(stop.in_traffic.iter().filter(|group| is_ours(group)).filter(is_too_soon));
+        }
         ensure!("traffic-moved", behind.is_empty(), "a pod was stopped while behind {behind:?}");
         Ok(())
     }

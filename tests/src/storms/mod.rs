@@ -45,8 +45,15 @@ pub const GATE: Storm = Storm { name: "gate", play: gate::play };
 pub const SWEEP: Storm = Storm { name: "sweep", play: sweep::play };
 
 impl Storm {
-    /// Prints each seed that breaks a check, and panics at the end if any did.
+    /// Panics at the end if any seed broke a check.
     pub fn run(&self, seeds: Range<u64>) -> Tally {
+        let (tally, failed) = self.count(seeds);
+        assert!(failed.is_empty(), "these seeds failed: {failed:?}; the rest came to {tally:?}");
+        tally
+    }
+
+    /// Prints each seed that breaks a check, and gives those beside what the rest came to.
+    pub fn count(&self, seeds: Range<u64>) -> (Tally, Vec<u64>) {
         let (mut tally, mut failed) = (Tally::new(), Vec::new());
         for (seed, result) in on_every_core(seeds, self.play) {
             match result.unwrap_or_else(|| Err("[panic]".into())) {
@@ -61,8 +68,7 @@ impl Storm {
                 }
             }
         }
-        assert!(failed.is_empty(), "these seeds failed: {failed:?}; the rest came to {tally:?}");
-        tally
+        (tally, failed)
     }
 }
 

@@ -1,6 +1,7 @@
 //! A [`Plot`]'s world: its nodes, its cluster and its apps. A storm then deploys Offramp on it, or does not.
 
 use fastrand::Rng;
+use jiff::Timestamp;
 use offramp_model::seconds;
 
 use super::{
@@ -10,9 +11,10 @@ use super::{
 };
 use crate::{
     gate::Gate,
-    kubernetes::paused::{ApiServer, Budget, Pod, PreStop, ReplicaSet},
-    sim::{Selects, ZONES},
+    kubernetes::paused::{ApiServer, Budget, Pod, PreStop, ReplicaSet, Stop},
+    sim::{Kind, Selects, ZONES},
     stack::Stack,
+    template,
 };
 
 /// What a pod has after its preStop.
@@ -126,6 +128,22 @@ impl Stage {
         let calm = self.stack.world().now + seconds(length);
         disturb_aws(&mut self.stack.world(), rng.fork(), calm);
         disturb_cluster(&self.cluster, rng.fork(), self.stack.seconds(calm));
+    }
+
+    /// When the instance was really deregistered.
+    pub(super) fn removed_from(&self, instance: &str, group: &str) -> Option<f64> {
+        let at = self.stack.world().balancers.get_mut(group)?.of(instance).next()?.deregistered;
+        at.filter(|at| *at > Timestamp::UNIX_EPOCH).map(|at| self.stack.seconds(at))
+    }
+
+    /// Whether a pod's stop came the lag and then a minute after that.
+    pub(super) fn had_the_short_wait(&self, instance: &str, group: &str, stop: &Stop) -> bool {
+        let Some(removed) = self.removed_from(instance, group) else { return false };
+        let lag = match self.stack.world().balancer(group).kind {
+            Kind::Nlb => self.plot.settings.settle,
+            Kind::Alb | Kind::Classic => template::default_number("StopDelaySeconds"),
+        };
+        stop.at >= removed + f64::from(lag + 60)
     }
 }
 

@@ -9,8 +9,7 @@ use offramp_model::{
 use super::{Scene, Way, Weather, scene::Subject, weather::Outage};
 use crate::{
     kubernetes::paused::{How, Owner, Pod},
-    sim::{Kind, Release, STACK},
-    template,
+    sim::{Release, STACK},
 };
 
 /// A killed holder's lease, the minute until the next invocation, and its first calls.
@@ -202,7 +201,9 @@ impl Departure<'_> {
         let Some(lonely) = self.leaver.lonely.as_ref().filter(|_| !self.leaver.is_spot()) else {
             return Ok(());
         };
-        let Some(removed) = self.removed_from(&lonely.group) else { return Ok(()) };
+        let Some(removed) = self.scene.stage.removed_from(&self.leaver.instance, &lonely.group) else {
+            return Ok(());
+        };
         let (scene, span) = (self.scene, record.span().as_secs_f64());
         let began = scene.start + f64::from(self.leaver.at);
         let ends = [
@@ -272,14 +273,9 @@ impl Departure<'_> {
         Ok(())
     }
 
-    /// The lag and then a minute, from when the instance was really deregistered.
     fn had_the_short_wait(&self, pod: &Pod, group: &str) -> bool {
-        let (Some(stop), Some(removed)) = (&pod.stop, self.removed_from(group)) else { return false };
-        let lag = match self.scene.stack.world().balancer(group).kind {
-            Kind::Nlb => self.scene.stage.plot.settings.settle,
-            Kind::Alb | Kind::Classic => template::default_number("StopDelaySeconds"),
-        };
-        stop.at >= removed + f64::from(lag + 60)
+        let stage = &self.scene.stage;
+        pod.stop.as_ref().is_some_and(|stop| stage.had_the_short_wait(&self.leaver.instance, group, stop))
     }
 
     fn every_pod_had_its_time(&self, record: &Record) -> Check {
@@ -352,13 +348,6 @@ impl Departure<'_> {
 
     fn end(&self) -> f64 {
         self.seconds(self.ended())
-    }
-
-    /// When the instance was deregistered, unless it only went with the instance.
-    fn removed_from(&self, group: &str) -> Option<f64> {
-        let at =
-            self.scene.stack.world().balancers.get_mut(group)?.of(&self.leaver.instance).next()?.deregistered;
-        at.filter(|at| *at > Timestamp::UNIX_EPOCH).map(|at| self.seconds(at))
     }
 
     /// The groups that could reach the instance or its DaemonSet pods when the drain ended.
