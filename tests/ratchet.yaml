@@ -2,9 +2,9 @@
 # `bench ratchet END` rewrites a section, and docs/development.md says what each count means.
 
 seeds 0..10000:
-  wrongly_clean: {no_fault: 0, faults: 4}
+  wrongly_clean: {no_fault: 0, faults: 3}
   at_risk_with_no_loss: {no_fault: 320, faults: 313}
-  unproved: {no_fault: 518, faults: 1000}
+  unproved: {no_fault: 518, faults: 1011}
   worse: {no_fault: 226, faults: 427}
   lost_above_least: {no_fault: 823537, faults: 1764566}
   dark_for_longer: {no_fault: 20, faults: 48}
