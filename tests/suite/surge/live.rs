@@ -4,7 +4,7 @@ use offramp_model::{drain::Outcome, surge::Surged};
 use offramp_tests::{
     gate::{LiveCluster, Party},
     lone_apps::{APPS, LoneApps, ask_for_surges, install_surge},
-    until,
+    sleep, until,
 };
 use serde_json::{Value, json};
 
@@ -19,6 +19,8 @@ async fn loses_requests_only_without_the_label(leave: impl AsyncFn(&LiveCluster,
 
     apps.cordon(1, false).await;
     let ((), without) = apps.under_traffic(leave(&live, 0)).await;
+    // Nothing here dates a cordon or a deletion, so a pod from the minute before may have got past the gate.
+    sleep(61.0).await;
     ask_for_surges(&live.cluster, true).await;
     apps.cordon(2, false).await;
     let ((), with) = apps.under_traffic(leave(&live, 1)).await;
