@@ -1,5 +1,5 @@
 # What the traffic's storm counts over each range of seeds. No count may rise.
-# `bench ratchet END` rewrites a section, and docs/development.md says what each count means.
+# `bench ratchet END` rewrites a section, and docs/performance.md says what each count means.
 
 seeds 0..10000:
   wrongly_clean: {no_fault: 0, faults: 3}

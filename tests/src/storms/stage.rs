@@ -130,7 +130,7 @@ impl Stage {
         disturb_cluster(&self.cluster, rng.fork(), self.stack.seconds(calm));
     }
 
-    /// When the instance was really deregistered.
+    /// When the instance was deregistered, unless it only went with the instance.
     pub(super) fn removed_from(&self, instance: &str, group: &str) -> Option<f64> {
         let at = self.stack.world().balancers.get_mut(group)?.of(instance).next()?.deregistered;
         at.filter(|at| *at > Timestamp::UNIX_EPOCH).map(|at| self.stack.seconds(at))

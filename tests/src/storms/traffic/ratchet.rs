@@ -11,7 +11,7 @@ pub const BENCHMARKS_SEEDS: Range<u64> = 0..10_000;
 
 const HEADER: &str = "\
 # What the traffic's storm counts over each range of seeds. No count may rise.
-# `bench ratchet END` rewrites a section, and docs/development.md says what each count means.
+# `bench ratchet END` rewrites a section, and docs/performance.md says what each count means.
 ";
 
 pub type Totals = BTreeMap<Count, Split>;
